@@ -1,0 +1,3 @@
+from kvwatch.cli.main import main
+
+main()

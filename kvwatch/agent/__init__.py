@@ -1,0 +1,1 @@
+"""The daemon beside each node. It runs without torch or SGLang."""

@@ -1,0 +1,41 @@
+"""Reads the records that the hooks leave in the shared folder."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+
+from kvwatch.core import records
+from kvwatch.core.errors import FormatError
+from kvwatch.core.findings import Finding
+from kvwatch.core.folder import Folder
+
+MAX_RECORD_BYTES = 1 << 20
+Record = TypeVar("Record")
+
+
+_adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)
+
+
+def read(path: Path, kind: type[Record]) -> Record:
+    with path.open("rb") as file:
+        content = file.read(MAX_RECORD_BYTES + 1)
+    if len(content) > MAX_RECORD_BYTES:
+        raise FormatError("it is larger than the limit of 1 MiB")
+    try:
+        record: Record = _adapter(kind).validate_python(records.decode(content))
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise FormatError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    return record
+
+
+def spooled(folder: Folder) -> Iterator[tuple[Path, Finding | Exception]]:
+    """Oldest first. The caller removes each file once it has stored the finding."""
+    for path in sorted(folder.spool.glob("*.json")):
+        try:
+            yield path, read(path, Finding)
+        except (OSError, FormatError) as error:
+            yield path, error

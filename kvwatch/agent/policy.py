@@ -1,0 +1,76 @@
+"""The one place that decides what a finding leads to."""
+
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.modes import Mode
+
+
+class Action(str, Enum):
+    DISABLE = "disable"
+    REMOVE_NODE = "remove_node"
+    PAGE = "page"
+    WARN = "warn"
+
+
+CROSS_REQUEST = frozenset(
+    {
+        Kind.UNWRITTEN_PAGES,
+        Kind.FOREIGN_PAGE,
+        Kind.LATE_WRITE,
+        Kind.REQUEST_MISMATCH,
+        Kind.CACHE_IDENTITY,
+        Kind.CANARY_LEAK,
+    }
+)
+DEFAULT_ACTIONS = (
+    dict.fromkeys(Kind, Action.PAGE)
+    | dict.fromkeys(CROSS_REQUEST, Action.DISABLE)
+    | dict.fromkeys([Kind.UNSAFE_RELEASE, Kind.MISPAIRED_REQUEST], Action.WARN)
+)
+CORRUPT_REQUESTS = 3
+CORRUPT_WINDOW_S = 600.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    mode: Mode
+    action: Action
+    # Recorded in every mode, so that a rollout can see what the next step would do.
+    action_if_enforced: Action
+
+
+def problem_class(kind: Kind) -> str:
+    """Findings of one class on one model are one incident."""
+    return "leak" if kind in CROSS_REQUEST else kind.value
+
+
+class Policy:
+    def __init__(self, actions: Mapping[Kind, Action]) -> None:
+        self._actions = DEFAULT_ACTIONS | dict(actions)
+        # Model -> reporting rank -> prompt -> when it last arrived corrupt.
+        self._corrupt: dict[str, dict[object, dict[str, float]]] = collections.defaultdict(dict)
+
+    def decide(self, finding: Finding, mode: Mode) -> Decision:
+        enforced = self._actions[finding.kind]
+        corrupt = finding.kind is Kind.CHECKSUM_MISMATCH and enforced is Action.PAGE
+        if corrupt and self._keeps_corrupting(finding):
+            enforced = Action.REMOVE_NODE
+        contained = mode is Mode.BLOCK and finding.blocked and enforced is Action.DISABLE
+        watching = mode is Mode.OBSERVE and enforced in (Action.DISABLE, Action.REMOVE_NODE)
+        return Decision(mode, Action.PAGE if contained or watching else enforced, enforced)
+
+    def forget(self, model: str) -> None:
+        """A model that was enabled starts with a clean record."""
+        self._corrupt.pop(model, None)
+
+    def _keeps_corrupting(self, finding: Finding) -> bool:
+        """Counts prompts per rank, so that neither retries nor ranks multiply one request."""
+        ranks, rank = self._corrupt[finding.model], (finding.engine, finding.rank)
+        seen = ranks.get(rank, {}) | {finding.prompt_key or finding.id: finding.time}
+        recent = [(key, at) for key, at in seen.items() if finding.time - at <= CORRUPT_WINDOW_S]
+        ranks[rank] = dict(sorted(recent, key=lambda item: item[1])[-CORRUPT_REQUESTS:])
+        return len(recent) >= CORRUPT_REQUESTS

@@ -1,0 +1,1 @@
+"""Marked long prompts that find a leak from outside the engine."""

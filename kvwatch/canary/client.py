@@ -1,0 +1,86 @@
+"""The canary's HTTP client. Bodies may hold leaked data or keys, so no error ever quotes one."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from kvwatch.core.errors import InputError, KvwatchError
+
+_LOOKUP_TIMEOUT_S = 10.0
+
+
+class UnavailableError(KvwatchError):
+    """The server gave no usable answer, which says nothing about leaks."""
+
+
+class RefusedError(UnavailableError):
+    """The server turned the request down, or let it hang."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str = field(repr=False)
+    prompt_tokens: int
+
+
+def base_url(text: str) -> str:
+    """Check a server's address as a person types it. A final `/` or `/v1` is dropped."""
+    try:
+        url = httpx.URL(text.strip())
+    except httpx.InvalidURL as error:
+        raise InputError(f"not a valid URL: {error}") from error
+    if url.userinfo:
+        raise InputError("a URL must not hold credentials; set KVWATCH_API_KEY instead")
+    if url.scheme not in ("http", "https") or not url.host or url.query or url.fragment:
+        raise InputError(f"{text!r} is not an address such as http://127.0.0.1:8000")
+    if url.port is not None and not 0 < url.port < 65536:
+        raise InputError(f"{text!r} has a port outside 1 to 65535")
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+class Client:
+    def __init__(self, api_key: str | None, transport: httpx.BaseTransport | None = None) -> None:
+        api_key = (api_key or "").strip()
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise InputError("the API key holds characters that an HTTP header cannot carry")
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        # Markers and the key go to the named server only, never to a proxy from the environment.
+        self._http = httpx.Client(headers=headers, transport=transport or httpx.HTTPTransport())
+
+    def close(self) -> None:
+        self._http.close()
+
+    def get(self, url: str) -> Any:
+        return self._request("GET", url, _LOOKUP_TIMEOUT_S)
+
+    def complete(
+        self, url: str, model: str, prompt: str, max_tokens: int, timeout_s: float
+    ) -> Answer:
+        request = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        body = self._request("POST", f"{url}/v1/completions", timeout_s, request)
+        try:
+            return Answer(body["choices"][0]["text"] + "", int(body["usage"]["prompt_tokens"]))
+        except (LookupError, TypeError, ValueError):
+            raise UnavailableError(f"{url} answered without a completion and its usage") from None
+
+    def _request(self, method: str, url: str, timeout_s: float, body: Any = None) -> Any:
+        timeout = httpx.Timeout(timeout_s, connect=_LOOKUP_TIMEOUT_S)
+        try:
+            response = self._http.request(method, url, json=body, timeout=timeout)
+        except httpx.ReadTimeout:
+            # The connection is closed, which makes the engine free what it reserved.
+            raise RefusedError(f"no answer within {timeout_s:.0f} s") from None
+        except httpx.HTTPError as error:
+            raise UnavailableError(f"cannot reach {url}: {type(error).__name__}") from None
+        status = response.status_code
+        if status in (401, 403):
+            raise InputError(f"{url} answered {status}: set KVWATCH_API_KEY to a valid key")
+        if status == 429:
+            raise UnavailableError(f"{url} answered 429: it is limiting requests")
+        if not response.is_success:
+            raise RefusedError(f"HTTP {status}")
+        try:
+            return response.json()
+        except ValueError:
+            raise UnavailableError(f"{url} did not answer with JSON") from None

@@ -1,0 +1,1 @@
+"""Thin commands over the agent, the canary and the lab."""

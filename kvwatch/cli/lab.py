@@ -1,0 +1,92 @@
+"""`kvwatch lab` and `kvwatch demo`."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from kvwatch.cli import output
+from kvwatch.core.modes import Mode
+from kvwatch.lab import demo as story
+from kvwatch.lab import environment
+from kvwatch.lab.cluster import MODEL, ROLES, Fault, Lab, LabSpec
+from kvwatch.lab.tools import LabError
+
+app = typer.Typer(help="Run real SGLang prefill/decode on this machine's CPU.")
+
+_INCIDENT = LabSpec()
+_Version = Annotated[str, typer.Option(help=f"One of {', '.join(environment.versions())}.")]
+_Folder = Annotated[Path | None, typer.Option(help="Keep logs and state here.")]
+
+
+@contextlib.contextmanager
+def _lab_command() -> Iterator[None]:
+    """Makes SIGTERM clean up as Ctrl-C does, and turns a disk's errors into messages."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except OSError as error:
+        raise LabError(str(error)) from error
+
+
+@app.command()
+def build(sglang: _Version = _INCIDENT.sglang) -> None:
+    """Build and cache the environment for one SGLang version."""
+    with _lab_command():
+        built = environment.build(sglang, output.note)
+    output.say(f"SGLang {sglang} is ready in {built.python.parents[1]}")
+
+
+@app.command()
+def up(
+    sglang: _Version = _INCIDENT.sglang,
+    prefill_pool: Annotated[int, typer.Option(min=64, help="Tokens.")] = _INCIDENT.prefill_pool,
+    decode_pool: Annotated[int, typer.Option(min=1024, help="Tokens.")] = _INCIDENT.decode_pool,
+    context_length: Annotated[int, typer.Option(min=64)] = _INCIDENT.context_length,
+    page_size: Annotated[int, typer.Option(min=1)] = 1,
+    tp_size: Annotated[int, typer.Option(min=1, help="1 or 3, for the model's 3 KV heads.")] = 1,
+    hooks: Annotated[bool, typer.Option(help="Install kvwatch in the engines.")] = True,
+    mode: Annotated[Mode | None, typer.Option(help="The engines' KVWATCH_MODE.")] = None,
+    checksum: Annotated[
+        Literal["sampled", "full", "off"] | None, typer.Option(help="Their KVWATCH_CHECKSUM.")
+    ] = None,
+    folder_per_role: Annotated[
+        bool, typer.Option("--folder-per-role", help="Give each role its own KVWATCH_DIR.")
+    ] = False,
+    fault: Annotated[Fault | None, typer.Option(help="Spoil every transfer.")] = None,
+    engine_arg: Annotated[list[str] | None, typer.Option(help="A flag for both engines.")] = None,
+    folder: _Folder = None,
+) -> None:
+    """Run prefill, decode and the router until Ctrl-C. The defaults reproduce the leak."""
+    spec = LabSpec(
+        sglang=sglang,
+        context_length=context_length,
+        prefill_pool=prefill_pool,
+        decode_pool=decode_pool,
+        page_size=page_size,
+        tp_size=tp_size,
+        hooks=hooks,
+        mode=mode and mode.value,
+        checksum=checksum,
+        folder_per_role=folder_per_role,
+        engine_args=tuple(engine_arg or ()),
+    )
+    with _lab_command(), Lab(spec, output.note, folder) as lab:
+        lab.inject(fault)
+        output.say(f"The model {MODEL} is served at {lab.url()}. Logs are in {lab.folder}.")
+        for shared in dict.fromkeys(lab.kvwatch_dir(role) for role in ROLES):
+            output.say(f"  KVWATCH_DIR={shared} kvwatch run --router {lab.url()}")
+        output.say("Press Ctrl-C to stop.")
+        while True:
+            lab.check()
+            time.sleep(1)
+
+
+def demo(folder: _Folder = None) -> None:
+    """Show the real leak on SGLang 0.5.19, then stop it."""
+    with _lab_command():
+        story.run(output.say, output.note, folder)

@@ -1,0 +1,42 @@
+"""Terminal output. Every value is shown as text, never as markup or escape codes."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvwatch.core.text import printable
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_STYLES = dict.fromkeys(["disabled", "silent", "leak", "anomaly"], "bold red")
+_PIPE_WIDTH = 200
+
+
+def say(text: str) -> None:
+    print(_plain(text), flush=True)
+
+
+def note(text: str) -> None:
+    """For progress and warnings, which stay out of piped results."""
+    print(_plain(text), file=sys.stderr, flush=True)
+
+
+def as_json(document: Any) -> None:
+    print(json.dumps(document, indent=2), flush=True)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(*(Column(name, overflow="fold") for name in columns), box=box.SIMPLE_HEAD)
+    for row in rows:
+        grid.add_row(*(Text(_plain(str(cell)), _STYLES.get(str(cell), "")) for cell in row))
+    Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH).print(grid)
+
+
+def _plain(text: str) -> str:
+    return "\n".join(printable(line, len(line)) for line in text.split("\n"))

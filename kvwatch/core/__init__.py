@@ -1,0 +1,1 @@
+"""The vocabulary that hooks and agent share. Standard library only."""

@@ -1,0 +1,51 @@
+"""The layout of the folder that one node's hooks and agent share. It is their only channel."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+# The same for every user, writable without set-up, and kept across reboots.
+DEFAULT_FOLDER = Path("/var/tmp/kvwatch")
+# Engine and agent may be different users of one group. Everyone else stays out.
+_SHARED = 0o2770
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    @classmethod
+    def from_environment(cls) -> "Folder":
+        return cls(Path(os.environ.get("KVWATCH_DIR") or DEFAULT_FOLDER).expanduser().absolute())
+
+    @property
+    def control(self) -> Path:
+        return self.root / "control.json"
+
+    @property
+    def spool(self) -> Path:
+        """One file per finding, until the agent has stored it."""
+        return self.root / "spool"
+
+    @property
+    def engines(self) -> Path:
+        return self.root / "engines"
+
+    @property
+    def private(self) -> Path:
+        """The agent's own files."""
+        return self.root / "agent"
+
+    def report(self, engine: str, rank: int) -> Path:
+        return self.engines / f"{quote(engine, safe='')}.{rank}.json"
+
+    def shutdown(self, engine: str) -> Path:
+        return self.engines / f"{quote(engine, safe='')}.stopped"
+
+    def create(self) -> None:
+        for path in (self.root, self.spool, self.engines):
+            with contextlib.suppress(FileExistsError):
+                path.mkdir(parents=True)
+                path.chmod(_SHARED)

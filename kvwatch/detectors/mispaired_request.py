@@ -1,0 +1,29 @@
+"""The two halves of a request do not belong together, for a reason that a caller can choose.
+
+Prefill and decode are paired by a room number in the request body. A caller who reuses a room,
+or sends the two nodes different requests, makes a bad handoff on any deployment. That request
+must fail, but it is no evidence against the deployment.
+"""
+
+from kvwatch.core.findings import Kind
+from kvwatch.core.stamp import Stamp
+from kvwatch.detectors.evidence import Reservation, Violation
+
+
+def detect(reservation: Reservation, stamp: Stamp) -> Violation | None:
+    if reservation.prompt in (None, stamp.prompt):
+        return None
+    return Violation(Kind.MISPAIRED_REQUEST, "prefill and decode were given different prompts")
+
+
+def reattribute(violation: Violation, reservation: Reservation, stamp: Stamp | None) -> Violation:
+    """Return another detector's violation as a mispairing if the caller could have caused it."""
+    if violation.kind is Kind.MISPAIRED_REQUEST:
+        return violation
+    if reservation.shared_room or (stamp and stamp.shared_room):
+        cause = "several requests used one bootstrap room"
+    elif stamp and stamp.refused:
+        cause = "prefill alone rejected the request, and not for its length"
+    else:
+        return violation
+    return Violation(Kind.MISPAIRED_REQUEST, f"{cause}: {violation.detail}", violation.counts)

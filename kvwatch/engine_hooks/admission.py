@@ -1,0 +1,54 @@
+"""Applies the mode and the latch inside the scheduler, on the same step for every rank.
+
+Ranks that read the latch on their own would end requests on different steps and hang their
+collectives. So only the leader reads it, and sends each change along with the requests.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from kvwatch.core.modes import Mode
+from kvwatch.engine_hooks.latch import REFUSAL, LatchWatcher, Order
+from kvwatch.engine_hooks.reporter import Reporter
+
+
+class Admission:
+    def __init__(
+        self, watcher: LatchWatcher | None, engine: ModuleType, reporter: Reporter
+    ) -> None:
+        """`watcher` is None on ranks that get their requests from another; `engine` is compat."""
+        self._watcher = watcher
+        self._engine = engine
+        self._reporter = reporter
+        self._sent: Order | None = None
+
+    def pulled(self, messages: list[Any] | None) -> None:
+        if messages is None or self._watcher is None:
+            return
+        # Only this hook may give orders, whatever a client can put in an abort of its own.
+        for message in messages:
+            if self._engine.order_in(message) is not None:
+                message.finished_reason = None
+        order = self._watcher.order
+        if order is not self._sent:
+            fields = {"mode": order.mode.value, "disabled": order.disabled}
+            messages.insert(0, self._engine.carrier(fields, abort_all=order.disabled))
+            self._sent = order
+
+    def aborted(self, scheduler: Any, message: Any) -> None:
+        if (order := self._engine.order_in(message)) is None:
+            return
+        self._reporter.mode = Mode(order["mode"])
+        self._reporter.disabled = order["disabled"]
+        self._reporter.publish_soon()
+        if order["disabled"]:
+            self._engine.fail_running(scheduler, REFUSAL)
+
+    def refuses(self, scheduler: Any, req: Any, is_retracted: bool) -> bool:
+        """Fake transfers pass: a failing health check would have the engine restarted."""
+        if not self._reporter.disabled or is_retracted or req.is_retracted:
+            return False
+        if self._engine.is_fake_transfer(req):
+            return False
+        self._engine.refuse(scheduler, req, REFUSAL)
+        return True

@@ -1,0 +1,220 @@
+"""Everything that imports SGLang or differs between its versions.
+
+Imports are late: the plugin loads before the engine has published its configuration.
+"""
+
+import re
+import socket
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from kvwatch.core.reports import EngineFacts
+
+# Releases whose source the hooks were checked against, as inclusive ranges.
+_KNOWN_VERSIONS = (((0, 5, 19), (0, 5, 23)), ((1, 0, 0), (1, 0, 1)))
+# By exact class: a subclass may keep its pages somewhere else.
+_KNOWN_POOLS = {
+    *("MHATokenToKVPool", "MLATokenToKVPool", "DSATokenToKVPool"),
+    *("SWAKVPool", "HybridLinearKVPool"),
+}
+_KNOWN_ALLOCATORS = {
+    *("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
+}
+
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_REQ = "sglang.srt.managers.schedule_batch.Req"
+_PD = "sglang.srt.disaggregation"
+# Hook name -> what it wraps.
+TARGETS = {
+    "start": f"{_SCHEDULER}.init_disaggregation",
+    "ready": f"{_SCHEDULER}.get_init_info",
+    "shutdown": f"{_SCHEDULER}.handle_shutdown",
+    "sigterm": "sglang.srt.managers.tokenizer_manager.SignalHandler.sigterm_handler",
+    "http": "sglang.srt.entrypoints.http_server._setup_and_run_http_server",
+    "pull": "sglang.srt.managers.scheduler_components.request_receiver"
+    ".SchedulerRequestReceiver._pull_raw_reqs",
+    "abort": f"{_SCHEDULER}.abort_request",
+    "admit": f"{_SCHEDULER}._add_request_to_queue",
+    "arrive": f"{_REQ}.__init__",
+    "reject": f"{_REQ}.set_finish_with_abort",
+    "create_sender": f"{_PD}.prefill.PrefillBootstrapQueue.create_sender",
+    "prepare_chunk": f"{_PD}.common.conn.CommonKVSender._prepare_send_indices",
+    "queue_chunk": f"{_PD}.common.utils.FastQueue.put",
+    "take_chunk": f"{_PD}.common.utils.FastQueue.get",
+    "send_pages": f"{_PD}.mooncake.conn.MooncakeKVManager.send_kvcache",
+    "send_row": f"{_PD}.mooncake.conn.MooncakeKVManager.send_aux",
+    "reserve": f"{_PD}.decode.DecodePreallocQueue._pre_alloc",
+    "offer": f"{_PD}.mooncake.conn.MooncakeKVReceiver.send_metadata",
+    "offer_fake": f"{_PD}.fake.conn.FakeKVReceiver.send_metadata",
+    "gate": f"{_PD}.utils._apply_metadata_gate",
+}
+
+
+def register(hook: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` is called with the original function, then its arguments."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register(TARGETS[hook], wrapper, HookType.AROUND)
+
+
+def attached() -> dict[str, bool]:
+    """SGLang only logs a missing target and carries on."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    return {hook: target in HookRegistry._patched for hook, target in TARGETS.items()}
+
+
+def is_known(version: str) -> bool:
+    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)", version)
+    release = tuple(map(int, match.groups())) if match else ()
+    return any(oldest <= release <= newest for oldest, newest in _KNOWN_VERSIONS)
+
+
+def model_name() -> str:
+    from sglang.srt.runtime_context import get_serving
+
+    return str(get_serving().served_model_name)
+
+
+def engine_name() -> str:
+    from sglang.srt.runtime_context import get_serving
+
+    return f"{socket.gethostname()}:{get_serving().port}"
+
+
+def _parallel(scheduler: Any) -> Any:
+    from sglang.srt.runtime_context import get_parallel
+
+    return getattr(scheduler, "ps", None) or get_parallel()  # `ps` is gone from 0.5.22
+
+
+def read_facts(scheduler: Any) -> EngineFacts:
+    from sglang import __version__
+
+    at = _parallel(scheduler)
+    role = scheduler.disaggregation_mode.value
+    return EngineFacts(
+        engine=engine_name(),
+        node=socket.gethostname(),
+        rank=((at.dp_rank or 0) * at.pp_size + at.pp_rank) * at.tp_size + at.tp_rank,
+        leader=at.pp_rank == at.attn_tp_rank == at.attn_cp_rank == 0,
+        role="unified" if role == "null" else role,
+        model=model_name(),
+        version=__version__,
+        pool_tokens=int(scheduler.max_total_num_tokens),
+        page_size=int(scheduler.page_size),
+        context_length=int(scheduler.model_config.context_len),
+        input_limit=int(scheduler.max_req_input_len),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transport:
+    """How one rank of a prefill or decode node moves KV."""
+
+    backend: str
+    kv_args: Any
+    metadata: Any
+    page_size: int
+    device: str
+    known_pool: bool
+    pipelined: bool
+    # Each rank holds only some of a request's positions or layers.
+    split: bool
+
+
+def read_transport(scheduler: Any) -> Transport:
+    queue = scheduler.disagg_prefill_bootstrap_queue
+    manager = (scheduler.disagg_decode_prealloc_queue if queue is None else queue).kv_manager
+    allocator = scheduler.token_to_kv_pool_allocator
+    pool = allocator.get_kvcache()
+    device = scheduler.req_to_token_pool.req_to_token.device
+    widths = (manager.pp_size, manager.attn_cp_size, manager.dcp_size)
+    return Transport(
+        backend=scheduler.transfer_backend.value,
+        kv_args=manager.kv_args,
+        metadata=scheduler.disagg_metadata_buffers,
+        page_size=int(allocator.page_size),
+        device=str(device),
+        known_pool=type(pool).__name__ in _KNOWN_POOLS
+        and type(allocator).__name__ in _KNOWN_ALLOCATORS
+        and device.type in ("cpu", "cuda")
+        and not scheduler.enable_hisparse,
+        pipelined=manager.pp_size > 1,
+        split=max(*widths, getattr(manager, "kv_shard_size", 1)) > 1,  # sharding is from 0.5.23
+    )
+
+
+def offers_device_pages(keywords: dict[str, Any]) -> bool:
+    """From 0.5.22, `send_metadata` can offer pages in host memory instead."""
+    return bool(getattr(keywords.get("destination"), "name", "DEVICE") == "DEVICE")
+
+
+def wait_for_forward(scheduler: Any) -> None:
+    """Order the current stream behind the forward pass. The host does not wait."""
+    if scheduler.req_to_token_pool.req_to_token.is_cuda:
+        scheduler.device_module.current_stream().wait_stream(scheduler.forward_stream)
+
+
+def is_fake_transfer(req: Any) -> bool:
+    from sglang.srt.disaggregation.utils import _is_fake_transfer
+
+    return bool(_is_fake_transfer(req))
+
+
+def carrier(order: dict[str, Any], *, abort_all: bool) -> Any:
+    """An order travels as an abort, which the engine already takes to every rank in step."""
+    from sglang.srt.managers.io_struct import AbortReq
+
+    no_request = f"kvwatch-{uuid.uuid4().hex}"
+    return AbortReq(rid=no_request, abort_all=abort_all, finished_reason={"kvwatch": order})
+
+
+def order_in(message: Any) -> dict[str, Any] | None:
+    reason = getattr(message, "finished_reason", None)
+    return reason.get("kvwatch") if isinstance(reason, dict) else None
+
+
+def fail_running(scheduler: Any, message: str) -> None:
+    """Give the requests that were just aborted a 503, or they would end as a short 200."""
+    for req in scheduler.collect_inflight_reqs():
+        if req.to_finish is not None:
+            req.to_finish.message = message
+            req.to_finish.status_code = HTTPStatus.SERVICE_UNAVAILABLE
+
+
+def refuse(scheduler: Any, req: Any, message: str) -> None:
+    """Never through `set_finish_with_abort`: on 0.5.19 its stub prompt is the leak itself."""
+    from sglang.srt.disaggregation.utils import prepare_abort
+
+    prepare_abort(req, message, status_code=HTTPStatus.SERVICE_UNAVAILABLE)
+    if hasattr(scheduler, "request_retirer"):  # 1.0
+        scheduler.request_retirer.retire_unadmitted(req)
+    elif hasattr(scheduler, "retire_unadmitted_request"):  # 0.5.22
+        scheduler.retire_unadmitted_request(req)
+    else:
+        scheduler.output_streamer.stream_output([req], req.return_logprob)
+
+
+def add_middleware(middleware: type, **options: Any) -> None:
+    from sglang.srt.entrypoints.http_server import app
+
+    app.add_middleware(middleware, **options)
+
+
+def skip_warm_up_if(skip: Callable[[], bool], server_options: dict[str, Any]) -> None:
+    """Rewrite the options of `_setup_and_run_http_server`. A refused warm-up is fatal."""
+    from sglang.srt.entrypoints import http_server
+
+    warm_up = server_options["execute_warmup_func"]
+
+    def maybe_warm_up(*args: Any, **kwargs: Any) -> Any:
+        if not skip():
+            return warm_up(*args, **kwargs)
+        http_server._global_state.tokenizer_manager.server_status = http_server.ServerStatus.Up
+        return True
+
+    server_options["execute_warmup_func"] = maybe_warm_up

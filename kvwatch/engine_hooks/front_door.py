@@ -1,0 +1,43 @@
+"""Answers 503 from the HTTP process while the model is disabled.
+
+The scheduler refuses too, but by then a streaming response has already begun with status 200.
+"""
+
+import json
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from kvwatch.engine_hooks.latch import REFUSAL, LatchWatcher
+
+_Message = MutableMapping[str, Any]
+_Send = Callable[[_Message], Awaitable[None]]
+_App = Callable[[_Message, Any, _Send], Awaitable[None]]
+
+_INFERENCE_PATHS = {
+    *("/generate", "/encode", "/classify", "/invocations", "/vertex_generate"),
+    *("/api/chat", "/api/generate"),
+    *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/v1/classify", "/v1/score", "/v1/rerank", "/v1/audio/transcriptions"),
+}
+_BODY = json.dumps({"error": {"message": REFUSAL, "type": "model_disabled", "code": 503}}).encode()
+_HEADERS = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(_BODY))]
+
+
+class FrontDoor:
+    """ASGI middleware. Health, metrics and administration stay open."""
+
+    def __init__(self, app: _App, watcher: LatchWatcher) -> None:
+        self._app = app
+        self._watcher = watcher
+
+    async def __call__(self, scope: _Message, receive: Any, send: _Send) -> None:
+        if self._watcher.order.disabled and _asks_for_inference(scope):
+            await send({"type": "http.response.start", "status": 503, "headers": [*_HEADERS]})
+            await send({"type": "http.response.body", "body": _BODY})
+        else:
+            await self._app(scope, receive, send)
+
+
+def _asks_for_inference(scope: _Message) -> bool:
+    path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+    return scope.get("method") in ("POST", "PUT") and path in _INFERENCE_PATHS

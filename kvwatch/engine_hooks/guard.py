@@ -1,0 +1,46 @@
+"""Wraps engine functions so that no exception of ours reaches the engine, where it is fatal."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+# Both get the call's arguments. `after` gets its result first.
+Before = Callable[..., object]
+After = Callable[..., object]
+
+# Returned by `before` to leave the engine's function uncalled.
+HANDLED = object()
+
+
+class Rewritten(dict[str, Any]):
+    """Returned by `before` to replace the call's keyword arguments."""
+
+
+def guarded(
+    on_error: Callable[[Exception], None], before: Before | None, after: After | None
+) -> Callable[..., Any]:
+    """The engine's own exceptions and result pass through untouched."""
+
+    def failed(error: Exception) -> None:
+        with contextlib.suppress(Exception):
+            on_error(error)
+
+    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if before:
+            try:
+                outcome = before(*args, **kwargs)
+                if outcome is HANDLED:
+                    return None
+                if isinstance(outcome, Rewritten):
+                    kwargs = outcome
+            except Exception as error:
+                failed(error)
+        result = original(*args, **kwargs)
+        if after:
+            try:
+                after(result, *args, **kwargs)
+            except Exception as error:
+                failed(error)
+        return result
+
+    return wrapper

@@ -1,0 +1,159 @@
+"""Takes one handoff from "the transport says it is done" to a verdict, without ever waiting."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvwatch.core import stamp as wire
+from kvwatch.core.findings import Kind
+from kvwatch.core.reports import FAILED, PASSED, Check
+from kvwatch.core.stamp import Checksum, NoStamp, Stamp, Unhashed
+from kvwatch.detectors import (
+    checksum_mismatch,
+    mispaired_request,
+    request_mismatch,
+    unwritten_pages,
+)
+from kvwatch.detectors.evidence import Reservation, Violation
+from kvwatch.engine_hooks import checksum
+from kvwatch.engine_hooks.checksum import Span
+from kvwatch.engine_hooks.pool import Pool
+
+# The status message can overtake the row and the bytes. Only a read that began this long after
+# it can fail a request.
+GRACE_S = 2.0
+# The engine's own time-out no longer applies once the transport has reported success.
+DEVICE_DEADLINE_S = 30.0
+DEVICE_TIMEOUT = "device_timeout"
+_FIRST_RETRY_S = 0.005
+
+
+@dataclass(frozen=True)
+class Destinations:
+    """The page ids that decode offered to prefill."""
+
+    kv: Any
+    state: Sequence[Any] | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcomes: dict[Check, str]
+    stamp: Stamp | None = None
+    violation: Violation | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class _Comparison:
+    sent: Checksum
+    spans: list[Span]
+    job: checksum.Job | None = None
+    began: float = 0.0
+    next_read: float = 0.0
+
+
+class Inspection:
+    def __init__(
+        self,
+        reservation: Reservation,
+        source: tuple[Pool, Destinations] | str,
+        now: float,
+        *,
+        expects_stamp: bool,
+        grace_s: float = GRACE_S,
+    ) -> None:
+        """`source` says where the received bytes lie, or why they cannot be hashed."""
+        self.reservation = reservation
+        self._source = source
+        self._expects_stamp = expects_stamp
+        self._began = now
+        self._settled = now + grace_s
+        self._stamp: Stamp | None = None
+        self._outcomes: dict[Check, str] = {}
+        self._comparisons: dict[Check, _Comparison] = {}
+
+    def advance(self, row: Sequence[int], now: float) -> Verdict | None:
+        """Return the verdict, or None to be asked again."""
+        if self._stamp is None and (verdict := self._read(row, now)):
+            return verdict
+        return self._compare(self._stamp, now) if self._stamp else None
+
+    def _read(self, row: Sequence[int], now: float) -> Verdict | None:
+        patient = now < self._settled
+        if violation := request_mismatch.detect(self.reservation, row[0]):
+            return None if patient else self._fail(Check.LENGTH, violation)
+        stamp = wire.decode(row[0], row[1:])
+        if isinstance(stamp, NoStamp):
+            landing = stamp is NoStamp.TORN or (stamp is NoStamp.ABSENT and self._expects_stamp)
+            if patient and landing:
+                return None
+            return Verdict({Check.LENGTH: stamp.value, Check.CHECKSUM: stamp.value})
+        self._stamp = stamp
+        for detector in (mispaired_request, unwritten_pages):
+            if violation := detector.detect(self.reservation, stamp):
+                return self._fail(Check.LENGTH, violation)
+        self._outcomes[Check.LENGTH] = PASSED
+        self._plan(stamp)
+        return None
+
+    def _plan(self, stamp: Stamp) -> None:
+        if isinstance(self._source, str):
+            self._outcomes[Check.CHECKSUM] = self._source
+            return
+        if stamp.kv is None:
+            self._outcomes[Check.CHECKSUM] = (stamp.unhashed or Unhashed.HOOK_ERROR).name.lower()
+            return
+        pool, destinations = self._source
+        self._expect(Check.CHECKSUM, stamp.kv, pool.kv_layout, [pool.kv_span(destinations.kv)])
+        if stamp.state:
+            spans = pool.state_spans(destinations.state)
+            self._expect(Check.STATE_CHECKSUM, stamp.state, pool.state_layout(spans), spans)
+        elif pool.has_state:
+            self._outcomes[Check.STATE_CHECKSUM] = "unknown_state"
+
+    def _expect(self, check: Check, sent: Checksum, layout: int, spans: list[Span]) -> None:
+        if sent.layout == layout:
+            self._comparisons[check] = _Comparison(sent, spans)
+        else:
+            self._outcomes[check] = "layout_differs"
+
+    def _compare(self, stamp: Stamp, now: float) -> Verdict | None:
+        for check, comparison in list(self._comparisons.items()):
+            total = self._poll(comparison, stamp, now)
+            if total is None:
+                if not (comparison.job and now > comparison.began + DEVICE_DEADLINE_S):
+                    continue
+                outcome = DEVICE_TIMEOUT
+            elif violation := checksum_mismatch.detect(
+                comparison.sent, checksum.finish(comparison.sent.layout, total)
+            ):
+                if comparison.began >= self._settled:
+                    return self._fail(check, violation)
+                pause = max(_FIRST_RETRY_S, now - self._began)
+                comparison.job, comparison.next_read = None, min(now + pause, self._settled)
+                continue
+            else:
+                outcome = PASSED
+            self._outcomes[check] = outcome
+            del self._comparisons[check]
+        return None if self._comparisons else self._verdict(None)
+
+    def _poll(self, comparison: _Comparison, stamp: Stamp, now: float) -> int | None:
+        if comparison.job is None and now >= comparison.next_read:
+            assert not isinstance(self._source, str)
+            hasher = self._source[0].hasher
+            comparison.job = hasher.start(comparison.spans, stamp.prompt, full=stamp.full)
+            comparison.began = now
+        return comparison.job.poll() if comparison.job else None
+
+    def _fail(self, check: Check, violation: Violation) -> Verdict:
+        violation = mispaired_request.reattribute(violation, self.reservation, self._stamp)
+        # A caller's mispairing must not move the series that alerts are written against.
+        mispaired = violation.kind is Kind.MISPAIRED_REQUEST
+        self._outcomes[check] = violation.kind.value if mispaired else FAILED
+        return self._verdict(violation)
+
+    def _verdict(self, violation: Violation | None) -> Verdict:
+        counts = unwritten_pages.measure(self.reservation, self._stamp) if self._stamp else {}
+        return Verdict(self._outcomes, self._stamp, violation, counts)

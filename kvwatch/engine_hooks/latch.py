@@ -1,0 +1,69 @@
+"""Follows the control file on a thread, so that a slow disk never holds up the engine."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from kvwatch.core.control import Control
+from kvwatch.core.errors import FormatError
+from kvwatch.core.folder import Folder
+from kvwatch.core.modes import Mode
+from kvwatch.engine_hooks.reporter import Reporter
+
+REFUSAL = "The model is temporarily out of service."
+_POLL_S = 0.05
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the control file means for one model."""
+
+    mode: Mode
+    disabled: bool
+
+
+class LatchWatcher:
+    def __init__(self, folder: Folder, model: str, mode: Mode, reporter: Reporter) -> None:
+        # Replaced only when it changes, so readers can compare by identity.
+        self.order = Order(mode, disabled=False)
+        self._path = folder.control
+        self._model = model
+        self._initial_mode = mode
+        self._reporter = reporter
+        self._read: tuple[int, int, int] | None = None
+
+    def start(self) -> None:
+        self.refresh()
+        threading.Thread(target=self._run, name="kvwatch-latch", daemon=True).start()
+
+    def refresh(self) -> None:
+        """A file that vanishes or breaks changes nothing: only an agent's word clears a latch."""
+        try:
+            status = self._path.stat()
+        except OSError:
+            return
+        identity = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if identity == self._read:
+            return
+        try:
+            control = Control.decode(self._path.read_bytes())
+        except (OSError, FormatError) as error:
+            self._reporter.blind(f"cannot read {self._path}: {error}")
+            if self._read is None:
+                # It was never readable, and may hold a latch.
+                self._set(Order(self.order.mode, disabled=True))
+            return
+        self._read = identity
+        self._set(Order(control.mode or self._initial_mode, self._model in control.latches))
+
+    def _set(self, order: Order) -> None:
+        if order != self.order:
+            self.order = order
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_POLL_S)
+            try:
+                self.refresh()
+            except Exception as error:
+                self._reporter.hook_failed("latch", error)

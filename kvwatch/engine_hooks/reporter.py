@@ -1,0 +1,163 @@
+"""Carries one rank's counters and findings to disk. Callers only ever touch memory."""
+
+import collections
+import logging
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kvwatch.core import records
+from kvwatch.core.files import write_atomically
+from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.folder import Folder
+from kvwatch.core.modes import Mode
+from kvwatch.core.reports import Check, Counters, EngineFacts, EngineReport, Handoff, Total
+
+log = logging.getLogger("kvwatch")
+
+MAX_WAITING_FINDINGS = 1_000
+MAX_SPOOLED_FINDINGS = 10_000
+_HEARTBEAT_S = 1.0
+_BLIND_REPEAT_S = 600.0
+
+
+class Reporter:
+    def __init__(
+        self, folder: Folder, mode: Mode, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.facts: EngineFacts | None = None
+        self.mode = mode
+        self.disabled = False
+        self.hooks: dict[str, bool] = {}
+        self.coverage: dict[str, str] = {}
+        self._folder = folder
+        self._clock = clock
+        self._started = time.time()
+        self._sequence = 0
+        self._lock = threading.Lock()
+        self._totals: collections.Counter[str] = collections.Counter()
+        self._handoffs: collections.Counter[str] = collections.Counter()
+        self._hook_errors: collections.Counter[str] = collections.Counter()
+        self._checks = {check.value: collections.Counter[str]() for check in Check}
+        self._waiting: collections.deque[Finding] = collections.deque()
+        self._last_raised: dict[str, float] = {}
+        self._lost_reported = 0
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="kvwatch-report", daemon=True)
+            self._thread.start()
+
+    def publish_soon(self) -> None:
+        self._wake.set()
+
+    def add(self, total: Total, amount: int = 1) -> None:
+        with self._lock:
+            self._totals[total.value] += amount
+
+    def count_handoff(self, result: Handoff, outcomes: dict[Check, str]) -> None:
+        with self._lock:
+            self._handoffs[result.value] += 1
+            for check, outcome in outcomes.items():
+                self._checks[check.value][outcome] += 1
+
+    def counters(self) -> Counters:
+        with self._lock:
+            return Counters(
+                totals=dict(self._totals),
+                handoffs=dict(self._handoffs),
+                checks={name: dict(counts) for name, counts in self._checks.items() if counts},
+                hook_errors=dict(self._hook_errors),
+            )
+
+    def report(self, kind: Kind, detail: str, **fields: Any) -> None:
+        if len(self._waiting) >= MAX_WAITING_FINDINGS:
+            self.add(Total.LOST_EVENTS)
+            return
+        source: dict[str, Any] = {"model": "unknown", "node": socket.gethostname()}
+        if facts := self.facts:
+            source = {name: getattr(facts, name) for name in ("model", "node", "engine", "role")}
+            source |= {"rank": facts.rank, "build": f"sglang {facts.version}"}
+        finding = Finding(kind=kind, detail=detail, mode=self.mode, **source, **fields)
+        self._waiting.append(finding)
+        # The engine's own log is the record of last resort when the folder is unusable.
+        log.warning("kvwatch %s: %s (finding %s)", kind.value, detail, finding.id)
+        self._wake.set()
+
+    def is_due(self, topic: str, every_s: float) -> bool:
+        """True at most once in `every_s`, so that a repeating problem cannot crowd out a leak."""
+        now = self._clock()
+        with self._lock:
+            if topic in self._last_raised and now - self._last_raised[topic] < every_s:
+                return False
+            self._last_raised[topic] = now
+            return True
+
+    def blind(self, detail: str) -> None:
+        if self.is_due(detail, _BLIND_REPEAT_S):
+            self.report(Kind.BLIND, detail)
+
+    def hook_failed(self, hook: str, error: Exception) -> None:
+        """The error's text may quote a request, so only its type and place are kept."""
+        with self._lock:
+            self._hook_errors[hook] += 1
+        frames = traceback.extract_tb(error.__traceback__)
+        place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+        self.blind(f"hook {hook} failed with {type(error).__name__}{place}")
+
+    def flush(self) -> None:
+        """Write the waiting findings and the report. What cannot be written waits in memory."""
+        try:
+            self._folder.create()
+            self._spool()
+            self._publish()
+        except OSError as error:
+            self.blind(f"cannot write to {self._folder.root}: {error.strerror}")
+            # Reporting woke the writer, which would only fail again.
+            self._wake.clear()
+
+    def _spool(self) -> None:
+        if not self._waiting:
+            return
+        room = MAX_SPOOLED_FINDINGS - sum(1 for _ in self._folder.spool.iterdir())
+        for _ in range(min(room, len(self._waiting))):
+            finding = self._waiting[0]
+            name = f"{int(finding.time * 1e6):020d}-{finding.id}.json"
+            write_atomically(self._folder.spool / name, records.encode(finding), durable=True)
+            self._waiting.popleft()
+        lost = self._totals[Total.LOST_EVENTS.value]
+        if lost > self._lost_reported and not self._waiting:
+            self.report(Kind.BLIND, f"{lost - self._lost_reported} findings were lost")
+            self._lost_reported = lost
+
+    def _publish(self) -> None:
+        if (facts := self.facts) is None:
+            return
+        self._sequence += 1
+        report = EngineReport(
+            facts=facts,
+            started=self._started,
+            sequence=self._sequence,
+            mode=self.mode,
+            disabled=self.disabled,
+            hooks=self.hooks,
+            coverage=self.coverage,
+            counters=self.counters(),
+        )
+        path = self._folder.report(facts.engine, facts.rank)
+        write_atomically(path, records.encode(report), durable=False)
+
+    def _run(self) -> None:
+        while True:
+            self._wake.clear()
+            try:
+                self.flush()
+            except Exception as error:
+                self.hook_failed("reporter", error)
+            self._wake.wait(_HEARTBEAT_S)

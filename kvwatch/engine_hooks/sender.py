@@ -1,0 +1,179 @@
+"""Prefill's half of a handoff: counts and hashes what goes out, and stamps the metadata row.
+
+The scheduler stamps a count for any transport when it queues the last chunk. Mooncake's worker,
+which may still trim a chunk, replaces that stamp with what it really handed over and a checksum.
+"""
+
+import dataclasses
+import threading
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kvwatch.core.reports import Total
+from kvwatch.core.stamp import Checksum, PromptId, Stamp, Unhashed
+from kvwatch.engine_hooks import checksum
+from kvwatch.engine_hooks.arrivals import Arrival, arrival_of
+from kvwatch.engine_hooks.pool import Pool
+from kvwatch.engine_hooks.reporter import Reporter
+
+
+@dataclass
+class _Delivery:
+    """What one decode rank was sent."""
+
+    pages: int = 0
+    total: int = 0
+
+
+@dataclass
+class _Outbound:
+    arrival: Arrival
+    prompt: PromptId
+    # Weak, because the request owns the engine's sender, which owns this.
+    req: "weakref.ref[Any]"
+    stamp: Stamp | None = None
+    # By session and metadata row: a reused room can redirect a transfer half-way.
+    deliveries: dict[tuple[str, int], _Delivery] = field(default_factory=dict)
+    # A hook failed, so the deliveries may be short of the truth.
+    broken: bool = False
+
+
+class _Current(threading.local):
+    """The handoff that this thread is working on. The transport's calls do not name it."""
+
+    outbound: _Outbound | None = None
+    chunk: Any = None
+    job: tuple[_Delivery, checksum.Job] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SenderSetup:
+    # SGLang's `bootstrap_room` metadata buffer.
+    rows: torch.Tensor
+    page_size: int
+    input_limit: int
+    # Whether the transport's worker is hooked, and each rank sends whole handoffs through it.
+    follows_worker: bool
+    # Exactly one of these two is set.
+    pool: Pool | None
+    unhashed: Unhashed | None
+    full: bool
+
+
+class Sender:
+    def __init__(self, setup: SenderSetup, reporter: Reporter) -> None:
+        self._setup = setup
+        self._reporter = reporter
+        self._current = _Current()
+
+    def sender_created(self, req: Any) -> None:
+        sender, arrival = getattr(req, "disagg_kv_sender", None), arrival_of(req)
+        if sender is not None and arrival:
+            sender._kvwatch = _Outbound(arrival, arrival.prompt(req), weakref.ref(req))
+
+    def chunk_prepared(self, sender: Any, is_last: bool) -> None:
+        outbound = self._current.outbound = getattr(sender, "_kvwatch", None)
+        if not (is_last and outbound and (req := outbound.req())):
+            return
+        start, arrival = req.disagg_decode_prefix_len, outbound.arrival
+        tokens = min(sender.curr_idx * self._setup.page_size, len(req.origin_input_ids) - start)
+        outbound.stamp = Stamp(
+            prompt=outbound.prompt,
+            start=start,
+            tokens=max(tokens, 0),
+            pages=sender.curr_idx,
+            unhashed=self._setup.unhashed or Unhashed.HOOK_ERROR,
+            shared_room=arrival.shared_room,
+            refused=arrival.rejected and arrival.tokens < self._setup.input_limit,
+        )
+        self._write(sender.aux_index, sender.bootstrap_room, outbound.stamp)
+        self._reporter.add(Total.STAMPED_HANDOFFS)
+
+    def chunk_queued(self, chunk: Any) -> None:
+        if self._setup.follows_worker and chunk is not None and not hasattr(chunk, "_kvwatch"):
+            chunk._kvwatch = self._current.outbound
+
+    def chunk_taken(self, chunk: Any) -> None:
+        self._current.chunk = chunk
+        self._current.outbound = getattr(chunk, "_kvwatch", None)
+
+    def pages_sending(self, manager: Any, session: str, source: Any, destination: Any) -> None:
+        """The worker has waited for the forward pass, so the pages are complete."""
+        current, pool = self._current, self._setup.pool
+        current.job = None
+        if (outbound := current.outbound) is None:
+            return
+        peer = manager.transfer_infos.get(current.chunk.room, {}).get(session)
+        if peer is None:  # aborted
+            return
+        delivery = outbound.deliveries.setdefault((session, peer.dst_aux_index), _Delivery())
+        pages = source[: len(destination)]
+        delivery.pages += len(pages)
+        if pool:
+            span = pool.kv_span(pages, current.chunk.index_slice.start)
+            current.job = (
+                delivery,
+                pool.hasher.start([span], outbound.prompt, full=self._setup.full),
+            )
+
+    def pages_sent(self) -> None:
+        if self._current.job:
+            (delivery, job), self._current.job = self._current.job, None
+            delivery.total += job.wait()
+
+    def row_sending(self, manager: Any, peer: Any, row: int) -> None:
+        outbound = self._current.outbound
+        if outbound is None or (stamp := outbound.stamp) is None:
+            return
+        peers = len(manager.transfer_infos.get(peer.room, ()))
+        shared_room = outbound.arrival.shared_room or peers > peer.required_dst_info_num
+        stamp = dataclasses.replace(stamp, shared_room=shared_room)
+        # Written first, so that a failure below cannot leave another peer's checksum in the row.
+        self._write(row, peer.room, stamp)
+        if outbound.broken:
+            return
+        if _sends_whole_pages(manager, peer):
+            key = (peer.mooncake_session_id, peer.dst_aux_index)
+            stamp = self._measured(stamp, outbound.deliveries.get(key, _Delivery()))
+        else:
+            stamp = dataclasses.replace(stamp, unhashed=Unhashed.UNSUPPORTED_PARALLELISM)
+        self._write(row, peer.room, stamp)
+
+    def hook_failed(self) -> None:
+        if self._current.outbound:
+            self._current.outbound.broken = True
+
+    def _measured(self, stamp: Stamp, delivery: _Delivery) -> Stamp:
+        setup = self._setup
+        tokens = min(stamp.tokens, delivery.pages * setup.page_size)
+        stamp = dataclasses.replace(stamp, tokens=tokens, pages=delivery.pages)
+        if setup.pool is None:
+            return stamp
+        return dataclasses.replace(
+            stamp,
+            kv=checksum.finish(setup.pool.kv_layout, delivery.total),
+            state=self._state_checksum(setup.pool, stamp.prompt),
+            full=setup.full,
+            unhashed=None,
+        )
+
+    def _state_checksum(self, pool: Pool, prompt: PromptId) -> Checksum | None:
+        if not (spans := pool.state_spans(self._current.chunk.state_indices)):
+            return None
+        total = pool.hasher.start(spans, prompt, full=self._setup.full).wait()
+        return checksum.finish(pool.state_layout(spans), total)
+
+    def _write(self, row: int, room: int, stamp: Stamp) -> None:
+        rows = self._setup.rows
+        with torch.inference_mode():
+            rows[row, 1:].copy_(torch.tensor(stamp.encode(room), dtype=rows.dtype, device="cpu"))
+
+
+def _sends_whole_pages(manager: Any, peer: Any) -> bool:
+    """Whether the worker copies pages to this peer as they are, and not in slices."""
+    registration = manager.decode_kv_args_table[peer.mooncake_session_id]
+    same_heads = manager.is_mla_backend or manager.attn_tp_size == registration.dst_attn_tp_size
+    return bool(same_heads and not registration.requires_dcp_relayout)

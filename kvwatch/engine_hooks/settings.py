@@ -1,0 +1,46 @@
+"""The engine's environment variables."""
+
+import os
+from dataclasses import dataclass
+
+from kvwatch.core.folder import Folder
+from kvwatch.core.modes import DEFAULT_MODE, Mode
+from kvwatch.core.text import printable
+
+OFF = "off"
+FULL = "full"
+_SAMPLED = "sampled"
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Folder
+    # None attaches nothing.
+    mode: Mode | None = DEFAULT_MODE
+    checksum: str = _SAMPLED
+    assumed_version: str | None = None
+    # A typo must neither stop the engine nor switch protection off: the default applies.
+    problems: tuple[str, ...] = ()
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        problems = []
+
+        def choose(name: str, default: str, choices: list[str]) -> str:
+            value = os.environ.get(name, "").strip().lower() or default
+            if value in choices:
+                return value
+            problems.append(
+                f"{name}={printable(value)} is not one of {', '.join(choices)}; using {default}"
+            )
+            return default
+
+        mode = choose("KVWATCH_MODE", DEFAULT_MODE.value, [*(mode.value for mode in Mode), OFF])
+        checksum = choose("KVWATCH_CHECKSUM", _SAMPLED, [_SAMPLED, FULL, OFF])
+        return cls(
+            folder=Folder.from_environment(),
+            mode=None if mode == OFF else Mode(mode),
+            checksum=checksum,
+            assumed_version=os.environ.get("KVWATCH_ASSUME_VERSION") or None,
+            problems=tuple(problems),
+        )

@@ -1,0 +1,210 @@
+"""One prefill node, one decode node and the router, on loopback."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from types import TracebackType
+
+import httpx
+
+from kvwatch.core.files import write_atomically
+from kvwatch.lab import environment, overlay
+from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
+from kvwatch.lab.tools import Progress
+
+MODEL = "smol"
+ROLES = ("prefill", "decode")
+_START_TIMEOUT_S = 600
+
+
+class Fault(str, Enum):
+    """Ways for a transfer to go wrong while it reports success."""
+
+    SKIP_PAGES = "skip-pages"  # half of each chunk never reaches the transport
+    LOSE_PAGES = "lose-pages"  # the transport is given every page and copies half
+    WRONG_BYTES = "wrong-bytes"  # the transport copies the pages in reverse order
+
+
+@dataclass(frozen=True)
+class LabSpec:
+    """The defaults are the incident: a prefill pool shorter than the context, on 0.5.19."""
+
+    sglang: str = "0.5.19"
+    context_length: int = 2048
+    prefill_pool: int = 768
+    decode_pool: int = 2560
+    page_size: int = 1
+    tp_size: int = 1
+    hooks: bool = True
+    hooks_source: str | None = None
+    mode: str | None = None
+    checksum: str | None = None
+    # With one folder the lab is one host. With a folder per role it stands for two.
+    folder_per_role: bool = False
+    engine_args: tuple[str, ...] = ()
+
+
+class Lab:
+    """A context manager. Without `folder`, logs go to a temporary one that only errors keep."""
+
+    def __init__(self, spec: LabSpec, progress: Progress, folder: Path | None = None) -> None:
+        self.spec = spec
+        self._progress = progress
+        self._environment = environment.build(spec.sglang, progress)
+        self._temporary = folder is None
+        self.folder = (folder or Path(tempfile.mkdtemp(prefix="kvwatch-lab-"))).absolute()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.ports = {name: free_port() for name in (*ROLES, "router", "bootstrap")}
+        self.processes: dict[str, Process] = {}
+        self._overlays: dict[bool, Path] = {}
+        self.inject(None)
+
+    def __enter__(self) -> "Lab":
+        try:
+            self.start(*ROLES)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        for process in self.processes.values():
+            process.kill()
+        if self._temporary and not isinstance(error, Exception):
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def url(self, name: str = "router") -> str:
+        return f"http://{HOST}:{self.ports[name]}"
+
+    def kvwatch_dir(self, role: str = "decode") -> Path:
+        return self.folder / (f"kvwatch-{role}" if self.spec.folder_per_role else "kvwatch-node")
+
+    def inject(self, fault: Fault | None, rank: int | None = None) -> None:
+        """Set the fault of prefill's next transfers, on one tensor-parallel rank or on all."""
+        setting = json.dumps({"fault": fault, "rank": rank})
+        write_atomically(self.folder / "fault.json", setting.encode(), durable=False)
+
+    def check(self) -> None:
+        for process in self.processes.values():
+            process.check()
+
+    def start(self, *roles: str, hooks: bool | None = None) -> None:
+        """Start or restart these engines and a fresh router, and wait until all are ready."""
+        for name in (*roles, "router"):
+            if name in self.processes:
+                self.processes.pop(name).kill()
+        python = self._python(self.spec.hooks if hooks is None else hooks)
+        self._progress(f"Starting SGLang {self.spec.sglang} ({', '.join(roles) or 'router'})")
+        began = time.monotonic()
+        for role in roles:
+            self._launch(role, [python, *self._engine_arguments(role)])
+        for name in (*roles, "router"):
+            if name == "router":
+                self._launch(name, [python, *self._router_arguments()])
+            self._wait_for(name)
+            self._progress(f"{name} is up at {self.url(name)} ({time.monotonic() - began:.0f} s)")
+
+    def _python(self, hooks: bool) -> Path:
+        if hooks not in self._overlays:
+            folder = self.folder / ("venv-hooks" if hooks else "venv-bare")
+            shutil.rmtree(folder, ignore_errors=True)
+            self._overlays[hooks] = overlay.create(
+                folder, self._environment.python, hooks=hooks, source=self.spec.hooks_source
+            )
+        return self._overlays[hooks]
+
+    def _launch(self, name: str, command: list[str | Path]) -> None:
+        self.processes[name] = Process(name, command, self._env(name), self.folder / f"{name}.log")
+
+    def _wait_for(self, name: str) -> None:
+        def ready() -> bool:
+            self.check()
+            if name in ROLES:
+                return "fired up" in self.processes[name].output()
+            try:
+                return httpx.get(f"{self.url()}/readiness", trust_env=False).is_success
+            except httpx.TransportError:
+                return False
+
+        wait_until(ready, f"{name} to start; see {self.processes[name].log}", _START_TIMEOUT_S)
+
+    def _engine_arguments(self, role: str) -> list[str]:
+        spec = self.spec
+        options = {
+            "model-path": self._environment.model,
+            "served-model-name": MODEL,
+            "device": "cpu",
+            "dtype": _fast_dtype(),
+            "host": HOST,
+            "port": self.ports[role],
+            "nccl-port": free_port(),
+            "context-length": spec.context_length,
+            "max-total-tokens": spec.prefill_pool if role == "prefill" else spec.decode_pool,
+            "page-size": spec.page_size,
+            "tp-size": spec.tp_size,
+            "max-running-requests": 16,
+            "disaggregation-mode": role,
+            "disaggregation-transfer-backend": "mooncake",
+            "disaggregation-bootstrap-port": self.ports["bootstrap"],
+        }
+        if role == "decode":
+            options["disaggregation-decode-retraction-backup"] = "cpu_tensor"
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        flags += ["--enable-metrics", "--sleep-on-idle", *spec.engine_args]
+        return ["-m", "sglang.launch_server", *flags]
+
+    def _router_arguments(self) -> list[str]:
+        return [
+            *("-m", "sglang_router.launch_router", "--pd-disaggregation"),
+            *("--prefill", self.url("prefill"), str(self.ports["bootstrap"])),
+            *("--decode", self.url("decode")),
+            *("--host", HOST, "--port", str(self.ports["router"])),
+            *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
+        ]
+
+    def _env(self, name: str) -> dict[str, str]:
+        spec = self.spec
+        env = inherited_env() | {
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "LD_LIBRARY_PATH": self._environment.library_path,
+            "CUDA_VISIBLE_DEVICES": "",
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+            # Without this SGLang finds its own address by way of a public one.
+            "SGLANG_HOST_IP": HOST,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "MC_TCP_BIND_ADDRESS": HOST,
+            "MC_FORCE_TCP": "1",
+            "MOONCAKE_PROTOCOL": "tcp",
+            # The early send of a cached prefix records a CUDA event.
+            "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0",
+            "KVWATCH_DIR": str(self.kvwatch_dir(name)),
+            "KVWATCH_LAB_FAULT_FILE": str(self.folder / "fault.json"),
+        }
+        if spec.mode:
+            env["KVWATCH_MODE"] = spec.mode
+        if spec.checksum:
+            env["KVWATCH_CHECKSUM"] = spec.checksum
+        if spec.page_size > 1:
+            env["TRITON_INTERPRET"] = "1"
+        if spec.tp_size > 1:
+            cores = sorted(os.sched_getaffinity(0))
+            bound = (str(cores[rank % len(cores)]) for rank in range(spec.tp_size))
+            env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(bound)
+        return env
+
+
+def _fast_dtype() -> str:
+    """bfloat16 is emulated, and slow, on a CPU without instructions for it."""
+    return "bfloat16" if "_bf16" in Path("/proc/cpuinfo").read_text() else "float32"

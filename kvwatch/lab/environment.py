@@ -1,0 +1,86 @@
+"""Builds and caches one pinned Python environment per SGLang version, and the lab's model."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvwatch.core.errors import InputError
+from kvwatch.lab import system_libraries
+from kvwatch.lab.tools import LabError, Progress, run, uv
+
+MODEL_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PINS = Path(__file__).with_name("pins")
+# Every pin has wheels for these.
+_PYTHONS = ">=3.11,<3.14"
+_DOWNLOAD_MODEL = """
+import sys
+from huggingface_hub import snapshot_download
+patterns = ["*.json", "merges.txt", "model.safetensors"]
+snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=patterns)
+"""
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: Path
+    model: Path
+    library_path: str
+
+
+def versions() -> list[str]:
+    return sorted(path.stem for path in _PINS.glob("*.txt"))
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("KVWATCH_LAB_CACHE"):
+        return Path(folder).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvwatch"
+
+
+def build(version: str, progress: Progress) -> Environment:
+    """Return the environment for `version`, building whatever the cache lacks."""
+    if version not in versions():
+        raise InputError(f"the lab has no SGLang {version!r}; choose from {', '.join(versions())}")
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise LabError("the lab needs Linux on x86-64")
+    pins = _PINS / f"{version}.txt"
+    cache = cache_folder()
+    venv = cache / f"sglang-{version}-{hashlib.sha256(pins.read_bytes()).hexdigest()[:10]}"
+    python = venv / "bin" / "python"
+    model = cache / MODEL_REPOSITORY.replace("/", "--")
+
+    def install() -> None:
+        progress(f"Installing SGLang {version} in {venv}: about 4 GB to download, 7 GB on disk")
+        uv("venv", "--no-project", "--python", _interpreter(), venv)
+        uv("pip", "install", "--python", python, "--no-deps", "--compile-bytecode", "-r", pins)
+
+    def download() -> None:
+        progress(f"Downloading the model {MODEL_REPOSITORY}: 270 MB")
+        run(python, "-c", _DOWNLOAD_MODEL, MODEL_REPOSITORY, model)
+
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "build.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _once(venv, "bin/python", install)
+        _once(model, "model.safetensors", download)
+        library_path = system_libraries.provide(cache / "system", progress)
+    return Environment(python, model, library_path)
+
+
+def _interpreter() -> str:
+    return sys.executable if (3, 11) <= sys.version_info < (3, 14) else _PYTHONS
+
+
+def _once(folder: Path, essential: str, fill: Callable[[], None]) -> None:
+    """Fill `folder` unless that is done. An interrupted or broken build starts over."""
+    done = folder / ".complete"
+    if not (done.exists() and (folder / essential).exists()):
+        shutil.rmtree(folder, ignore_errors=True)
+        fill()
+        done.touch()
