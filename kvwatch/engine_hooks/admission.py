@@ -4,21 +4,20 @@ Ranks that read the latch on their own would end requests on different steps and
 collectives. So only the leader reads it, and sends each change along with the requests.
 """
 
-from types import ModuleType
 from typing import Any
 
 from kvwatch.core.modes import Mode
+from kvwatch.engine_hooks import compat
 from kvwatch.engine_hooks.latch import REFUSAL, LatchWatcher, Order
+from kvwatch.engine_hooks.peers import Peers
 from kvwatch.engine_hooks.reporter import Reporter
 
 
 class Admission:
-    def __init__(
-        self, watcher: LatchWatcher | None, engine: ModuleType, reporter: Reporter
-    ) -> None:
-        """`watcher` is None on ranks that get their requests from another; `engine` is compat."""
+    def __init__(self, watcher: LatchWatcher | None, peers: Peers, reporter: Reporter) -> None:
+        """`watcher` is None on ranks that get their requests from another."""
         self._watcher = watcher
-        self._engine = engine
+        self._peers = peers
         self._reporter = reporter
         self._sent: Order | None = None
 
@@ -27,28 +26,34 @@ class Admission:
             return
         # Only this hook may give orders, whatever a client can put in an abort of its own.
         for message in messages:
-            if self._engine.order_in(message) is not None:
+            if compat.order_in(message) is not None:
                 message.finished_reason = None
         order = self._watcher.order
         if order is not self._sent:
             fields = {"mode": order.mode.value, "disabled": order.disabled}
-            messages.insert(0, self._engine.carrier(fields, abort_all=order.disabled))
+            messages.insert(0, compat.carrier(fields, abort_all=order.disabled))
             self._sent = order
 
     def aborted(self, scheduler: Any, message: Any) -> None:
-        if (order := self._engine.order_in(message)) is None:
+        if (order := compat.order_in(message)) is None:
             return
         self._reporter.mode = Mode(order["mode"])
         self._reporter.disabled = order["disabled"]
         self._reporter.publish_soon()
         if order["disabled"]:
-            self._engine.fail_running(scheduler, REFUSAL)
+            compat.fail_running(scheduler, REFUSAL)
 
     def refuses(self, scheduler: Any, req: Any, is_retracted: bool) -> bool:
         """Fake transfers pass: a failing health check would have the engine restarted."""
         if not self._reporter.disabled or is_retracted or req.is_retracted:
             return False
-        if self._engine.is_fake_transfer(req):
+        if compat.is_fake_transfer(req):
             return False
-        self._engine.refuse(scheduler, req, REFUSAL)
+        compat.refuse(scheduler, req, REFUSAL)
+        try:
+            # One rank's word is enough: the peer's own reduce spreads it.
+            if self._watcher and (notify := compat.peer_notifier(scheduler, req, REFUSAL)):
+                self._peers.release(notify)
+        except Exception as error:  # the request is finished, and must not be queued after all
+            self._reporter.hook_failed("peers", error)
         return True

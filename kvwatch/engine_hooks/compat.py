@@ -3,6 +3,7 @@
 Imports are late: the plugin loads before the engine has published its configuration.
 """
 
+import functools
 import re
 import socket
 import uuid
@@ -126,9 +127,13 @@ class Transport:
     split: bool
 
 
-def read_transport(scheduler: Any) -> Transport:
+def _kv_manager(scheduler: Any) -> Any:
     queue = scheduler.disagg_prefill_bootstrap_queue
-    manager = (scheduler.disagg_decode_prealloc_queue if queue is None else queue).kv_manager
+    return (scheduler.disagg_decode_prealloc_queue if queue is None else queue).kv_manager
+
+
+def read_transport(scheduler: Any) -> Transport:
+    manager = _kv_manager(scheduler)
     allocator = scheduler.token_to_kv_pool_allocator
     pool = allocator.get_kvcache()
     device = scheduler.req_to_token_pool.req_to_token.device
@@ -197,6 +202,57 @@ def refuse(scheduler: Any, req: Any, message: str) -> None:
         scheduler.retire_unadmitted_request(req)
     else:
         scheduler.output_streamer.stream_output([req], req.return_logprob)
+
+
+def peer_notifier(scheduler: Any, req: Any, message: str) -> Callable[[], bool] | None:
+    """What tells the other role that this request will not come. Safe to call on any thread."""
+    if scheduler.disaggregation_mode.value == "null" or req.bootstrap_room is None:
+        return None
+    manager = _kv_manager(scheduler)
+    if scheduler.disaggregation_mode.value == "prefill":
+        return functools.partial(_fail_decode, manager, req.bootstrap_room, message)
+    if not (req.bootstrap_host and req.bootstrap_port):
+        return None
+    from sglang.srt.disaggregation.decode import _bootstrap_addr
+
+    peer = (_bootstrap_addr(req), req.bootstrap_room)
+    return functools.partial(_abort_prefill, manager, scheduler.transfer_backend, *peer)
+
+
+def _fail_decode(manager: Any, room: int, message: str) -> bool:
+    """Possible once decode's handshake has arrived."""
+    from sglang.srt.disaggregation.base.conn import KVPoll
+
+    infos = list(manager.transfer_infos.pop(room, {}).values())
+    if not infos:
+        return False
+    manager.request_status.pop(room, None)
+    manager.req_to_decode_prefix_len.pop(room, None)
+    targets = [(info.endpoint, info.dst_port) for info in infos]
+    if hasattr(manager, "send_kv_status_message"):  # 0.5.20
+        manager.send_kv_status_message(
+            targets=targets, bootstrap_room=room, status=KVPoll.Failed, failure_reason=message
+        )
+    elif hasattr(manager, "sync_status_to_decode_endpoint"):  # Mooncake alone
+        for host, port in targets:
+            manager.sync_status_to_decode_endpoint(host, port, room, KVPoll.Failed, 0)
+    return True
+
+
+def _abort_prefill(manager: Any, backend: Any, address: str, room: int) -> bool:
+    """Prefill does not say whether it knew the room, so this is never certain."""
+    from sglang.srt.disaggregation.utils import KVClassType, get_kv_class
+
+    if not manager.try_ensure_parallel_info(address):
+        return True  # there is no such prefill node
+    for dp_rank in range(manager.prefill_info_table[address].dp_size):
+        receiver = get_kv_class(backend, KVClassType.RECEIVER)(manager, address, room)
+        receiver.init(dp_rank)
+        receiver.abort()
+        receiver.clear()
+    with manager.failure_lock:
+        manager.failure_records.pop(room, None)
+    return False
 
 
 def add_middleware(middleware: type, **options: Any) -> None:

@@ -3,6 +3,8 @@
 The scheduler refuses too, but by then a streaming response has already begun with status 200.
 """
 
+import asyncio
+import contextlib
 import json
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
@@ -13,6 +15,7 @@ _Message = MutableMapping[str, Any]
 _Send = Callable[[_Message], Awaitable[None]]
 _App = Callable[[_Message, Any, _Send], Awaitable[None]]
 
+_SCHEDULER_TIMEOUT_S = 30.0
 _INFERENCE_PATHS = {
     *("/generate", "/encode", "/classify", "/invocations", "/vertex_generate"),
     *("/api/chat", "/api/generate"),
@@ -31,11 +34,29 @@ class FrontDoor:
         self._watcher = watcher
 
     async def __call__(self, scope: _Message, receive: Any, send: _Send) -> None:
-        if self._watcher.order.disabled and _asks_for_inference(scope):
-            await send({"type": "http.response.start", "status": 503, "headers": [*_HEADERS]})
-            await send({"type": "http.response.body", "body": _BODY})
-        else:
+        if not (self._watcher.order.disabled and _asks_for_inference(scope)):
             await self._app(scope, receive, send)
+            return
+        parts = [await receive()]
+        while parts[-1].get("more_body"):
+            parts.append(await receive())
+        await send({"type": "http.response.start", "status": 503, "headers": [*_HEADERS]})
+        await send({"type": "http.response.body", "body": _BODY})
+        if b'"bootstrap_room"' in b"".join(part.get("body", b"") for part in parts):
+            await self._show_to_scheduler(scope, parts)
+
+    async def _show_to_scheduler(self, scope: _Message, parts: list[_Message]) -> None:
+        """It refuses the request again, and frees its other half. The answer goes nowhere."""
+
+        async def replay() -> _Message:
+            # Like a patient client: a disconnect would cancel the request on its way there.
+            return parts.pop(0) if parts else await asyncio.Future[_Message]()
+
+        async def discard(_message: _Message) -> None:
+            pass
+
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(self._app(scope, replay, discard), _SCHEDULER_TIMEOUT_S)
 
 
 def _asks_for_inference(scope: _Message) -> bool:

@@ -13,6 +13,7 @@ from kvwatch.engine_hooks.arrivals import Arrivals
 from kvwatch.engine_hooks.fake_transfers import FakeTransfers
 from kvwatch.engine_hooks.gate import Gate, GateSetup
 from kvwatch.engine_hooks.latch import LatchWatcher
+from kvwatch.engine_hooks.peers import Peers
 from kvwatch.engine_hooks.pool import Pool
 from kvwatch.engine_hooks.reporter import Reporter
 from kvwatch.engine_hooks.sender import Sender, SenderSetup
@@ -79,11 +80,12 @@ class Rank:
 
     def _follow_latch(self, scheduler: Any, facts: EngineFacts) -> None:
         reporter = self._reporter
-        watcher = None
+        watcher, peers = None, Peers(reporter)
         if facts.leader:
             watcher = LatchWatcher(self._settings.folder, facts.model, reporter.mode, reporter)
             watcher.start()
-        self.admission = Admission(watcher, compat, reporter)
+            peers.start()
+        self.admission = Admission(watcher, peers, reporter)
 
     def _open_pool(self, transport: compat.Transport, checks: dict[Check, str]) -> Pool | None:
         users = [c for c in (Check.CHECKSUM, Check.FAKE_TRANSFER) if checks.get(c) == ACTIVE]

@@ -46,7 +46,10 @@ class LabSpec:
     checksum: str | None = None
     # With one folder the lab is one host. With a folder per role it stands for two.
     folder_per_role: bool = False
+    # Extra flags: for both engines, for decode alone, and for the router.
     engine_args: tuple[str, ...] = ()
+    decode_args: tuple[str, ...] = ()
+    router_args: tuple[str, ...] = ()
 
 
 class Lab:
@@ -157,10 +160,10 @@ class Lab:
             "disaggregation-transfer-backend": "mooncake",
             "disaggregation-bootstrap-port": self.ports["bootstrap"],
         }
-        if role == "decode":
-            options["disaggregation-decode-retraction-backup"] = "cpu_tensor"
         flags = [f"--{name}={value}" for name, value in options.items()]
         flags += ["--enable-metrics", "--sleep-on-idle", *spec.engine_args]
+        if role == "decode":
+            flags += ["--disaggregation-decode-retraction-backup=cpu_tensor", *spec.decode_args]
         return ["-m", "sglang.launch_server", *flags]
 
     def _router_arguments(self) -> list[str]:
@@ -170,6 +173,7 @@ class Lab:
             *("--decode", self.url("decode")),
             *("--host", HOST, "--port", str(self.ports["router"])),
             *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
+            *self.spec.router_args,
         ]
 
     def _env(self, name: str) -> dict[str, str]:
