@@ -63,7 +63,8 @@ def _add_reading_routes(app: FastAPI, agent: Agent) -> None:
     async def healthz() -> dict[str, str]:
         return {"status": "ok"}
 
-    @app.api_route("/readyz/{model:path}", methods=["GET", "HEAD"], operation_id="readyz")
+    @app.get("/readyz/{model:path}")
+    @app.head("/readyz/{model:path}", include_in_schema=False)
     async def readyz(model: ModelName) -> Response:
         if agent.switch.is_disabled(model):
             return JSONResponse({"name": model, "state": "disabled"}, 503)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import pydantic
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from kvwatch.agent.policy import Action
 from kvwatch.canary.client import base_url
@@ -37,15 +37,24 @@ def _url(text: str) -> str:
         raise ValueError(str(error)) from error
 
 
+def _not_a_boolean(value: object) -> object:
+    if isinstance(value, bool):  # which would pass for 0 or 1
+        raise ValueError("it must be a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_not_a_boolean)
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class CanaryConfig(_Section):
     enabled: bool = True
-    interval_s: float = Field(default=900, ge=1)
-    tokens_per_hour: int = Field(default=500_000, gt=0)
-    plant_tokens: int = Field(default=DEFAULT_PLANT_TOKENS, ge=100)
+    interval_s: Annotated[float, _NUMBER] = Field(default=900, ge=1)
+    tokens_per_hour: Annotated[int, _NUMBER] = Field(default=500_000, gt=0)
+    plant_tokens: Annotated[int, _NUMBER] = Field(default=DEFAULT_PLANT_TOKENS, ge=100)
 
 
 class Config(_Section):

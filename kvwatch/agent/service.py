@@ -117,7 +117,7 @@ class Agent:
         """Read the engines' reports, and see that the control file still says what it should."""
         findings = self.ranks.refresh()
         self.folder.create()
-        if self.switch.restore_file():
+        if self.switch.persist():
             detail = "the control file was missing or wrong, and has been rewritten"
             findings.append(blindness(f"control {time.time() // 600}", detail))
         with self._lock:
@@ -136,8 +136,9 @@ class Agent:
             return self.switch.enable(model, by, reason, forced=forced)
 
     def _handle(self, finding: Finding) -> None:
-        if self.store.has(finding.id):
-            return
+        with contextlib.suppress(*STORAGE_ERRORS):  # a broken database must not delay a latch
+            if self.store.has(finding.id):
+                return
         mode = self.switch.control.mode or finding.mode or self.mode_of(finding.model)
         decision = self._policy.decide(finding, mode)
         summary = f"{finding.kind.value}: {finding.detail}"

@@ -33,8 +33,9 @@ class Switch:
         self._lock = threading.Lock()
         # Replaced whole and never changed in place, so readers need no lock.
         self.control = self._recover()
-        self._store.save_control(self.control, None)
-        self.restore_file()
+        # What the database has yet to take. None is a change of state with no event.
+        self._unsaved: list[Event | None] = [None]
+        self.persist()
 
     def is_disabled(self, model: str) -> bool:
         return model in self.control.latches
@@ -46,7 +47,7 @@ class Switch:
         with self._lock:
             held = self.control.latches.get(model)
             if held and (held.scope == "model" or scope == "node"):
-                self._write_if_different()
+                self._persist()
                 return False
             now = self._clock()
             latch = Latch(
@@ -59,10 +60,8 @@ class Switch:
             )
             self.control = Control(self.control.mode, self.control.latches | {model: latch})
             log.critical("Disabled %r (%s): %s", model, by, reason)
-            try:
-                self._write(self.control)
-            finally:
-                self._store.save_control(self.control, Event(now, "disable", model, by, reason))
+            self._unsaved.append(Event(now, "disable", model, by, reason))
+            self._persist()
             return True
 
     def enable(self, model: str, by: str, reason: str, *, forced: bool) -> bool:
@@ -82,16 +81,27 @@ class Switch:
                 self._commit(dataclasses.replace(self.control, mode=mode), event)
                 log.warning("The mode is now %s (%s)", mode.value, by)
 
-    def restore_file(self) -> bool:
-        """Rewrite the control file if it was deleted or changed. Returns whether it had been."""
+    def persist(self) -> bool:
+        """Bring both copies up to date. Returns whether the control file had to be rewritten."""
         with self._lock:
+            return self._persist()
+
+    def _persist(self) -> bool:
+        try:
             return self._write_if_different()
+        finally:
+            while self._unsaved:
+                self._store.save_control(self.control, self._unsaved[0])
+                del self._unsaved[0]
 
     def _commit(self, control: Control, event: Event) -> None:
         """For changes that may loosen protection: they count only once both copies have them."""
-        self._store.save_control(control, event)
+        self._persist()
+        self._unsaved.append(None)  # puts the database back, should the file fail
+        self._store.save_control(control, None)
         self._write(control)
-        self.control = control
+        self.control, self._unsaved = control, [event]
+        self._persist()
 
     def _write_if_different(self) -> bool:
         with contextlib.suppress(OSError):

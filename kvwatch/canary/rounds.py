@@ -111,9 +111,10 @@ class Canary:
     def _plant(self, plants: Sizer, length: int) -> None:
         """Free pages are handed out in turn, so a pool's worth of plants leaves none unmarked."""
         wanted = min(self._reading_pool(), self._plant_tokens)
-        count = -(-wanted // max(length - _MARGIN, 1))
-        for number in range(1, count + 1):
-            self._progress(f"Planting the marker: prompt {number} of {count}, {length} tokens")
+        for _ in range(self._plant_tokens // max(length, 1)):
+            if self._round.planted_tokens >= wanted:
+                return
+            self._progress(f"Planting the marker: {self._round.planted_tokens} of {wanted} tokens")
             began = time.monotonic()
             tokens = self._ask(plants.at_most(length), length, 1).prompt_tokens
             pace = (time.monotonic() - began) / max(tokens, 1)

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
+
+.PHONY: demo test lint unit engine matrix gpu pins
+
+demo: $(VENV)/.lab
+	$(BIN)/kvwatch demo
+
+test: lint unit engine
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: $(VENV)/.dev
+	$(BIN)/pytest tests/unit
+
+engine: $(VENV)/.dev
+	$(BIN)/pytest tests/engine --verbose
+
+matrix: $(VENV)/.dev
+	$(BIN)/pytest tests/engine --verbose --setups 0.5.19,0.5.20,0.5.22,0.5.23,1.0.1,tp3
+
+gpu: $(VENV)/.dev
+	$(BIN)/pytest tests/gpu
+
+pins: $(VENV)/.lab
+	$(BIN)/uv pip compile pyproject.toml requirements/dev.in --extra lab --quiet --universal \
+		--python-version 3.10 --no-header --no-annotate --output-file requirements/pins.txt
+
+# Each real-engine lab needs the whole machine.
+.NOTPARALLEL:
+
+$(VENV)/.lab: pyproject.toml requirements/pins.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "kvwatch needs Python 3.10 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable '.[lab]'
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.lab requirements/dev.in
+	@echo "Installing the test tools. torch is among them: up to 3 GB to download."
+	$(INSTALL) --requirement requirements/dev.in
+	@touch $@

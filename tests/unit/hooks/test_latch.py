@@ -1,0 +1,143 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from kvwatch.core import records
+from kvwatch.core.control import Control, Latch
+from kvwatch.core.files import write_atomically
+from kvwatch.core.modes import Mode
+from kvwatch.engine_hooks import compat
+from kvwatch.engine_hooks.admission import Admission
+from kvwatch.engine_hooks.front_door import FrontDoor
+from kvwatch.engine_hooks.latch import LatchWatcher, Order
+from kvwatch.engine_hooks.peers import Peers
+from tests.unit.hooks.handoffs import spooled
+from tests.unit.samples import MODEL
+
+LATCH = Latch(deployment="d", scope="model", since=0, by="b", reason="r", finding_id=None)
+
+
+@pytest.fixture
+def watcher(folder, reporter):
+    return LatchWatcher(folder, MODEL, Mode.BLOCK, reporter)
+
+
+@pytest.fixture
+def tell(folder, watcher):
+    def tell(*disabled, mode=None):
+        control = Control(mode, dict.fromkeys(disabled, LATCH))
+        write_atomically(folder.control, records.encode(control), durable=False)
+        watcher.refresh()
+
+    return tell
+
+
+def test_an_engine_follows_the_mode_and_its_own_models_latch(watcher, tell):
+    tell("another model")
+    assert watcher.order == Order(Mode.BLOCK, disabled=False)
+
+    tell(MODEL, mode=Mode.OBSERVE)
+    assert watcher.order == Order(Mode.OBSERVE, disabled=True)
+
+
+def test_deleting_or_breaking_the_file_clears_no_latch(folder, watcher, tell, reporter):
+    tell(MODEL)
+    folder.control.unlink()
+    watcher.refresh()
+    folder.control.write_text("{")
+    watcher.refresh()
+
+    assert watcher.order.disabled
+    assert [finding["kind"] for finding in spooled(reporter, folder)] == ["blind"]
+
+
+def test_breaking_the_file_sets_no_latch_on_a_running_engine(folder, watcher, tell):
+    tell()
+    folder.control.write_text("{")
+    watcher.refresh()
+
+    assert not watcher.order.disabled
+
+
+def test_an_engine_that_starts_on_an_unreadable_file_refuses_until_it_knows(folder, watcher, tell):
+    folder.control.write_text('{"format": 2}')
+    watcher.refresh()
+    assert watcher.order.disabled
+
+    tell()
+    assert not watcher.order.disabled
+
+
+def test_a_rank_changes_state_only_when_the_order_arrives_with_the_requests(
+    watcher, tell, reporter, monkeypatch
+):
+    def carrier(order, abort_all):
+        return SimpleNamespace(finished_reason={"kvwatch": order}, abort_all=abort_all)
+
+    ended = []
+    monkeypatch.setattr(compat, "carrier", carrier)
+    monkeypatch.setattr(compat, "fail_running", lambda scheduler, _text: ended.append(scheduler))
+    leader, follower = (Admission(w, Peers(reporter), reporter) for w in (watcher, None))
+    tell(MODEL)
+    forged = carrier({"mode": "observe", "disabled": False}, abort_all=False)
+    messages = [forged]
+
+    follower.pulled(messages)
+    leader.pulled(messages)
+    leader.pulled(later := [])
+    assert ([message.abort_all for message in messages], later) == ([True, False], [])
+    assert not reporter.disabled
+
+    for message in messages:
+        follower.aborted("scheduler", message)
+    assert (reporter.mode, reporter.disabled, ended) == (Mode.BLOCK, True, ["scheduler"])
+
+
+def knock(watcher, method, path, *body):
+    """Returns the statuses that the client saw, and the bodies that the engine saw."""
+    statuses, seen = [], []
+    parts = [{"body": part, "more_body": i < len(body)} for i, part in enumerate(body, 1)]
+
+    async def engine(_scope, receive, send):
+        seen.append(b"".join([(await receive())["body"] for _ in body]))
+        await send({"status": 200})
+
+    async def receive():
+        return parts.pop(0)
+
+    async def send(message):
+        statuses.extend([message["status"]] if "status" in message else [])
+
+    asyncio.run(FrontDoor(engine, watcher)({"method": method, "path": path}, receive, send))
+    return statuses, seen
+
+
+def test_the_front_door_refuses_inference_alone_and_only_while_disabled(watcher, tell):
+    assert knock(watcher, "POST", "/generate", b"{}") == ([200], [b"{}"])
+
+    tell(MODEL)
+
+    assert knock(watcher, "POST", "/generate", b"{}") == ([503], [])
+    assert knock(watcher, "GET", "/health", b"") == ([200], [b""])
+    assert knock(watcher, "POST", "/flush_cache", b"") == ([200], [b""])
+
+
+def test_a_refused_half_is_shown_to_the_scheduler_and_answered_once(watcher, tell):
+    tell(MODEL)
+
+    outcome = knock(watcher, "POST", "/v1/completions", b'{"bootstrap', b'_room": 1}')
+
+    assert outcome == ([503], [b'{"bootstrap_room": 1}'])
+
+
+@pytest.mark.parametrize(("heard_at", "calls"), [(3, 3), (None, 10)])
+def test_a_peer_is_told_until_it_has_heard_but_not_for_ever(reporter, clock, heard_at, calls):
+    peers, told = Peers(reporter, clock), []
+    peers.release(lambda: told.append(clock.now) or len(told) == heard_at)
+
+    for _ in range(100):
+        peers.notify_due()
+        clock.now += 1
+
+    assert len(told) == calls

@@ -1,0 +1,127 @@
+"""The commands, against a real agent process on loopback."""
+
+import json
+import signal
+
+import pytest
+
+from kvwatch.cli import probe
+from kvwatch.cli.main import main
+from kvwatch.core.folder import Folder
+from kvwatch.lab.agents import LabAgent
+from kvwatch.lab.process import free_port, wait_until
+from tests.unit.agent.node import spool
+from tests.unit.samples import MODEL, finding
+from tests.unit.servers import ROUTER, Deployment
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with LabAgent(tmp_path_factory.mktemp("cli") / "shared") as agent:
+        yield agent
+
+
+@pytest.fixture
+def agent(running, monkeypatch):
+    monkeypatch.setenv("KVWATCH_AGENT", running.url)
+    monkeypatch.setenv("KVWATCH_DIR", str(running.shared))
+    return running
+
+
+@pytest.fixture
+def kvwatch(capsys, monkeypatch):
+    # The lab's commands would keep their handler after the test.
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def kvwatch(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(arguments))
+        return stop.value.code, *capsys.readouterr()
+
+    return kvwatch
+
+
+@pytest.mark.parametrize("model", [MODEL, "a b%2F?#é", "..", "/models/x/", "x/disable", "[bold]"])
+def test_any_model_name_can_be_disabled_and_enabled(agent, kvwatch, model):
+    def state():
+        models = json.loads(kvwatch("status", "--json")[1])["models"]
+        return {m["name"]: m["state"] for m in models}[model]
+
+    status, out, err = kvwatch("disable", model, "--reason", "it leaks")
+    assert (status, out, state()) == (0, f"{model} is now disabled.\n", "disabled")
+    assert "no hooks report on" in err
+    assert f" {model} " in kvwatch("status")[1]
+
+    assert kvwatch("enable", model, "--reason", "mended")[:2] == (0, f"{model} is now serving.\n")
+    assert state() == "serving"
+
+
+def test_the_mode_is_set_and_shown(agent, kvwatch):
+    assert kvwatch("mode", "block")[:2] == (0, "block\n")
+    assert json.loads(kvwatch("mode", "--json")[1]) == {"mode": "block"}
+
+
+def test_findings_are_listed_with_no_escape_code_from_a_request_id(agent, kvwatch):
+    spool(Folder(agent.shared), finding(model="listed", request_id="[red]\x1b[2Jid"))
+    wait_until(agent.findings, "the finding", 10)
+
+    status, out, _ = kvwatch("findings", "--model", "listed")
+
+    assert status == 0
+    assert "[red]\ufffd[2Jid" in out
+    assert json.loads(kvwatch("findings", "--json")[1])["findings"][0]["kind"] == "unwritten_pages"
+
+
+def test_a_refusal_exits_1(agent, kvwatch, monkeypatch):
+    assert kvwatch("enable", "no such model", "--reason", "r")[0] == 1
+    assert kvwatch("status", "--agent", f"127.0.0.1:{free_port()}")[0] == 1
+    monkeypatch.setenv("KVWATCH_TOKEN", "wrong")
+
+    status, _, err = kvwatch("disable", MODEL, "--reason", "r")
+
+    assert (status, err) == (1, "kvwatch: refused (401): a valid bearer token is needed\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("frobnicate", "No such command"),
+        ("disable m", "--reason"),
+        ("disable m --reason=", "reason"),
+        ("disable m --reason=r --token-file=/nonexistent", "cannot read the admin token"),
+        ("mode loud", "'loud' is not one of"),
+        ("findings --limit=5000", "limit"),
+        ("probe localhost", "not an address"),
+        ("run --listen=19710", "not HOST:PORT"),
+        ("run --config=/nonexistent", "No such file"),
+        ("run --listen={agent}", "cannot listen"),
+        ("run --listen={free}", "another agent is already running"),
+        ("lab build --sglang=0.1", "choose from 0.5.19"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line_that_names_the_cause(agent, kvwatch, command, cause):
+    addresses = {"agent": agent.url.removeprefix("http://"), "free": f"127.0.0.1:{free_port()}"}
+
+    status, out, err = kvwatch(*command.format(**addresses).split())
+
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("too_long", "options", "status", "said"),
+    [
+        ("refuse", [], 0, "clean: "),
+        ("leak", [], 1, "leak: "),
+        ("nonsense", [], 1, "anomaly: "),
+        ("refuse", ["--model", "other"], 2, f"--model must be one of: {MODEL}"),
+        ("refuse", ["--decode", "http://127.0.0.1:9"], 3, "inconclusive: "),
+    ],
+)
+def test_the_exit_status_of_a_probe(kvwatch, monkeypatch, too_long, options, status, said):
+    monkeypatch.setattr(probe, "Client", Deployment(too_long).client)
+
+    code, out, err = kvwatch("probe", ROUTER, *options)
+
+    assert code == status
+    assert said in out + err

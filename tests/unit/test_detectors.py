@@ -1,0 +1,103 @@
+import dataclasses
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvwatch.core.findings import Kind
+from kvwatch.core.stamp import Checksum, PromptId, Stamp
+from kvwatch.detectors import (
+    checksum_mismatch,
+    mispaired_request,
+    request_mismatch,
+    unwritten_pages,
+)
+from kvwatch.detectors.evidence import Reservation, Violation
+
+PROMPT = PromptId(1, 100)
+RESERVED = Reservation(room=5, prompt=PROMPT, start=0, tokens=100, page_size=16)
+WHOLE = Stamp(prompt=PROMPT, start=0, tokens=100, pages=7)
+
+
+def test_the_incident_is_reported_as_reserved_against_written():
+    reserved = dataclasses.replace(RESERVED, tokens=700_000, page_size=64)
+
+    violation = unwritten_pages.detect(reserved, dataclasses.replace(WHOLE, tokens=1, pages=1))
+
+    assert violation.kind is Kind.UNWRITTEN_PAGES
+    assert violation.counts == {
+        "reserved_tokens": 700_000,
+        "written_tokens": 1,
+        "reserved_pages": 10_938,
+        "written_pages": 1,
+        "unwritten_pages": 10_938,
+    }
+
+
+@given(
+    page_size=st.sampled_from([1, 4, 16]),
+    cached_pages=st.integers(0, 3),
+    sent_from=st.integers(0, 50),
+    tokens=st.tuples(st.integers(0, 70), st.integers(0, 70)),
+)
+def test_unwritten_pages_are_those_that_lack_a_token(page_size, cached_pages, sent_from, tokens):
+    start = cached_pages * page_size
+    reserved = Reservation(
+        room=5, prompt=PROMPT, start=start, tokens=tokens[0], page_size=page_size
+    )
+    stamp = Stamp(prompt=PROMPT, start=sent_from, tokens=tokens[1], pages=0)
+    missing = {*range(start, start + tokens[0])} - {*range(sent_from, sent_from + tokens[1])}
+
+    violation = unwritten_pages.detect(reserved, stamp)
+
+    found = violation.counts["unwritten_pages"] if violation else 0
+    assert found == len({position // page_size for position in missing})
+
+
+def test_a_shortfall_inside_the_last_page_counts():
+    violation = unwritten_pages.detect(RESERVED, dataclasses.replace(WHOLE, tokens=99))
+
+    assert violation.counts["unwritten_pages"] == 1
+
+
+def test_a_healthy_handoff_raises_nothing():
+    assert unwritten_pages.detect(RESERVED, WHOLE) is None
+    assert mispaired_request.detect(RESERVED, WHOLE) is None
+    assert request_mismatch.detect(RESERVED, 5) is None
+    assert checksum_mismatch.detect(Checksum(1, 2), Checksum(1, 2)) is None
+
+
+def test_only_checksums_of_one_layout_are_compared():
+    assert checksum_mismatch.detect(Checksum(1, 2), Checksum(1, 3)).kind is Kind.CHECKSUM_MISMATCH
+    assert checksum_mismatch.detect(Checksum(1, 2), Checksum(9, 3)) is None
+
+
+def test_a_row_of_another_room_is_a_mismatch_but_its_sign_is_not():
+    assert request_mismatch.detect(RESERVED, 6).kind is Kind.REQUEST_MISMATCH
+    assert request_mismatch.detect(dataclasses.replace(RESERVED, room=2**64 - 1), -1) is None
+
+
+def test_different_prompts_are_a_mispairing_unless_decode_asked_for_a_recompute():
+    other = dataclasses.replace(WHOLE, prompt=PromptId(2, 100))
+
+    assert mispaired_request.detect(RESERVED, other).kind is Kind.MISPAIRED_REQUEST
+    assert mispaired_request.detect(dataclasses.replace(RESERVED, prompt=None), other) is None
+
+
+@pytest.mark.parametrize(
+    ("decode", "prefill", "kind"),
+    [
+        ({}, {}, Kind.UNWRITTEN_PAGES),
+        ({"shared_room": True}, {}, Kind.MISPAIRED_REQUEST),
+        ({}, {"shared_room": True}, Kind.MISPAIRED_REQUEST),
+        ({}, {"refused": True}, Kind.MISPAIRED_REQUEST),
+    ],
+)
+def test_what_a_caller_can_cause_is_not_held_against_the_deployment(decode, prefill, kind):
+    violation = mispaired_request.reattribute(
+        Violation(Kind.UNWRITTEN_PAGES, "short"),
+        dataclasses.replace(RESERVED, **decode),
+        dataclasses.replace(WHOLE, **prefill),
+    )
+
+    assert violation.kind is kind
