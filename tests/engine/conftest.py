@@ -1,0 +1,64 @@
+"""Orders the real-engine tests so that one lab runs at a time and engines restart rarely."""
+
+import pytest
+
+from tests.engine.deployment import SETUPS, Deployment
+from tests.engine.installs import Installs
+
+
+def _hooks(item):
+    marker = item.get_closest_marker("hooks")
+    return {"prefill": True, "decode": True} | (marker.kwargs if marker else {})
+
+
+def _setup(item):
+    return getattr(item, "callspec", None) and item.callspec.params.get("setup")
+
+
+def pytest_generate_tests(metafunc):
+    if "setup" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("setups")
+        metafunc.parametrize("setup", marker.args if marker else SETUPS)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("--setups").split(",")
+    if unknown := set(chosen) - set(SETUPS):
+        raise pytest.UsageError(f"no such setups: {sorted(unknown)}")
+    config.hook.pytest_deselected(items=[i for i in items if _setup(i) not in (None, *chosen)])
+    items[:] = sorted(
+        (item for item in items if _setup(item) in (None, *chosen)),
+        key=lambda item: (_setup(item) or "", sum(_hooks(item).values())),
+    )
+
+
+@pytest.fixture(scope="session")
+def installs(tmp_path_factory):
+    return Installs(tmp_path_factory.mktemp("installs"))
+
+
+@pytest.fixture(scope="session")
+def _running():
+    running = []
+    yield running
+    for deployment in running:
+        deployment.close()
+
+
+@pytest.fixture
+def deployment(request, setup, installs, tmp_path_factory, _running):
+    hooks = _hooks(request.node)
+    if _running and _running[0].setup != setup:
+        _running.pop().close()
+    if not _running:
+        at_start = dict.fromkeys(hooks, all(hooks.values()))
+        _running.append(Deployment(setup, installs, tmp_path_factory.mktemp("lab"), at_start))
+    deployment = _running[0]
+    try:
+        deployment.prepare(hooks)
+        yield deployment
+        deployment.lab.check()
+    except Exception:
+        _running.pop().close()
+        raise

@@ -1,0 +1,89 @@
+import pytest
+
+from kvwatch.lab import customers
+from kvwatch.lab.cluster import Fault
+from tests.engine import traffic
+from tests.engine.deployment import PAGED, SHORT_POOL
+
+
+def assert_no_token(response):
+    assert response.status_code >= 500
+    assert "output_ids" not in response.text
+
+
+@pytest.mark.setups(*PAGED)
+def test_a_transfer_that_skips_pages_is_blocked_and_disables_the_model(deployment):
+    deployment.lab.inject(Fault.SKIP_PAGES)
+
+    assert_no_token(traffic.generate(deployment.router, input_ids=traffic.tokens(200, "skip")))
+
+    finding = deployment.findings()[0]
+    assert (finding["kind"], finding["blocked"]) == ("unwritten_pages", True)
+    assert finding["counts"] == {
+        "reserved_tokens": 200,
+        "written_tokens": 96,
+        "reserved_pages": 13,
+        "written_pages": 6,
+        "unwritten_pages": 7,
+    }
+    assert deployment.is_disabled()
+
+
+@pytest.mark.setups(*PAGED)
+@pytest.mark.parametrize("fault", [Fault.WRONG_BYTES, Fault.LOSE_PAGES])
+def test_wrong_bytes_are_blocked_and_enter_no_cache(deployment, fault):
+    expected = deployment.baseline["257 tokens"][0]
+    traffic.flush_caches(deployment.lab)
+    traffic.greedy_output(deployment.router, "chunked")  # leaves other data in the pages
+    traffic.flush_caches(deployment.lab)
+    deployment.lab.inject(fault)
+
+    assert_no_token(traffic.post(deployment.router, "/generate", traffic.GREEDY["257 tokens"]))
+
+    findings = deployment.findings()
+    assert {(f["kind"], f["blocked"], f["action"]) for f in findings} == {
+        ("checksum_mismatch", True, "page")
+    }
+    assert len(findings) > 1, "the router was meant to retry"
+    assert len({finding["incident"] for finding in findings}) == 1
+    # Decode has a prefix cache here, so pages that had entered it would now be read.
+    deployment.lab.inject(None)
+    assert traffic.greedy_output(deployment.router, "257 tokens")[0] == expected
+
+
+@pytest.mark.setups(*SHORT_POOL)
+def test_block_mode_fails_the_request_and_its_retries_as_one_incident(deployment):
+    deployment.set_mode("block")
+
+    reply = customers.complete(deployment.router, customers.LONG_PROMPT)
+
+    assert (reply.status, reply.text) == (500, None)
+    findings = deployment.findings()
+    assert len({finding["request_id"] for finding in findings}) == 5
+    assert len({finding["incident"] for finding in findings}) == 1
+    assert not deployment.is_disabled()
+    assert customers.complete(deployment.router, "Hello", 2).status == 200
+
+
+@pytest.mark.setups("0.5.19")
+def test_a_blocked_stream_carries_no_token_and_nothing_about_the_cause(deployment):
+    request = {"text": customers.LONG_PROMPT, "stream": True}
+
+    frames = list(traffic.frames(traffic.generate(deployment.router, **request)))
+
+    assert [(frame["text"], frame["output_ids"]) for frame in frames] == [("", [])]
+    reason = frames[0]["meta_info"]["finish_reason"]
+    assert (reason["type"], reason["status_code"]) == ("abort", 500)
+    assert reason["message"].endswith("the KV cache handoff could not be verified")
+    deployment.wait_until_disabled()
+
+
+@pytest.mark.setups("tp3")
+def test_a_fault_on_one_rank_fails_the_request_on_all(deployment):
+    deployment.lab.inject(Fault.WRONG_BYTES, rank=2)
+
+    assert_no_token(traffic.generate(deployment.router, input_ids=traffic.tokens(50, "rank")))
+
+    assert {(f["kind"], f["rank"]) for f in deployment.findings()} == {("checksum_mismatch", 2)}
+    deployment.lab.inject(None)
+    assert traffic.generate(deployment.router, text="Hello").status_code == 200

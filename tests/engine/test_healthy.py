@@ -1,0 +1,79 @@
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvwatch.lab.cluster import MODEL, ROLES
+from kvwatch.lab.tools import run
+from tests.engine import traffic
+from tests.engine.deployment import PAGED
+
+
+def test_each_rank_reports_its_facts_and_its_hooks(deployment):
+    spec = deployment.lab.spec
+    for role, pool in zip(ROLES, (spec.prefill_pool, spec.decode_pool), strict=True):
+        ranks = deployment.ranks(role)
+
+        assert [rank["rank"] for rank in ranks] == list(range(spec.tp_size))
+        assert [rank["leader"] for rank in ranks] == [True] + [False] * (spec.tp_size - 1)
+        for rank in ranks:
+            assert (rank["role"], rank["model"], rank["version"]) == (role, MODEL, spec.sglang)
+            assert (rank["pool_tokens"], rank["page_size"]) == (pool, spec.page_size)
+            assert rank["context_length"] == 2048
+            assert 0 < min(pool, 2048) - rank["input_limit"] <= 32
+            assert set(rank["hooks"].values()) == {True}
+            assert set(rank["coverage"].values()) == {"active"}
+
+
+@pytest.mark.setups("0.5.19", *PAGED)
+def test_greedy_output_is_the_same_as_without_hooks_and_is_verified(deployment):
+    expected = deployment.baseline
+
+    outputs = traffic.greedy_outputs(deployment.lab)
+
+    assert outputs == expected
+    assert outputs["prefix hit"][1] > 256, "the prompt was meant to hit the cache"
+    assert deployment.handoffs() == {"verified": len(outputs)}
+    assert deployment.findings() == []
+
+
+def test_concurrent_traffic_with_aborts_and_health_checks_raises_nothing(deployment):
+    completed = traffic.concurrent_mix(deployment.lab, seed=7)
+
+    handoffs = deployment.handoffs()
+    assert set(handoffs) == {"verified"}
+    assert completed <= handoffs["verified"]
+    assert deployment.findings() == []
+    assert not any(r["counters"]["hook_errors"] for role in ROLES for r in deployment.ranks(role))
+
+
+def test_metrics_count_a_request_once_whatever_the_ranks(deployment):
+    def totals():
+        deployment.handoffs()
+        sums = {}
+        for family in text_string_to_metric_families(deployment.decode.get("/metrics").text):
+            for sample in family.samples:
+                key = sample.name + sample.labels.get("result", "")
+                sums[key] = sums.get(key, 0) + sample.value
+        return sums
+
+    before = totals()
+    traffic.generate(deployment.router, input_ids=traffic.tokens(100, "metrics")).raise_for_status()
+    grown = {name: value - before[name] for name, value in totals().items()}
+
+    assert grown["kvwatch_transfer_reserved_tokens_total"] == 100
+    assert grown["kvwatch_transfer_written_tokens_total"] == 100
+    assert grown["kvwatch_unwritten_pages_total"] == 0
+    assert grown["kvwatch_handoffs_totalverified"] == 1
+    assert grown["kvwatch_checksums_totalmatch"] == deployment.lab.spec.tp_size
+
+
+@pytest.mark.setups("0.5.19", "1.0.1")
+def test_agents_run_without_torch_and_hooks_come_from_a_no_deps_install(deployment):
+    """0.5.19 installs both from a built wheel, and 1.0.1 from a git URL."""
+    locate = "import importlib.util as u, sys; print(*(u.find_spec(n) for n in sys.argv[1:]))"
+    engine_python = deployment.lab.folder / "venv-hooks" / "bin" / "python"
+    installed = {p.name.split("-")[0] for p in engine_python.parents[1].rglob("*.dist-info")}
+
+    assert run(deployment.agent_python, "-I", "-c", locate, "torch", "numpy") == "None None\n"
+    assert "venv-hooks" in run(engine_python, "-I", "-c", locate, "kvwatch")
+    assert installed == {"kvwatch", "kvwatch_lab_plugin", "pip"}
+    assert deployment.decode.get("/healthz").is_success
