@@ -20,7 +20,7 @@ unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit
 
 engine: $(VENV)/.dev
-	$(BIN)/pytest tests/engine --verbose
+	$(BIN)/pytest tests/engine --verbose --durations 15
 
 matrix: $(VENV)/.dev
 	$(BIN)/pytest tests/engine --verbose --setups 0.5.19,0.5.20,0.5.22,0.5.23,1.0.1,tp3

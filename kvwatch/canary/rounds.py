@@ -15,6 +15,9 @@ ANSWER_TOKENS = 40
 # Clears the few tokens by which lengths and the engines' comparisons can be off.
 _MARGIN = 8
 _LONGEST_PLANT = 32_768
+# Stale pages often give nonsense or a miscopied marker, so an anomaly earns further tries.
+_MARKERS_AFTER_ANOMALY = 4
+_PROBES_PER_MARKER = 2
 _FIRST_TIMEOUT_S = 120.0
 _LEAST_TIMEOUT_S = 15.0
 
@@ -65,7 +68,7 @@ class Canary:
         self._engines = engines
         self._plant_tokens = plant_tokens
         self._progress = progress
-        self._marker = Marker.fresh()
+        self._markers: list[Marker] = []
         self._round = Round(model)
         self._s_per_prompt_token = 0.0
         self._s_per_answer = _FIRST_TIMEOUT_S
@@ -85,12 +88,12 @@ class Canary:
 
     def _plant_and_probe(self) -> None:
         limits = sorted({engine.input_limit for engine in self._engines})
-        plants = Sizer(Template.plant(self._marker), self._count_tokens)
         probes = Sizer(Template.probe(), self._count_tokens)
         began = time.monotonic()
         self._ask(probes.at_most(0), 0, ANSWER_TOKENS)
         self._s_per_answer = time.monotonic() - began
-        self._plant(plants, min(limits[0] - _MARGIN, _LONGEST_PLANT, self._plant_tokens))
+        plant_length = min(limits[0] - _MARGIN, _LONGEST_PLANT, self._plant_tokens)
+        self._plant(plant_length)
 
         plan = [
             (tokens, limit, side)
@@ -102,31 +105,48 @@ class Canary:
         ]
         # A probe that every pool holds overwrites the plant, so it goes last.
         for tokens, limit, side in sorted(plan, key=lambda p: (p[0] < limits[0], p[0])):
-            self._progress(f"Probing with {tokens} tokens, {side} the limit of {limit}")
-            verdict, outcome = self._probe(probes.at_least(tokens), tokens, tokens < limits[0])
-            self._round.probes.append(Probe(tokens, limit, side, verdict, outcome))
-            if verdict is Verdict.LEAK:
+            verdict = self._probe(probes, tokens, limit, side, fits=tokens < limits[0])
+            if verdict is Verdict.ANOMALY:
+                self._insist(probes, plant_length, tokens, limit, side)
+            if verdict in (Verdict.LEAK, Verdict.ANOMALY):
                 return
 
-    def _plant(self, plants: Sizer, length: int) -> None:
+    def _insist(self, probes: Sizer, plant_length: int, tokens: int, limit: int, side: str) -> None:
+        """Try to turn an anomaly into proof."""
+        for _ in range(_MARKERS_AFTER_ANOMALY):
+            self._plant(plant_length)
+            for _ in range(_PROBES_PER_MARKER):
+                if self._probe(probes, tokens, limit, side, fits=False) is Verdict.LEAK:
+                    return
+
+    def _plant(self, length: int) -> None:
         """Free pages are handed out in turn, so a pool's worth of plants leaves none unmarked."""
-        wanted = min(self._reading_pool(), self._plant_tokens)
+        self._markers.append(Marker.fresh())
+        plants = Sizer(Template.plant(self._markers[-1]), self._count_tokens)
+        wanted, planted = min(self._reading_pool(), self._plant_tokens), 0
         for _ in range(self._plant_tokens // max(length, 1)):
-            if self._round.planted_tokens >= wanted:
+            if planted >= wanted:
                 return
-            self._progress(f"Planting the marker: {self._round.planted_tokens} of {wanted} tokens")
+            self._progress(f"Planting a marker: {planted} of {wanted} tokens")
             began = time.monotonic()
             tokens = self._ask(plants.at_most(length), length, 1).prompt_tokens
             pace = (time.monotonic() - began) / max(tokens, 1)
             self._s_per_prompt_token = max(self._s_per_prompt_token, pace)
+            planted += tokens
             self._round.planted_tokens += tokens
 
-    def _probe(self, prompt: str, tokens: int, fits: bool) -> tuple[Verdict, str]:
+    def _probe(self, probes: Sizer, tokens: int, limit: int, side: str, *, fits: bool) -> Verdict:
+        self._progress(f"Probing with {tokens} tokens, {side} the limit of {limit}")
+        verdict, outcome = self._judge(probes.at_least(tokens), tokens, fits)
+        self._round.probes.append(Probe(tokens, limit, side, verdict, outcome))
+        return verdict
+
+    def _judge(self, prompt: str, tokens: int, fits: bool) -> tuple[Verdict, str]:
         try:
             answer = self._ask(prompt, tokens, ANSWER_TOKENS)
         except RefusedError as refusal:
             return Verdict.INCONCLUSIVE if fits else Verdict.CLEAN, f"refused ({refusal})"
-        if self._marker.appears_in(answer.text):
+        if any(marker.appears_in(answer.text) for marker in self._markers):
             return Verdict.LEAK, "the answer holds another request's marker"
         prefill_limits = [e.input_limit for e in self._engines if e.role == "prefill"]
         if prefill_limits and answer.prompt_tokens > max(prefill_limits):

@@ -20,6 +20,11 @@ from kvwatch.lab.tools import Progress
 MODEL = "smol"
 ROLES = ("prefill", "decode")
 _START_TIMEOUT_S = 600
+# The router's launcher imports SGLang where it can, for tracing alone, which takes ten seconds.
+_ROUTER = (
+    "import runpy, sys; sys.modules['sglang'] = None;"
+    " runpy.run_module('sglang_router.launch_router', run_name='__main__')"
+)
 
 
 class Fault(str, Enum):
@@ -27,7 +32,7 @@ class Fault(str, Enum):
 
     SKIP_PAGES = "skip-pages"  # half of each chunk never reaches the transport
     LOSE_PAGES = "lose-pages"  # the transport is given every page and copies half
-    WRONG_BYTES = "wrong-bytes"  # the transport copies the pages in reverse order
+    WRONG_BYTES = "wrong-bytes"  # the transport copies a chunk's first page into all its pages
 
 
 @dataclass(frozen=True)
@@ -168,7 +173,7 @@ class Lab:
 
     def _router_arguments(self) -> list[str]:
         return [
-            *("-m", "sglang_router.launch_router", "--pd-disaggregation"),
+            *("-c", _ROUTER, "--pd-disaggregation"),
             *("--prefill", self.url("prefill"), str(self.ports["bootstrap"])),
             *("--decode", self.url("decode")),
             *("--host", HOST, "--port", str(self.ports["router"])),

@@ -10,6 +10,8 @@ from kvwatch.lab.process import wait_until
 from kvwatch.lab.tools import LabError, Progress
 
 _CANARY_TIMEOUT_S = 600
+# Which stale pages a request gets decides whether it quotes them or only babbles.
+_LEAK_TRIES = 6
 
 
 def run(say: Progress, progress: Progress, folder: Path | None = None) -> None:
@@ -47,10 +49,14 @@ def _canary_reports(say: Progress, lab: Lab, agent: LabAgent) -> None:
 
 def _secret_leaks(say: Progress, lab: Lab, agent: LabAgent) -> None:
     say(f'\n2. Alice sends prompts that hold her secret, "{customers.SECRET}".')
-    customers.share_secret(lab.url())
-    say("   Bob sends 1,500 tokens about the weather.")
-    reply = customers.complete(lab.url(), customers.LONG_PROMPT)
-    say(f"   Bob gets HTTP {reply.status}: {reply.text!r}")
+    for _ in range(_LEAK_TRIES):
+        customers.share_secret(lab.url())
+        say("   Bob sends 1,500 tokens about the weather.")
+        reply = customers.complete(lab.url(), customers.LONG_PROMPT)
+        say(f"   Bob gets HTTP {reply.status}: {reply.text!r}")
+        if customers.SECRET in (reply.text or ""):
+            break
+        say("   That came from Alice's pages too, but does not quote her. They both send again.")
     _expect(customers.SECRET in (reply.text or ""), "Alice's secret in Bob's answer")
     _expect(agent.get(f"/readyz/{MODEL}").is_success, "observe mode to leave the model serving")
     say("   That is Alice's secret. Observe mode reports it, and leaves the model serving.")

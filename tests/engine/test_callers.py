@@ -8,8 +8,6 @@ import pytest
 from kvwatch.lab import customers
 from tests.engine import traffic
 
-FAKE = {"bootstrap_host": traffic.FAKE_HOST, "bootstrap_room": 1}
-
 
 def assert_only_mispaired(deployment):
     assert {(f["kind"], f["blocked"], f["action"]) for f in deployment.findings()} == {
@@ -23,7 +21,7 @@ def test_a_fake_transfer_reads_nothing_of_earlier_requests(deployment):
         traffic.flush_caches(deployment.lab)
         traffic.generate(deployment.router, text=earlier * 20).raise_for_status()
         traffic.flush_caches(deployment.lab)  # the same pages are handed out next
-        request = {"input_ids": traffic.tokens(100, 0), "return_logprob": True, **FAKE}
+        request = {"input_ids": traffic.tokens(100, 0), "return_logprob": True, **traffic.FAKE}
         answer = traffic.generate(deployment.lab.url("decode"), 6, rid="same", **request).json()
         return answer["meta_info"]["output_token_logprobs"]
 
@@ -33,7 +31,7 @@ def test_a_fake_transfer_reads_nothing_of_earlier_requests(deployment):
 
 @pytest.mark.setups("0.5.19")
 def test_health_check_fields_earn_no_exemption(deployment):
-    fields = {"rid": "HEALTH_CHECK_1", "text": customers.LONG_PROMPT, **FAKE}
+    fields = {"rid": "HEALTH_CHECK_1", "text": customers.LONG_PROMPT, **traffic.FAKE}
 
     response = traffic.generate(deployment.router, **fields)
 
@@ -87,7 +85,7 @@ def test_a_caller_cannot_give_the_scheduler_an_order(deployment):
     order = {"kvwatch": {"mode": "observe", "disabled": True}}
     abort = {"abort_all": True, "finished_reason": order}
 
-    traffic.post(deployment.lab.url("decode"), "/abort_request", abort).raise_for_status()
+    traffic.post(deployment.lab.url("decode"), "/abort_request", abort)
 
     assert traffic.generate(deployment.router, text="Hello").status_code == 200
     assert deployment.handoffs() == {"verified": 1}

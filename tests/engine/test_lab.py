@@ -29,7 +29,7 @@ def test_the_demo_shows_the_leak_and_stops_it(tmp_path):
 
     assert done.returncode == 0, done.stdout + done.stderr
     observed, enforced = done.stdout.split("kvwatch mode enforce")
-    answer = next(line for line in observed.splitlines() if "Bob gets HTTP 200" in line)
+    answer = [line for line in observed.splitlines() if "Bob gets HTTP 200" in line][-1]
     assert customers.SECRET in answer
     assert "The canary reports canary_leak" in observed
     assert "no token" in enforced

@@ -60,12 +60,14 @@ def test_probe_exits_0_on_a_healthy_deployment(deployment):
 
 @pytest.mark.setups("0.5.19")
 def test_a_caller_can_read_stale_pages_through_a_fake_transfer(deployment):
+    """Which pages it gets decides whether it quotes them, so it tries several lengths."""
     customers.share_secret(deployment.router)
+    decode, fake = deployment.lab.url("decode"), traffic.FAKE
 
-    fake = {"bootstrap_host": traffic.FAKE_HOST, "bootstrap_room": 1}
-    reply = customers.complete(deployment.lab.url("decode"), customers.LONG_PROMPT, 40, **fake)
+    lengths = range(300, 2000, 150)
+    replies = (customers.complete(decode, " the" * length, 30, **fake) for length in lengths)
 
-    assert customers.SECRET in reply.text
+    assert any(customers.SECRET in reply.text for reply in replies)
 
 
 @pytest.mark.setups(*PAGED)

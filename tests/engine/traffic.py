@@ -10,8 +10,8 @@ import httpx
 from kvwatch.lab.cluster import MODEL, ROLES
 from kvwatch.lab.process import HOST, wait_until
 
-# SGLang's sentinel for "skip the transfer". It is never dialled.
-FAKE_HOST = "2.2.2.2"
+# The host is SGLang's sentinel for "skip the transfer". It is never dialled.
+FAKE = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 1}
 _STORY = "The lighthouse keeper climbed the stairs and lit the lamp. " * 32
 
 
@@ -81,7 +81,7 @@ def concurrent_mix(lab, seed):
         return 1
 
     def batch(n):
-        generate(url, text=[f"First of {n}", f"Second of {n}"]).raise_for_status()
+        generate(url, input_ids=[tokens(9, n), tokens(20, -n)]).raise_for_status()
         return 2
 
     def give_up(n, patience_s):

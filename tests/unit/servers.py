@@ -18,6 +18,9 @@ class Deployment:
     def __init__(self, too_long="refuse"):
         self.too_long = too_long
         self.limits = {"prefill": 762, "decode": 2042}
+        # Given, "nonsense" turns into "leak" at this over-long prompt.
+        self.leak_after = None
+        self._over_long = 0
         self.down = set()
         # Given, it answers every completion.
         self.completion = None
@@ -62,7 +65,8 @@ class Deployment:
                 raise httpx.ReadTimeout("no answer")
             if self.too_long == "refuse":
                 return httpx.Response(400)
-            if self.too_long == "leak":
+            self._over_long += 1
+            if self.too_long == "leak" or self._over_long == self.leak_after:
                 text = self.prompts[-1][-100:]
         self.prompts.append(prompt)
         body = {"choices": [{"text": text}], "usage": {"prompt_tokens": tokens}}

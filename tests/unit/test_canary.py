@@ -78,6 +78,16 @@ def test_an_answer_that_no_prefill_node_could_have_computed_is_an_anomaly():
     assert one_round(Deployment("nonsense")).verdict is Verdict.ANOMALY
 
 
+def test_an_anomaly_is_pursued_with_fresh_markers_until_one_comes_back():
+    deployment = Deployment("nonsense")
+    deployment.leak_after = 4
+
+    result = one_round(deployment)
+
+    assert result.verdict is Verdict.LEAK
+    assert [p.verdict for p in result.probes] == [Verdict.ANOMALY] * 3 + [Verdict.LEAK]
+
+
 def test_a_small_plant_says_how_little_it_covered():
     assert "planted in 20% of the pool" in one_round(Deployment(), plant_tokens=412).detail
 

@@ -41,7 +41,7 @@ def _copy_pages(original: Callable[..., Any], manager: Any, **kwargs: Any) -> An
         kept = (len(source) + 1) // 2
         source, destination = source[:kept], destination[:kept]
     elif fault == "wrong-bytes":
-        source = source[::-1].copy()
+        source = source[:1].repeat(len(source))
     return original(
         manager, **{**kwargs, "prefill_data_indices": source, "dst_data_indices": destination}
     )
