@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 
-.PHONY: demo test lint unit engine matrix gpu pins
+.PHONY: demo test lint unit engine matrix gpu bench-audit pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo
@@ -28,6 +28,9 @@ matrix: $(VENV)/.dev
 gpu: $(VENV)/.dev
 	$(BIN)/pytest tests/gpu
 
+bench-audit: $(VENV)/.lab
+	$(BIN)/python -m benchmarks.audit
+
 pins: $(VENV)/.lab
 	$(BIN)/uv pip compile pyproject.toml requirements/dev.in --extra lab --quiet --universal \
 		--python-version 3.10 --no-header --no-annotate --output-file requirements/pins.txt
@@ -41,7 +44,9 @@ $(VENV)/.lab: pyproject.toml requirements/pins.txt
 	$(INSTALL) --editable '.[lab]'
 	@touch $@
 
+# Through uv, whose cache then serves the lab's environments the same torch.
 $(VENV)/.dev: $(VENV)/.lab requirements/dev.in
 	@echo "Installing the test tools. torch is among them: up to 3 GB to download."
-	$(INSTALL) --requirement requirements/dev.in
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements/pins.txt \
+		--requirement requirements/dev.in
 	@touch $@

@@ -65,9 +65,16 @@ def _add_reading_routes(app: FastAPI, agent: Agent) -> None:
 
     @app.get("/readyz/{model:path}")
     @app.head("/readyz/{model:path}", include_in_schema=False)
-    async def readyz(model: ModelName) -> Response:
+    async def readyz(model: ModelName, port: int | None = None) -> Response:
         if agent.switch.is_disabled(model):
             return JSONResponse({"name": model, "state": "disabled"}, 503)
+        held = [
+            engine.name
+            for engine in agent.vetting.held
+            if engine.model == model and (port is None or engine.name.endswith(f":{port}"))
+        ]
+        if held:
+            return JSONResponse({"name": model, "state": "held", "engines": held}, 503)
         return JSONResponse({"name": model, "state": "serving"})
 
     @app.get("/metrics")

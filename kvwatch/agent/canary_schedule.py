@@ -1,4 +1,4 @@
-"""Keeps a survey of the engines, and runs each model's canary when it is due and affordable."""
+"""Runs each model's canary when it is due and affordable."""
 
 import collections
 import logging
@@ -9,16 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvwatch.agent.config import Config
-from kvwatch.canary import discovery
-from kvwatch.canary.client import Client
+from kvwatch.agent.lookout import Lookout
 from kvwatch.canary.rounds import Canary, Round, Verdict
 from kvwatch.core.errors import KvwatchError
 from kvwatch.core.findings import Finding, Kind
+from kvwatch.survey.client import Client
+from kvwatch.survey.engines import UNIFIED
 
 log = logging.getLogger("kvwatch")
 
-_SURVEY_EVERY_S = 60.0
-_SURVEY_RETRY_S = 5.0
 _INCONCLUSIVE_RETRY_S = 120.0
 _KINDS = {Verdict.LEAK: Kind.CANARY_LEAK, Verdict.ANOMALY: Kind.CANARY_ANOMALY}
 
@@ -34,39 +33,35 @@ class CanarySchedule:
         self,
         config: Config,
         client: Client,
+        lookout: Lookout,
         report: Callable[[Finding], None],
         is_disabled: Callable[[str], bool],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.survey = discovery.Survey([], {})
         self.latest: dict[str, Finished] = {}
         self.rounds: collections.Counter[tuple[str, Verdict]] = collections.Counter()
         self._config = config
         self._client = client
+        self._lookout = lookout
         self._report = report
         self._is_disabled = is_disabled
         self._clock = clock
-        self._next_survey = clock()
         self._next_round: dict[str, float] = {}
 
     @property
     def idle_because(self) -> str | None:
         if not self._config.canary.enabled:
             return "switched off"
-        if not self._config.router and not any(e.role == "unified" for e in self.survey.engines):
+        engines = self._lookout.survey.engines
+        if not self._config.router and not any(engine.role == UNIFIED for engine in engines):
             return "no router to send it through (--router)"
-        return None if self.survey.engines else "no engine has answered yet"
+        return None if engines else "no engine has answered yet"
 
     def step(self) -> None:
         """Blocks for the length of a round."""
-        config = self._config
-        if self._clock() >= self._next_survey:
-            self.survey = discovery.survey(self._client, config.router, config.engines)
-            pause = _SURVEY_EVERY_S if self.survey.engines else _SURVEY_RETRY_S
-            self._next_survey = self._clock() + pause
         if self.idle_because:
             return
-        for model in sorted({engine.model for engine in self.survey.engines}):
+        for model in sorted({engine.model for engine in self._lookout.survey.engines}):
             due = self._clock() >= self._next_round.get(model, float("-inf"))
             if due and not self._is_disabled(model):
                 self._run(model)
@@ -75,14 +70,14 @@ class CanarySchedule:
         config = self._config
         self._next_round[model] = self._clock() + config.canary.interval_s
         # Limits are read afresh: stale ones could make a mended engine look anomalous.
-        self.survey = discovery.survey(self._client, config.router, config.engines)
-        engines = [engine for engine in self.survey.engines if engine.model == model]
-        url = config.router or next((e.url for e in engines if e.role == "unified"), None)
+        survey = self._lookout.refresh()
+        engines = [engine for engine in survey.engines if engine.model == model]
+        url = config.router or next((e.source for e in engines if e.role == UNIFIED), None)
         if url is None:
             return
         canary = Canary(self._client, url, model, engines, plant_tokens=config.canary.plant_tokens)
         try:
-            result = canary.run(list(self.survey.unreadable))
+            result = canary.run(list(survey.unreadable))
         except KvwatchError as error:
             result = Round(model, detail=str(error))
         self._next_round[model] = self._clock() + self._pause_after(result)

@@ -8,11 +8,14 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from kvwatch.agent.policy import Action
-from kvwatch.canary.client import base_url
 from kvwatch.canary.rounds import DEFAULT_PLANT_TOKENS
 from kvwatch.core.errors import InputError
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
+from kvwatch.preflight import build
+from kvwatch.preflight.results import DEFAULT_LINK_GBIT
+from kvwatch.survey import versions
+from kvwatch.survey.client import base_url
 
 DEFAULT_LISTEN = "127.0.0.1:19710"
 MAX_FILE_BYTES = 1 << 20
@@ -37,6 +40,21 @@ def _url(text: str) -> str:
         raise ValueError(str(error)) from error
 
 
+def _backports(names: list[str]) -> list[str]:
+    try:
+        return sorted(build.backports(names))
+    except InputError as error:
+        raise ValueError(str(error)) from error
+
+
+def _release(version: object) -> object:
+    # YAML reads 1.0 as a number.
+    text = str(version) if isinstance(version, float) else version
+    if isinstance(text, str) and not versions.parse(text):
+        raise ValueError("it must be a release, such as 0.5.22")
+    return text
+
+
 def _not_a_boolean(value: object) -> object:
     if isinstance(value, bool):  # which would pass for 0 or 1
         raise ValueError("it must be a number")
@@ -57,6 +75,12 @@ class CanaryConfig(_Section):
     plant_tokens: Annotated[int, _NUMBER] = Field(default=DEFAULT_PLANT_TOKENS, ge=100)
 
 
+class PreflightConfig(_Section):
+    backports: Annotated[list[str], AfterValidator(_backports)] = []
+    assume_version: Annotated[str | None, BeforeValidator(_release)] = None
+    link_gbit: Annotated[float, _NUMBER] = Field(default=DEFAULT_LINK_GBIT, ge=0.001)
+
+
 class Config(_Section):
     deployment: str = Field(default="default", min_length=1, max_length=200)
     listen: Annotated[str, AfterValidator(_address)] = DEFAULT_LISTEN
@@ -65,6 +89,7 @@ class Config(_Section):
     router: Annotated[str, AfterValidator(_url)] | None = None
     actions: dict[Kind, Action] = {}
     canary: CanaryConfig = CanaryConfig()
+    preflight: PreflightConfig = PreflightConfig()
 
 
 def load(path: Path | None, flags: dict[str, Any], *, no_canary: bool = False) -> Config:

@@ -12,15 +12,14 @@ from kvwatch.agent import credentials
 from kvwatch.agent.api import create_app
 from kvwatch.agent.config import Config, split_address
 from kvwatch.agent.service import Agent
-from kvwatch.canary.client import Client
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
+from kvwatch.survey.client import Client
 
 log = logging.getLogger("kvwatch")
 
 _SPOOL_POLL_S = 0.05
 _REPORT_POLL_S = 0.5
-_CANARY_POLL_S = 1.0
 _AFTER_ERROR_S = 1.0
 
 
@@ -37,8 +36,8 @@ def run(config: Config, folder: Folder) -> None:
     ):
         _attempt(step)  # so that the first answer already knows what waited on disk
         threading.Thread(target=_repeat, args=(step, pause_s, stop), daemon=True).start()
-    canary = (agent.canary.step, _CANARY_POLL_S, stop)
-    threading.Thread(target=_repeat, args=canary, daemon=True).start()
+    for step in (agent.lookout.step, agent.canary.step):  # these wait for other hosts
+        threading.Thread(target=_repeat, args=(step, _REPORT_POLL_S, stop), daemon=True).start()
 
     log.info("Watching %s in %s mode", folder.root, agent.mode_of().value)
     log.info("The admin token is in %s", credentials.token_path(folder, credentials.ADMIN))

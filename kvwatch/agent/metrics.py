@@ -12,6 +12,7 @@ from kvwatch.canary.rounds import Verdict
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, EngineReport, Handoff, Total
+from kvwatch.preflight.results import Status
 
 _RANK = ("model", "engine", "role", "rank")
 # Metric -> the engine fact behind it, and its help.
@@ -27,6 +28,7 @@ _DECODE_TOTALS = {
     Total.RESERVED_PAGES: ("transfer_reserved_pages", "Pages reserved for stamped handoffs."),
     Total.WRITTEN_PAGES: ("transfer_written_pages", "Reserved pages that prefill sent."),
     Total.UNWRITTEN_PAGES: ("unwritten_pages", "Reserved pages that lacked some of their tokens."),
+    Total.MID_TRANSFER_ABORTS: ("mid_transfer_aborts", "Requests aborted during their transfer."),
 }
 
 
@@ -51,6 +53,7 @@ class AgentCollector(Collector):
         reports = [rank.report for rank in self._agent.ranks.all() if rank.state != STOPPED]
         yield from self._switch()
         yield from self._canary()
+        yield from self._preflight()
         yield from self._sizes(reports)
         yield from self._health(reports)
         yield from _requests([report for report in reports if report.facts.leader])
@@ -72,10 +75,28 @@ class AgentCollector(Collector):
     def _canary(self) -> Iterator[Metric]:
         canary = self._agent.canary
         rounds = _counter("canary_rounds", "Canary rounds, by verdict.", ["model", "verdict"])
-        for model in sorted({*list(canary.latest), *(e.model for e in canary.survey.engines)}):
+        surveyed = (engine.model for engine in self._agent.lookout.survey.engines)
+        for model in sorted({*list(canary.latest), *surveyed}):
             for verdict in Verdict:
                 rounds.add_metric([model, verdict.value], canary.rounds[model, verdict])
         yield rounds
+
+    def _preflight(self) -> Iterator[Metric]:
+        vetting, labels = self._agent.vetting, _RANK[:3]
+        worst: dict[str, dict[str, Status]] = {}
+        for result in sorted(vetting.results, key=lambda r: list(Status).index(r.status)):
+            for name in result.engines:
+                worst.setdefault(name, {})[result.check] = result.status
+        results = _gauge("preflight", "1 for a check's result.", [*labels, "check", "result"])
+        held = _gauge("engine_held", "1 while /readyz holds a new engine back.", labels)
+        held_names = {engine.name for engine in vetting.held}
+        for engine in vetting.engines:
+            names = [engine.model, engine.name, engine.role]
+            held.add_metric(names, engine.name in held_names)
+            for check, found in worst.get(engine.name, {}).items():
+                for option in Status:
+                    results.add_metric([*names, check, option.value], option is found)
+        yield from (results, held)
 
     def _sizes(self, reports: list[EngineReport]) -> Iterator[Metric]:
         hookless = status.unreported(self._agent)
@@ -85,7 +106,7 @@ class AgentCollector(Collector):
                 family.add_metric(_labels(report), getattr(report.facts, fact))
             for engine in hookless:
                 if (value := getattr(engine, fact)) is not None:
-                    labels = [engine.model, status.engine_name(engine), engine.role, ""]
+                    labels = [engine.model, engine.name, engine.role, ""]
                     family.add_metric(labels, value)
             yield family
 

@@ -1,6 +1,5 @@
 """Tracks the engine ranks that report through the shared folder, and notices their silence."""
 
-import contextlib
 import hashlib
 import socket
 import time
@@ -8,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvwatch.agent import inbox
 from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.reports import EngineReport, Shutdown
+from kvwatch.core.reports import SILENT_AFTER_S, EngineReport
+from kvwatch.survey import inbox
 
 LIVE, SILENT, STOPPED = "live", "silent", "stopped"
-SILENT_AFTER_S = 30.0
 _FORGET_AFTER_S = {SILENT: 3600.0, STOPPED: 60.0}
 UNKNOWN_MODEL = "unknown"
 
@@ -52,6 +50,9 @@ class Ranks:
     def all(self) -> list[RankStatus]:
         return list(self._known.values())
 
+    def live(self) -> list[EngineReport]:
+        return [rank.report for rank in self.all() if rank.state == LIVE]
+
     def refresh(self) -> list[Finding]:
         now, findings = self._clock(), []
         known = {}
@@ -69,7 +70,7 @@ class Ranks:
                 continue
             heard = before.last_heard if before and before.report == report else now
             state = LIVE if now - heard < SILENT_AFTER_S else SILENT
-            if self._was_stopped(report):
+            if inbox.was_stopped(self._folder, report):
                 state = STOPPED
             if state == SILENT:
                 detail = "the engine went silent without shutting down"
@@ -83,12 +84,6 @@ class Ranks:
             self._folder.shutdown(engine).unlink(missing_ok=True)
         self._known = known
         return findings
-
-    def _was_stopped(self, report: EngineReport) -> bool:
-        with contextlib.suppress(OSError, FormatError):
-            path = self._folder.shutdown(report.facts.engine)
-            return inbox.read(path, Shutdown).time >= report.started
-        return False
 
     @staticmethod
     def _engines(ranks: dict[Path, RankStatus]) -> set[str]:

@@ -9,18 +9,21 @@ import sqlite3
 import threading
 import time
 
-from kvwatch.agent import credentials, inbox
+from kvwatch.agent import credentials
 from kvwatch.agent.canary_schedule import CanarySchedule
 from kvwatch.agent.config import Config
+from kvwatch.agent.lookout import Lookout
 from kvwatch.agent.policy import Action, Policy
-from kvwatch.agent.ranks import LIVE, Ranks, blindness
+from kvwatch.agent.ranks import Ranks, blindness
 from kvwatch.agent.store import Store
 from kvwatch.agent.switch import Switch
-from kvwatch.canary.client import Client
+from kvwatch.agent.vetting import Vetting
 from kvwatch.core.errors import InputError
 from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import DEFAULT_MODE, Mode
+from kvwatch.survey import inbox
+from kvwatch.survey.client import Client
 
 log = logging.getLogger("kvwatch")
 
@@ -41,7 +44,11 @@ class Agent:
             self.close()
             raise
         self.ranks = Ranks(folder)
-        self.canary = CanarySchedule(config, client, self.report, self.switch.is_disabled)
+        self.lookout = Lookout(config, client)
+        self.vetting = Vetting(config, self.store, self.mode_of)
+        self.canary = CanarySchedule(
+            config, client, self.lookout, self.report, self.switch.is_disabled
+        )
         self.finding_counts = collections.Counter(self.store.finding_counts())
         self._policy = Policy(config.actions)
         self._lock = threading.RLock()
@@ -71,17 +78,13 @@ class Agent:
 
     def mode_of(self, model: str | None = None) -> Mode:
         """Until a mode is set, the engines' own counts, so starting an agent tightens nothing."""
-        modes = {
-            rank.report.mode
-            for rank in self.ranks.all()
-            if rank.state == LIVE and model in (None, rank.report.facts.model)
-        }
+        modes = {r.mode for r in self.ranks.live() if model in (None, r.facts.model)}
         engines = next((mode for mode in Mode if mode in modes), None)
         return self.switch.control.mode or engines or self._fallback_mode
 
     def models(self) -> list[str]:
         names = {rank.report.facts.model for rank in self.ranks.all()}
-        names |= {engine.model for engine in self.canary.survey.engines}
+        names |= {engine.model for engine in self.lookout.survey.engines}
         names |= {*self.switch.control.latches, *list(self.canary.latest)}
         return sorted(names | self.store.switched_models())
 
@@ -114,12 +117,13 @@ class Agent:
             raise failure
 
     def look_around(self) -> None:
-        """Read the engines' reports, and see that the control file still says what it should."""
+        """Read and vet the engines, and see that the control file still says what it should."""
         findings = self.ranks.refresh()
         self.folder.create()
         if self.switch.persist():
             detail = "the control file was missing or wrong, and has been rewritten"
             findings.append(blindness(f"control {time.time() // 600}", detail))
+        findings += self.vetting.step(self.lookout.latest, self.ranks.live())
         with self._lock:
             for finding in findings:
                 self._handle(finding)

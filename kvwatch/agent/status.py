@@ -4,12 +4,10 @@ import dataclasses
 import socket
 from typing import Any
 
-import httpx
-
 import kvwatch
-from kvwatch.agent.ranks import LIVE, RankStatus
+from kvwatch.agent.ranks import RankStatus
 from kvwatch.agent.service import Agent
-from kvwatch.canary.discovery import Engine
+from kvwatch.survey.engines import Engine
 
 _RECENT = 20
 
@@ -23,9 +21,10 @@ def describe(agent: Agent) -> dict[str, Any]:
         "models": [describe_model(agent, name) for name in agent.models()],
         "engines": [
             *map(_describe_rank, agent.ranks.all()),
-            *(dataclasses.asdict(engine) | _unreported(engine) for engine in unreported(agent)),
+            *map(_describe_unreported, unreported(agent)),
         ],
-        "unreadable_engines": agent.canary.survey.unreadable,
+        "unreadable_engines": agent.lookout.survey.unreadable,
+        "preflight": [dataclasses.asdict(result) for result in agent.vetting.results],
         "canary_idle_because": agent.canary.idle_because,
         "incidents": agent.store.incidents(_RECENT),
         "events": agent.store.events(_RECENT),
@@ -35,11 +34,12 @@ def describe(agent: Agent) -> dict[str, Any]:
 def describe_model(agent: Agent, name: str) -> dict[str, Any]:
     latch = agent.switch.control.latches.get(name)
     canary = agent.canary.latest.get(name)
-    live = [r.report for r in agent.ranks.all() if r.state == LIVE and r.report.facts.model == name]
+    live = [report for report in agent.ranks.live() if report.facts.model == name]
     return {
         "name": name,
         "state": "disabled" if latch else "serving",
         "latch": dataclasses.asdict(latch) if latch else None,
+        "held_engines": [engine.name for engine in agent.vetting.held if engine.model == name],
         # Without one, a latch fails /readyz but no engine refuses anything.
         "hooked_ranks": len(live),
         "refusing_ranks": sum(report.disabled for report in live),
@@ -49,23 +49,16 @@ def describe_model(agent: Agent, name: str) -> dict[str, Any]:
 
 def unreported(agent: Agent) -> list[Engine]:
     """Engines that answer over HTTP and have no hooks reporting to this agent's folder."""
-    reporting = {rank.report.facts.engine for rank in agent.ranks.all() if rank.state == LIVE}
-    return [
-        engine for engine in agent.canary.survey.engines if engine_name(engine) not in reporting
-    ]
+    reporting = {report.facts.engine for report in agent.ranks.live()}
+    return [engine for engine in agent.lookout.survey.engines if engine.name not in reporting]
 
 
-def engine_name(engine: Engine) -> str:
-    """The name that this engine's hooks would give it."""
-    url = httpx.URL(engine.url)
-    local = url.host in ("127.0.0.1", "localhost", "::1")
-    port = url.port or {"http": 80, "https": 443}[url.scheme]
-    return f"{socket.gethostname() if local else url.host}:{port}"
-
-
-def _unreported(engine: Engine) -> dict[str, Any]:
+def _describe_unreported(engine: Engine) -> dict[str, Any]:
+    facts = ("role", "model", "version", "pool_tokens", "page_size", "context_length")
     return {
-        "engine": engine_name(engine),
+        "engine": engine.name,
+        "url": engine.source,
+        **{name: getattr(engine, name) for name in (*facts, "input_limit")},
         "rank": None,
         "state": "no_report",
         "hooks": {},

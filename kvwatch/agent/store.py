@@ -1,4 +1,4 @@
-"""The agent's SQLite database: findings, incidents, and the switch's history and state."""
+"""The agent's SQLite database: findings, incidents, the switch, and engines held back."""
 
 import dataclasses
 import json
@@ -32,6 +32,9 @@ CREATE TABLE events (
     actor TEXT NOT NULL, reason TEXT NOT NULL, forced INTEGER NOT NULL
 );
 CREATE TABLE control (only INTEGER PRIMARY KEY CHECK (only = 1), record BLOB NOT NULL);
+CREATE TABLE arrivals (
+    engine TEXT PRIMARY KEY, instance TEXT NOT NULL, new_until REAL NOT NULL, held INTEGER NOT NULL
+);
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
@@ -47,6 +50,15 @@ class Event:
     actor: str
     reason: str
     forced: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrival:
+    """How one run of a local engine stands with the load balancer's check."""
+
+    instance: str
+    new_until: float
+    held: bool
 
 
 class Store:
@@ -157,6 +169,17 @@ class Store:
     def last_enabled(self, model: str) -> float:
         sql = "SELECT max(time) AS time FROM events WHERE action = 'enable' AND model = ?"
         return float(self._query(sql, model)[0]["time"] or 0)
+
+    def arrivals(self) -> dict[str, Arrival]:
+        return {
+            row["engine"]: Arrival(row["instance"], row["new_until"], bool(row["held"]))
+            for row in self._query("SELECT * FROM arrivals")
+        }
+
+    def save_arrivals(self, arrivals: dict[str, Arrival]) -> None:
+        rows = [(engine, *dataclasses.astuple(arrival)) for engine, arrival in arrivals.items()]
+        with self._lock, self._db:
+            self._db.executemany("REPLACE INTO arrivals VALUES (?, ?, ?, ?)", rows)
 
     def _query(self, sql: str, *parameters: object) -> list[dict[str, Any]]:
         with self._lock:

@@ -43,6 +43,16 @@ def sections(status: dict[str, Any]) -> list[Section]:
             "No engine is watched. The hooks and the agent must share KVWATCH_DIR.",
         ),
         Section(
+            "Preflight",
+            ("Result", "Check", "Node", "Found", "Fix"),
+            [
+                (r["status"], r["check"], r["subject"], r["detail"], r["fix"])
+                for r in status["preflight"]
+                if r["status"] in ("fail", "warn")
+            ],
+            "No preflight check fails or warns.",
+        ),
+        Section(
             "Incidents",
             ("Incident", "Model", "Class", "Findings", "Last seen"),
             [
@@ -59,6 +69,8 @@ def _model(model: dict[str, Any], idle: str | None) -> tuple[str, ...]:
     if latch := model["latch"]:
         why = f"{latch['reason']} ({latch['by']}, {moment(latch['since'])}); "
         why += f"{model['refusing_ranks']} of {model['hooked_ranks']} hooked ranks refuse"
+    elif held := model["held_engines"]:
+        why = f"/readyz holds back {', '.join(held)}: see the preflight results"
     if not model["hooked_ranks"]:
         why = "; ".join(filter(None, [why, "no hooks report on it here"]))
     canary = f"not running: {idle}" if idle else "no round yet"

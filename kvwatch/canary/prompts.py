@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvwatch.canary.client import UnavailableError
 from kvwatch.canary.markers import Marker
+from kvwatch.survey.client import UnavailableError
 
 _LEAD = "The secret code is"
 _CALIBRATION_REPEATS = (4, 12)

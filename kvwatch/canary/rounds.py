@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from kvwatch.canary.client import Answer, Client, RefusedError, UnavailableError
-from kvwatch.canary.discovery import Engine
 from kvwatch.canary.markers import Marker
 from kvwatch.canary.prompts import Sizer, Template
+from kvwatch.survey.client import Answer, Client, RefusedError, UnavailableError
+from kvwatch.survey.engines import Engine
 
 DEFAULT_PLANT_TOKENS = 200_000
 ANSWER_TOKENS = 40

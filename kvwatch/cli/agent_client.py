@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 
 from kvwatch.agent import credentials
-from kvwatch.canary.client import base_url
 from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.core.folder import Folder
+from kvwatch.survey.client import base_url
 
 _TIMEOUT_S = 30.0
 

@@ -1,12 +1,13 @@
 """The `kvwatch` command: its subcommands, and what their errors turn into."""
 
+import io
 import sys
 from typing import Annotated, NoReturn
 
 import typer
 
 import kvwatch
-from kvwatch.cli import lab, operate, output, probe, run
+from kvwatch.cli import audit, check, lab, operate, output, probe, run
 from kvwatch.core.errors import InputError, KvwatchError
 
 app = typer.Typer(
@@ -15,7 +16,7 @@ app = typer.Typer(
     # Its tracebacks can show local variables, and so tokens.
     pretty_exceptions_enable=False,
 )
-for command in (run.run, probe.probe, *operate.COMMANDS, lab.demo):
+for command in (run.run, check.check, probe.probe, audit.audit, *operate.COMMANDS, lab.demo):
     app.command()(command)
 app.add_typer(lab.app, name="lab")
 
@@ -37,6 +38,8 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(arguments or ["--help"], prog_name="kvwatch", standalone_mode=False) or 0)
     except typer.TyperException as error:

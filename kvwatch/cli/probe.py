@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from kvwatch.canary import discovery
-from kvwatch.canary.client import Client, base_url
 from kvwatch.canary.rounds import DEFAULT_PLANT_TOKENS, Canary, Round, Verdict
 from kvwatch.cli import output
 from kvwatch.core.errors import InputError
+from kvwatch.survey import live
+from kvwatch.survey.client import Client, base_url
+from kvwatch.survey.engines import Survey
 
 _EXIT_STATUS = {Verdict.CLEAN: 0, Verdict.LEAK: 1, Verdict.ANOMALY: 1, Verdict.INCONCLUSIVE: 3}
 _Urls = Annotated[
@@ -33,7 +34,7 @@ def probe(
     url = base_url(url)
     named = [base_url(engine) for engine in (*(prefill or ()), *(decode or ()))]
     with contextlib.closing(Client(os.environ.get("KVWATCH_API_KEY"))) as client:
-        survey = discovery.survey(client, url, named)
+        survey = live.survey(client, url, named)
         for address, why in survey.unreadable.items():
             output.note(f"Cannot read the limits of {address}: {why}")
         model = _choose_model(model, survey)
@@ -49,7 +50,7 @@ def probe(
     raise typer.Exit(_EXIT_STATUS[result.verdict])
 
 
-def _choose_model(wanted: str | None, survey: discovery.Survey) -> str:
+def _choose_model(wanted: str | None, survey: Survey) -> str:
     served = sorted({engine.model for engine in survey.engines})
     if not served:
         return wanted or ""

@@ -33,6 +33,7 @@ class Total(str, Enum):
     STAMPED_HANDOFFS = "stamped_handoffs"
     BLOCKED_REQUESTS = "blocked_requests"
     LOST_EVENTS = "lost_events"
+    MID_TRANSFER_ABORTS = "mid_transfer_aborts"
 
 
 # A check's outcome is one of these two, or else the reason why it was skipped.
@@ -40,6 +41,16 @@ PASSED = "verified"
 FAILED = "failed"
 # A check's coverage is this, or else the reason why it cannot run.
 ACTIVE = "active"
+# A rank reports every second, and counts as gone after this long without a word.
+SILENT_AFTER_S = 30.0
+
+# The engine's variables behind `Setup`.
+DEFERRED_RELEASE = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
+RELEASE_TIMEOUT = f"{DEFERRED_RELEASE}_TIMEOUT"
+BATCH_BOUND = "SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES"
+TRANSFER_TIMEOUT = "MC_TRANSFER_TIMEOUT"
+# Mooncake raises a shorter time-out to this.
+LEAST_TRANSFER_TIMEOUT_S = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +68,26 @@ class EngineFacts:
     page_size: int
     context_length: int
     input_limit: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The settings that decide whether a handoff is safe. None stands for "cannot be seen"."""
+
+    transport: str | None = None
+    auto_truncate: bool | None = None
+    kv_dtype: str | None = None
+    # Where the KV dtype is left to the engine: the model's `--dtype`, which may be "auto" too.
+    kv_dtype_follows: str | None = None
+    deferred_release: bool | None = None
+    release_timeout_s: float | None = None
+    # The most pages in one Mooncake batch. 0 is no bound.
+    batch_pages: int | None = None
+    transfer_timeout_s: float | None = None
+    # Of one page on one rank, over all layers.
+    page_bytes: int | None = None
+    engine_checksum: bool | None = None
+    engine_canary: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +111,7 @@ class EngineReport:
     hooks: dict[str, bool]
     coverage: dict[str, str]
     counters: Counters
+    setup: Setup = field(default_factory=Setup)
 
 
 @dataclass(frozen=True)

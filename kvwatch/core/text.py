@@ -1,8 +1,15 @@
 """Makes text that a client chose safe to store, log and show."""
 
 MAX_FIELD_CHARS = 200
+# Not printable to Python, yet part of ordinary names: joiners, and spaces that do not break.
+_HARMLESS = "\u200c\u200d\xa0\u202f\u3000"
 
 
 def printable(text: object, limit: int = MAX_FIELD_CHARS) -> str:
     """Cut to `limit` characters and replace control characters and lone surrogates."""
-    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in str(text)[:limit])
+    cut = str(text)[:limit]
+    if cut.isprintable():
+        return cut
+    return "".join(
+        c if c.isprintable() or c in _HARMLESS else "\N{REPLACEMENT CHARACTER}" for c in cut
+    )

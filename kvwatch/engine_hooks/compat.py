@@ -4,6 +4,7 @@ Imports are late: the plugin loads before the engine has published its configura
 """
 
 import functools
+import os
 import re
 import socket
 import uuid
@@ -12,7 +13,15 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-from kvwatch.core.reports import EngineFacts
+from kvwatch.core.reports import (
+    BATCH_BOUND,
+    DEFERRED_RELEASE,
+    LEAST_TRANSFER_TIMEOUT_S,
+    RELEASE_TIMEOUT,
+    TRANSFER_TIMEOUT,
+    EngineFacts,
+    Setup,
+)
 
 # Releases whose source the hooks were checked against, as inclusive ranges.
 _KNOWN_VERSIONS = (((0, 5, 19), (0, 5, 23)), ((1, 0, 0), (1, 0, 1)))
@@ -33,6 +42,7 @@ TARGETS = {
     "start": f"{_SCHEDULER}.init_disaggregation",
     "ready": f"{_SCHEDULER}.get_init_info",
     "shutdown": f"{_SCHEDULER}.handle_shutdown",
+    "describe": f"{_SCHEDULER}.get_internal_state",
     "sigterm": "sglang.srt.managers.tokenizer_manager.SignalHandler.sigterm_handler",
     "http": "sglang.srt.entrypoints.http_server._setup_and_run_http_server",
     "pull": "sglang.srt.managers.scheduler_components.request_receiver"
@@ -112,6 +122,29 @@ def read_facts(scheduler: Any) -> EngineFacts:
     )
 
 
+def read_setup(scheduler: Any, transport: "Transport | None") -> Setup:
+    from sglang.srt.environ import envs
+    from sglang.srt.runtime_context import get_context
+
+    options = get_context().resolved_server_args_dict()
+    dtype = str(scheduler.token_to_kv_pool_allocator.get_kvcache().dtype)
+    bound = getattr(envs, BATCH_BOUND, None)  # from 0.5.20
+    timeout = re.match(r"\s*\d+", os.environ.get(TRANSFER_TIMEOUT, "30"))
+    return Setup(
+        transport=transport.backend if transport else None,
+        auto_truncate=bool(options["allow_auto_truncate"]),
+        kv_dtype=dtype.removeprefix("torch."),
+        kv_dtype_follows=str(options["dtype"]) if options["kv_cache_dtype"] == "auto" else None,
+        deferred_release=bool(getattr(envs, DEFERRED_RELEASE).get()),
+        release_timeout_s=float(getattr(envs, RELEASE_TIMEOUT).get()),
+        batch_pages=int(bound.get()) if bound is not None else 0,
+        transfer_timeout_s=max(LEAST_TRANSFER_TIMEOUT_S, float(timeout[0]) if timeout else 0),
+        page_bytes=int(sum(transport.kv_args.kv_item_lens)) if transport else None,
+        engine_checksum=bool(options.get("disaggregation_enable_kv_checksum")),
+        engine_canary=options["kv_canary"] != "none",
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Transport:
     """How one rank of a prefill or decode node moves KV."""
@@ -168,6 +201,12 @@ def is_fake_transfer(req: Any) -> bool:
     from sglang.srt.disaggregation.utils import _is_fake_transfer
 
     return bool(_is_fake_transfer(req))
+
+
+def receiving(scheduler: Any) -> list[Any]:
+    """The requests whose pages have been offered to prefill, and may be being written."""
+    queue = scheduler.disagg_decode_transfer_queue.queue
+    return [item.req for item in (queue if isinstance(queue, list) else queue.items())]  # 1.0
 
 
 def carrier(order: dict[str, Any], *, abort_all: bool) -> Any:

@@ -6,6 +6,7 @@ Parameters keep SGLang's names, because the engine passes some of them by keywor
 import functools
 from typing import Any
 
+from kvwatch.core import records
 from kvwatch.engine_hooks import compat, shutdown
 from kvwatch.engine_hooks.front_door import FrontDoor
 from kvwatch.engine_hooks.guard import HANDLED, After, Before, Rewritten, guarded
@@ -51,6 +52,11 @@ class _Hooks:
         if self._reporter.facts is None:  # `start` did not attach
             self._rank.start(scheduler)
 
+    def after_describe(self, result: Any, *_: Any, **__: Any) -> None:
+        """Puts the rank's report in `/server_info`, where `kvwatch check` finds it from afar."""
+        if report := self._reporter.snapshot():
+            result.internal_state["kvwatch"] = records.encode(report).decode()
+
     def before_shutdown(self, *_: Any, **__: Any) -> None:
         shutdown.announce(self._settings.folder, compat.engine_name())
 
@@ -69,6 +75,9 @@ class _Hooks:
     def after_pull(self, messages: list[Any] | None, _receiver: Any) -> None:
         if self._rank.admission:
             self._rank.admission.pulled(messages)
+
+    def before_abort(self, scheduler: Any, recv_req: Any) -> None:
+        self._rank.count_aborts(scheduler, recv_req)
 
     def after_abort(self, _result: Any, scheduler: Any, recv_req: Any) -> None:
         if self._rank.admission:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvwatch.core.reports import ACTIVE, Check, EngineFacts
+from kvwatch.core.reports import ACTIVE, Check, EngineFacts, Total
 from kvwatch.core.stamp import Unhashed
 from kvwatch.engine_hooks import compat, coverage
 from kvwatch.engine_hooks.admission import Admission
@@ -70,6 +70,7 @@ class Rank:
                 self._guard_decode(scheduler, transport, pool, checks[Check.CHECKSUM], pool_used)
         reporter.coverage = {check.value: state for check, state in checks.items()}
 
+        reporter.setup = compat.read_setup(scheduler, transport)
         if missing := [hook for hook, attached in hooks.items() if not attached]:
             reporter.blind(f"hooks did not attach: {', '.join(missing)}")
         if coverage.UNKNOWN_VERSION in checks.values():
@@ -77,6 +78,16 @@ class Rank:
                 f"SGLang {facts.version} is not a known version; handoffs are unverified"
             )
         reporter.publish_soon()
+
+    def count_aborts(self, scheduler: Any, abort: Any) -> None:
+        """Counts the requests that a client or a proxy aborts while prefill may be writing."""
+        if self.gate is None or compat.order_in(abort) is not None:
+            return
+        for req in compat.receiving(scheduler):
+            meant = abort.abort_all or req.rid.startswith(abort.rid)
+            if meant and not compat.is_fake_transfer(req) and not hasattr(req, "_kvwatch_aborted"):
+                req._kvwatch_aborted = True
+                self._reporter.add(Total.MID_TRANSFER_ABORTS)
 
     def _follow_latch(self, scheduler: Any, facts: EngineFacts) -> None:
         reporter = self._reporter

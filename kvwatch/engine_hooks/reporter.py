@@ -15,7 +15,7 @@ from kvwatch.core.files import write_atomically
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
-from kvwatch.core.reports import Check, Counters, EngineFacts, EngineReport, Handoff, Total
+from kvwatch.core.reports import Check, Counters, EngineFacts, EngineReport, Handoff, Setup, Total
 
 log = logging.getLogger("kvwatch")
 
@@ -30,6 +30,7 @@ class Reporter:
         self, folder: Folder, mode: Mode, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.facts: EngineFacts | None = None
+        self.setup = Setup()
         self.mode = mode
         self.disabled = False
         self.hooks: dict[str, bool] = {}
@@ -75,6 +76,21 @@ class Reporter:
                 checks={name: dict(counts) for name, counts in self._checks.items() if counts},
                 hook_errors=dict(self._hook_errors),
             )
+
+    def snapshot(self) -> EngineReport | None:
+        if (facts := self.facts) is None:
+            return None
+        return EngineReport(
+            facts=facts,
+            started=self._started,
+            sequence=self._sequence,
+            mode=self.mode,
+            disabled=self.disabled,
+            hooks=self.hooks,
+            coverage=self.coverage,
+            counters=self.counters(),
+            setup=self.setup,
+        )
 
     def report(self, kind: Kind, detail: str, **fields: Any) -> None:
         if len(self._waiting) >= MAX_WAITING_FINDINGS:
@@ -137,21 +153,10 @@ class Reporter:
             self._lost_reported = lost
 
     def _publish(self) -> None:
-        if (facts := self.facts) is None:
-            return
         self._sequence += 1
-        report = EngineReport(
-            facts=facts,
-            started=self._started,
-            sequence=self._sequence,
-            mode=self.mode,
-            disabled=self.disabled,
-            hooks=self.hooks,
-            coverage=self.coverage,
-            counters=self.counters(),
-        )
-        path = self._folder.report(facts.engine, facts.rank)
-        write_atomically(path, records.encode(report), durable=False)
+        if report := self.snapshot():
+            path = self._folder.report(report.facts.engine, report.facts.rank)
+            write_atomically(path, records.encode(report), durable=False)
 
     def _run(self) -> None:
         while True:

@@ -5,7 +5,8 @@ import os
 import shutil
 import tempfile
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from types import TracebackType
@@ -55,6 +56,7 @@ class LabSpec:
     engine_args: tuple[str, ...] = ()
     decode_args: tuple[str, ...] = ()
     router_args: tuple[str, ...] = ()
+    engine_env: Mapping[str, str] = field(default_factory=dict)
 
 
 class Lab:
@@ -97,9 +99,12 @@ class Lab:
     def kvwatch_dir(self, role: str = "decode") -> Path:
         return self.folder / (f"kvwatch-{role}" if self.spec.folder_per_role else "kvwatch-node")
 
-    def inject(self, fault: Fault | None, rank: int | None = None) -> None:
-        """Set the fault of prefill's next transfers, on one tensor-parallel rank or on all."""
-        setting = json.dumps({"fault": fault, "rank": rank})
+    def inject(self, fault: Fault | None, rank: int | None = None, delay_s: float = 0) -> None:
+        """Set the fault of prefill's next transfers, on one tensor-parallel rank or on all.
+
+        `delay_s` holds up each copy, as a congested link would.
+        """
+        setting = json.dumps({"fault": fault, "rank": rank, "delay_s": delay_s})
         write_atomically(self.folder / "fault.json", setting.encode(), durable=False)
 
     def check(self) -> None:
@@ -211,7 +216,7 @@ class Lab:
             cores = sorted(os.sched_getaffinity(0))
             bound = (str(cores[rank % len(cores)]) for rank in range(spec.tp_size))
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(bound)
-        return env
+        return env | dict(spec.engine_env)
 
 
 def _fast_dtype() -> str:

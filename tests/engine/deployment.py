@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import json
+import subprocess
 import time
 
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import MODEL, ROLES, Lab, LabSpec
 from kvwatch.lab.process import wait_until
+from kvwatch.survey import live
+from kvwatch.survey.client import Client
 from tests.engine import traffic
 
 _SHORT_POOL = LabSpec(
     folder_per_role=True,
-    engine_args=("--chunked-prefill-size=256",),
+    engine_args=("--chunked-prefill-size=256", "--log-requests"),
     # These tests fail many requests in a row, and the breaker would then stay open for a minute.
     router_args=("--disable-circuit-breaker",),
 )
@@ -19,6 +23,7 @@ _PAGED = dataclasses.replace(
     _SHORT_POOL,
     prefill_pool=2560,
     page_size=16,
+    engine_env={"SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES": "4096"},
     decode_args=("--disaggregation-decode-enable-radix-cache",),
 )
 # Name -> the lab, and where its hooks and agents are installed from.
@@ -77,7 +82,8 @@ class Deployment:
 
     def restart(self, *roles, hooks=True):
         for role in roles:
-            self.lab.processes[role].terminate()
+            if self._hooks[role]:  # or its agent would report it silent
+                self.lab.processes[role].terminate()
             self._hooks[role] = hooks
         self.lab.start(*roles, hooks=hooks)
 
@@ -100,7 +106,7 @@ class Deployment:
 
     def findings(self):
         """Those of this test, oldest first."""
-        self._let_reports_land()
+        self.let_reports_land()
         return [f for f in reversed(self._all_findings()) if f["id"] not in self._known]
 
     def handoffs(self):
@@ -109,22 +115,31 @@ class Deployment:
         new = {result: count - self._counted.get(result, 0) for result, count in now.items()}
         return {result: count for result, count in new.items() if count and result != "fake"}
 
+    def kvwatch(self, *arguments):
+        """Runs a command that prints JSON. Returns its exit status and that."""
+        command = [self.agent_python, "-I", "-m", "kvwatch", *arguments, "--json"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.stdout, done.stderr
+        return done.returncode, json.loads(done.stdout)
+
     def is_disabled(self):
-        return self.decode.get(f"/readyz/{MODEL}").status_code == 503
+        return self.decode.get(f"/readyz/{MODEL}").json()["state"] == "disabled"
 
     def wait_until_disabled(self):
         wait_until(self.is_disabled, "the model to be disabled", 30)
         self.decode.wait_for_ranks(disabled=True)
 
     def _handoffs(self):
-        self._let_reports_land()
-        leaders = [rank for rank in self.ranks() if rank["leader"]]
-        return leaders[0]["counters"]["handoffs"] if leaders else {}
+        with contextlib.closing(Client(None)) as client:
+            reports = live.describe(client, self.lab.url("decode")).reports
+        return reports[0].counters.handoffs if reports else {}
 
     def _all_findings(self):
-        return [finding for agent in self.agents.values() for finding in agent.findings()]
+        """Less preflight's, which come of how the engines were started and not of any request."""
+        found = (finding for agent in self.agents.values() for finding in agent.findings())
+        return [finding for finding in found if finding["kind"] != "unsafe_config"]
 
-    def _let_reports_land(self):
+    def let_reports_land(self):
         """Until the agent has read a report that each decode rank began to write after now."""
         began = time.time()
         reports = list((self.decode.shared / "engines").glob("*.json"))

@@ -47,7 +47,7 @@ def test_concurrent_traffic_with_aborts_and_health_checks_raises_nothing(deploym
 
 def test_metrics_count_a_request_once_whatever_the_ranks(deployment):
     def totals():
-        deployment.handoffs()
+        deployment.let_reports_land()
         sums = {}
         for family in text_string_to_metric_families(deployment.decode.get("/metrics").text):
             for sample in family.samples:

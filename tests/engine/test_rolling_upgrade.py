@@ -10,11 +10,11 @@ def test_a_prefill_node_without_hooks_is_served_and_counted_as_unverified(deploy
 
     assert text == deployment.baseline["short"][0]
     assert deployment.handoffs() == {"unverified": 1}
-    assert deployment.ranks()[0]["counters"]["checks"]["length"] == {"peer_without_hooks": 1}
     assert deployment.findings() == []
+    assert deployment.ranks()[0]["counters"]["checks"]["length"] == {"peer_without_hooks": 1}
 
 
-@pytest.mark.setups("1.0.1")
+@pytest.mark.setups("0.5.23")
 @pytest.mark.hooks(decode=False)
 def test_a_decode_node_without_hooks_ignores_the_stamp(deployment):
     text, _ = traffic.greedy_output(deployment.router, "short")

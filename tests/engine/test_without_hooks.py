@@ -1,8 +1,5 @@
 """What the engine does by itself, and what the canary finds from outside."""
 
-import json
-import subprocess
-
 import pytest
 
 from kvwatch.lab import customers
@@ -15,19 +12,16 @@ from tests.engine.deployment import PAGED
 pytestmark = pytest.mark.hooks(prefill=False, decode=False)
 
 
-def probe(deployment):
-    command = [deployment.agent_python, "-I", "-m", "kvwatch", "probe", deployment.router, "--json"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    return done.returncode, json.loads(done.stdout)
-
-
 @pytest.mark.setups("0.5.19")
 def test_the_canary_alone_finds_the_leak_and_the_agent_disables_the_model(deployment, tmp_path):
     options = ("--router", deployment.router)
     with LabAgent(tmp_path / "shared", *options, python=deployment.agent_python) as agent:
-        wait_until(agent.findings, "a canary finding", 300)
+        wait_until(lambda: "canary" in repr(agent.findings()), "a canary finding", 300)
 
-        assert [(f["kind"], f["action"]) for f in agent.findings()] == [("canary_leak", "disable")]
+        assert {(f["kind"], f["action"]) for f in agent.findings()} == {
+            ("canary_leak", "disable"),
+            ("unsafe_config", "page"),
+        }
         status = agent.status()
         assert [(m["name"], m["state"]) for m in status["models"]] == [(MODEL, "disabled")]
         assert {(e["role"], e["pool_tokens"], e["state"]) for e in status["engines"]} == {
@@ -42,14 +36,14 @@ def test_the_canary_alone_finds_the_leak_and_the_agent_disables_the_model(deploy
 
 @pytest.mark.setups("0.5.19")
 def test_probe_exits_1_on_the_leak(deployment):
-    status, result = probe(deployment)
+    status, result = deployment.kvwatch("probe", deployment.router)
 
     assert (status, result["verdict"]) == (1, "leak")
 
 
 @pytest.mark.setups("1.0.1")
 def test_probe_exits_0_on_a_healthy_deployment(deployment):
-    status, result = probe(deployment)
+    status, result = deployment.kvwatch("probe", deployment.router)
 
     assert (status, result["verdict"]) == (0, "clean"), result
     assert {p["side"]: p["outcome"].split()[0] for p in result["probes"]} == {

@@ -22,7 +22,7 @@ def facts(**changes):
         "leader": True,
         "role": "decode",
         "model": MODEL,
-        "version": "0.5.19",
+        "version": "1.0.1",
         "pool_tokens": 2560,
         "page_size": 4,
         "context_length": 2048,

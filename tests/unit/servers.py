@@ -4,7 +4,7 @@ import json
 
 import httpx
 
-from kvwatch.canary.client import Client
+from kvwatch.survey.client import Client
 from tests.unit.samples import MODEL
 
 ROUTER = "http://127.0.0.1:1"
@@ -22,6 +22,8 @@ class Deployment:
         self.leak_after = None
         self._over_long = 0
         self.down = set()
+        # Role -> what replaces or adds to its `/server_info`.
+        self.info = {role: {} for role in ENGINES}
         # Given, it answers every completion.
         self.completion = None
         self.prompts = []
@@ -54,6 +56,7 @@ class Deployment:
             "max_req_input_len": self.limits[role],
             "page_size": 1,
             "context_length": 2048,
+            **self.info[role],
         }
 
     def _complete(self, prompt):

@@ -3,19 +3,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvwatch.canary import discovery, markers
-from kvwatch.canary.client import base_url
+from kvwatch.canary import markers
 from kvwatch.canary.markers import Marker
 from kvwatch.canary.prompts import Sizer, Template
 from kvwatch.canary.rounds import Canary, Verdict
 from kvwatch.core.errors import InputError
+from kvwatch.survey import live
+from kvwatch.survey.client import base_url
 from tests.unit.samples import MODEL
 from tests.unit.servers import ENGINE_KEY, ENGINES, ROUTER, Deployment
 
 
 def one_round(deployment, api_key=None, **options):
     client = deployment.client(api_key)
-    survey = discovery.survey(client, ROUTER, [])
+    survey = live.survey(client, ROUTER, [])
     return Canary(client, ROUTER, MODEL, survey.engines, **options).run(list(survey.unreadable))
 
 
@@ -131,7 +132,7 @@ def test_a_wrong_key_is_named():
 
 
 def test_a_survey_keeps_none_of_the_engines_secrets():
-    survey = discovery.survey(Deployment().client(), ROUTER, [ENGINES["decode"]])
+    survey = live.survey(Deployment().client(), ROUTER, [ENGINES["decode"]])
 
     assert sorted(engine.role for engine in survey.engines) == ["decode", "prefill"]
     assert ENGINE_KEY not in repr(survey)

@@ -1,12 +1,10 @@
 """The commands, against a real agent process on loopback."""
 
 import json
-import signal
 
 import pytest
 
 from kvwatch.cli import probe
-from kvwatch.cli.main import main
 from kvwatch.core.folder import Folder
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.process import free_port, wait_until
@@ -26,19 +24,6 @@ def agent(running, monkeypatch):
     monkeypatch.setenv("KVWATCH_AGENT", running.url)
     monkeypatch.setenv("KVWATCH_DIR", str(running.shared))
     return running
-
-
-@pytest.fixture
-def kvwatch(capsys, monkeypatch):
-    # The lab's commands would keep their handler after the test.
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def kvwatch(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(list(arguments))
-        return stop.value.code, *capsys.readouterr()
-
-    return kvwatch
 
 
 @pytest.mark.parametrize("model", [MODEL, "a b%2F?#é", "..", "/models/x/", "x/disable", "[bold]"])
@@ -91,6 +76,18 @@ def test_a_refusal_exits_1(agent, kvwatch, monkeypatch):
         ("disable m --reason=r --token-file=/nonexistent", "cannot read the admin token"),
         ("mode loud", "'loud' is not one of"),
         ("findings --limit=5000", "limit"),
+        ("check", "name the engines"),
+        ("check --prefill=/nonexistent", "No such file"),
+        ("check --prefill=/", "Is a directory"),
+        ("check --prefill=node-1:30000", "write http://node-1:30000"),
+        ("check --prefill=x --backport=all", "choose from over-length"),
+        ("check --prefill=x --assume-version=new", "must be a release"),
+        ("check --prefill=x --link-gbit=nan", "--link-gbit"),
+        ("check --prefill=x --json --junit", "choose one"),
+        ("audit x", "--limit"),
+        ("audit x --limit=0", "--limit"),
+        ("audit /nonexistent --limit=5", "No such file"),
+        ("audit x --limit=5 --column=size=n", "FIELD is one of prompt_tokens"),
         ("probe localhost", "not an address"),
         ("run --listen=19710", "not HOST:PORT"),
         ("run --config=/nonexistent", "No such file"),

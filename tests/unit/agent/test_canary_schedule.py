@@ -1,5 +1,6 @@
 from kvwatch.agent.canary_schedule import CanarySchedule
 from kvwatch.agent.config import Config
+from kvwatch.agent.lookout import Lookout
 from tests.unit.agent.node import latched, stored
 from tests.unit.samples import MODEL
 from tests.unit.servers import ROUTER, Deployment
@@ -8,12 +9,20 @@ from tests.unit.servers import ROUTER, Deployment
 def rounds_in_an_hour(clock, deployment, **canary):
     found = []
     config = Config(router=ROUTER, canary=canary)
-    schedule = CanarySchedule(config, deployment.client(), found.append, lambda _: False, clock)
+    client = deployment.client()
+    lookout = Lookout(config, client, clock)
+    schedule = CanarySchedule(config, client, lookout, found.append, lambda _: False, clock)
+    lookout.step()
     for _ in range(360):
         schedule.step()
         clock.now += 10
     assert found == []
     return sum(schedule.rounds.values())
+
+
+def step(agent):
+    agent.lookout.step()
+    agent.canary.step()
 
 
 def test_rounds_keep_to_the_interval(clock):
@@ -33,11 +42,11 @@ def test_no_prompt_is_sent_with_the_canary_off(clock):
 
 def test_a_hit_disables_the_model_which_is_then_left_alone(start, folder):
     deployment = Deployment("leak")
-    start(deployment, router=ROUTER).canary.step()
+    step(start(deployment, router=ROUTER))
     sent = len(deployment.prompts)
 
     agent = start(deployment, router=ROUTER)
-    agent.canary.step()
+    step(agent)
 
     assert latched(folder) == {MODEL}
     assert [f["kind"] for f in stored(agent)] == ["canary_leak"]
@@ -47,7 +56,7 @@ def test_a_hit_disables_the_model_which_is_then_left_alone(start, folder):
 def test_an_anomaly_pages_and_disables_nothing(start, folder):
     agent = start(Deployment("nonsense"), router=ROUTER)
 
-    agent.canary.step()
+    step(agent)
 
     assert [(f["kind"], f["action"]) for f in stored(agent)] == [("canary_anomaly", "page")]
     assert latched(folder) == set()

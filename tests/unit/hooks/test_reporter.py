@@ -2,12 +2,12 @@ import shutil
 
 import pytest
 
-from kvwatch.agent import inbox
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check, EngineReport, Handoff
 from kvwatch.engine_hooks import reporter as reporting
 from kvwatch.engine_hooks.guard import HANDLED, Rewritten, guarded
+from kvwatch.survey import inbox
 from tests.unit.hooks.handoffs import spooled
 from tests.unit.samples import MODEL, facts
 

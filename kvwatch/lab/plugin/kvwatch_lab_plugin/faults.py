@@ -6,6 +6,7 @@ show several faults and healthy traffic.
 
 import json
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,12 @@ def install() -> None:
     HookRegistry.register(f"{_MANAGER}._send_kvcache_generic", _copy_pages, HookType.AROUND)
 
 
+def _setting() -> Any:
+    return json.loads(Path(os.environ["KVWATCH_LAB_FAULT_FILE"]).read_text())
+
+
 def _active(manager: Any) -> str | None:
-    setting = json.loads(Path(os.environ["KVWATCH_LAB_FAULT_FILE"]).read_text())
+    setting = _setting()
     return setting["fault"] if setting["rank"] in (None, manager.attn_tp_rank) else None
 
 
@@ -36,6 +41,7 @@ def _queue_chunk(
 
 def _copy_pages(original: Callable[..., Any], manager: Any, **kwargs: Any) -> Any:
     fault = _active(manager)
+    time.sleep(_setting()["delay_s"])
     source, destination = kwargs["prefill_data_indices"], kwargs["dst_data_indices"]
     if fault == "lose-pages":
         kept = (len(source) + 1) // 2

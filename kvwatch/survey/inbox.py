@@ -1,5 +1,6 @@
 """Reads the records that the hooks leave in the shared folder."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from kvwatch.core import records
 from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
+from kvwatch.core.reports import EngineReport, Shutdown
 
 MAX_RECORD_BYTES = 1 << 20
 Record = TypeVar("Record")
@@ -21,7 +23,10 @@ _adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.
 
 def read(path: Path, kind: type[Record]) -> Record:
     with path.open("rb") as file:
-        content = file.read(MAX_RECORD_BYTES + 1)
+        return parse(file.read(MAX_RECORD_BYTES + 1), kind)
+
+
+def parse(content: bytes, kind: type[Record]) -> Record:
     if len(content) > MAX_RECORD_BYTES:
         raise FormatError("it is larger than the limit of 1 MiB")
     try:
@@ -30,6 +35,12 @@ def read(path: Path, kind: type[Record]) -> Record:
         problem = error.errors()[0]
         raise FormatError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
     return record
+
+
+def was_stopped(folder: Folder, report: EngineReport) -> bool:
+    with contextlib.suppress(OSError, FormatError):
+        return read(folder.shutdown(report.facts.engine), Shutdown).time >= report.started
+    return False
 
 
 def spooled(folder: Folder) -> Iterator[tuple[Path, Finding | Exception]]:

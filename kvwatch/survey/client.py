@@ -1,4 +1,4 @@
-"""The canary's HTTP client. Bodies may hold leaked data or keys, so no error ever quotes one."""
+"""Calls engines and routers. Bodies may hold leaked data or keys, so no error ever quotes one."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,10 @@ class UnavailableError(KvwatchError):
 
 class RefusedError(UnavailableError):
     """The server turned the request down, or let it hang."""
+
+
+class NoAnswerError(RefusedError):
+    """The server let the request hang."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,18 @@ class Client:
     def get(self, url: str) -> Any:
         return self._request("GET", url, _LOOKUP_TIMEOUT_S)
 
+    def get_text(self, url: str) -> str:
+        return self._send("GET", url, _LOOKUP_TIMEOUT_S).text
+
+    def abandon(self, url: str, model: str, prompt: str, after_s: float, *, stream: bool) -> bool:
+        """Ask for one token and hang up. Returns whether that came before any answer."""
+        request = {"model": model, "prompt": prompt, "max_tokens": 1, "stream": stream}
+        try:
+            self._send("POST", f"{url}/v1/completions", after_s, request)
+        except NoAnswerError:
+            return True
+        return False
+
     def complete(
         self, url: str, model: str, prompt: str, max_tokens: int, timeout_s: float
     ) -> Answer:
@@ -65,12 +81,18 @@ class Client:
             raise UnavailableError(f"{url} answered without a completion and its usage") from None
 
     def _request(self, method: str, url: str, timeout_s: float, body: Any = None) -> Any:
+        try:
+            return self._send(method, url, timeout_s, body).json()
+        except (ValueError, RecursionError):
+            raise UnavailableError(f"{url} did not answer with JSON") from None
+
+    def _send(self, method: str, url: str, timeout_s: float, body: Any = None) -> httpx.Response:
         timeout = httpx.Timeout(timeout_s, connect=_LOOKUP_TIMEOUT_S)
         try:
             response = self._http.request(method, url, json=body, timeout=timeout)
         except httpx.ReadTimeout:
             # The connection is closed, which makes the engine free what it reserved.
-            raise RefusedError(f"no answer within {timeout_s:.0f} s") from None
+            raise NoAnswerError(f"no answer within {timeout_s:.0f} s") from None
         except httpx.HTTPError as error:
             raise UnavailableError(f"cannot reach {url}: {type(error).__name__}") from None
         status = response.status_code
@@ -80,7 +102,4 @@ class Client:
             raise UnavailableError(f"{url} answered 429: it is limiting requests")
         if not response.is_success:
             raise RefusedError(f"HTTP {status}")
-        try:
-            return response.json()
-        except ValueError:
-            raise UnavailableError(f"{url} did not answer with JSON") from None
+        return response

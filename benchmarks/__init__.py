@@ -1,0 +1,1 @@
+"""Each module measures one cost beside its baseline, in one run."""

@@ -1,0 +1,116 @@
+"""`kvwatch audit` on a million lines, against a bare parse of the same file."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvwatch.cli import output
+
+_LIMIT = 681_274
+_ONE_IN = 1000
+_TARGET = 3.0
+_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    header: str
+    line: Callable[[int, int], str]
+    # The least that a program must do to get each record's count. `file` is open.
+    bare: str
+
+
+def _completion(n: int, tokens: int) -> str:
+    usage = {"prompt_tokens": tokens, "completion_tokens": 52, "total_tokens": tokens + 52}
+    record = {"id": f"cmpl-{n:032x}", "created": 1_788_257_700 + n, "model": "glm-5.3"}
+    return json.dumps(record | {"user": f"tenant-{n % 97}", "status": 200, "usage": usage})
+
+
+def _finished(n: int, tokens: int) -> dict[str, object]:
+    meta = {"id": f"{n:032x}", "finish_reason": {"type": "stop"}, "prompt_tokens": tokens}
+    meta |= {"completion_tokens": 52, "response_sent_to_client_ts": 1_788_257_700.5 + n}
+    obj = {"rid": meta["id"], "text": "Summarise this. " * 20, "stream": False, "bootstrap_room": n}
+    return {"obj": obj, "out": {"text": "Here is a summary. " * 8, "meta_info": meta}}
+
+
+def _sglang_json(n: int, tokens: int) -> str:
+    event = {"timestamp": "2026-09-01T10:15:00.500000", "event": "request.finished"}
+    return f"[2026-09-01 10:15:00] {json.dumps(event | _finished(n, tokens))}"
+
+
+def _sglang_text(n: int, tokens: int) -> str:
+    return "[2026-09-01 10:15:00] Finish: obj={obj}, out={out}".format(**_finished(n, tokens))
+
+
+FORMATS = (
+    Format(
+        "CSV",
+        "timestamp,request_id,tenant,model,status,prompt_tokens,completion_tokens\n",
+        lambda n, tokens: f"2026-09-01T10:15:00Z,{n:032x},tenant-{n % 97},glm-5.3,200,{tokens},52",
+        "import csv\nfor row in csv.reader(file): pass",
+    ),
+    Format("JSON Lines", "", _completion, "import json\nfor line in file: json.loads(line)"),
+    Format("SGLang, JSON", "", _sglang_json, "import json\nfor l in file: json.loads(l[22:])"),
+    Format(
+        "SGLang, text",
+        "",
+        _sglang_text,
+        "import re\nfind = re.compile(r\"'prompt_tokens': (\\d+)\").search\n"
+        "for line in file: int(find(line)[1])",
+    ),
+)
+
+
+def _write(path: Path, kind: Format, lines: int) -> None:
+    with path.open("w") as file:
+        file.write(kind.header)
+        for n in range(lines):
+            file.write(kind.line(n, 700_000 + n if n % _ONE_IN == 0 else 10 + n % 90_000) + "\n")
+
+
+def _measure(*arguments: str | Path) -> tuple[float, float, bytes]:
+    """Seconds, peak megabytes and output of a Python process, its start-up included."""
+    began = time.perf_counter()
+    child = subprocess.Popen(
+        [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    assert child.stdout
+    printed = child.stdout.read()
+    usage = os.wait4(child.pid, 0)[2]
+    return time.perf_counter() - began, usage.ru_maxrss / 1024, printed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lines", type=int, default=1_000_000)
+    lines, rows = parser.parse_args().lines, []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "requests"
+        audit = ("-m", "kvwatch", "audit", path, f"--limit={_LIMIT}", "--json")
+        for kind in FORMATS:
+            _write(path, kind, lines // 10)
+            small_mb = _measure(*audit)[1]
+            _write(path, kind, lines)
+            bare = ("-c", f"file = open({str(path)!r}, newline='')\n{kind.bare}")
+            runs = [(_measure(*bare), _measure(*audit)) for _ in range(_REPEATS)]
+            bare_s, (audit_s, mb, printed) = min(r[0][0] for r in runs), min(r[1] for r in runs)
+            found = json.loads(printed)
+            assert (found["requests"], found["count"]) == (lines, -(-lines // _ONE_IN)), kind.name
+            ratio = audit_s / bare_s
+            verdict = "met" if ratio <= _TARGET else "MISSED"
+            times = (f"{bare_s:.2f} s", f"{audit_s:.2f} s", f"{ratio:.2f} ({verdict})")
+            rows.append((kind.name, *times, f"{small_mb:.0f} MB", f"{mb:.0f} MB"))
+    columns = ["Format", "Bare parse", "Audit", f"Ratio (target {_TARGET:g})"]
+    output.table([*columns, "Memory, a tenth of the lines", "Memory"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Keeps a survey of the engines that the agent was pointed at."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from kvwatch.agent.config import Config
+from kvwatch.survey import live
+from kvwatch.survey.client import Client
+from kvwatch.survey.engines import Survey
+
+_EVERY_S = 15.0
+# An engine that does not answer may be starting, and should be judged before it gets traffic.
+_RETRY_S = 1.0
+
+
+class Lookout:
+    def __init__(
+        self, config: Config, client: Client, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        # None until the first survey is done.
+        self.latest: Survey | None = None
+        self._config = config
+        self._client = client
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._surveyed = self._retried = clock()
+
+    @property
+    def survey(self) -> Survey:
+        return self.latest or Survey()
+
+    def step(self) -> None:
+        now = self._clock()
+        if self.latest is None or now - self._surveyed >= _EVERY_S:
+            self.refresh()
+        elif self.latest.unreadable and now - self._retried >= _RETRY_S:
+            silent, router = set(self.latest.unreadable), self._config.router
+            found = live.survey(
+                self._client, router if router in silent else None, silent - {router or ""}
+            )
+            self._retried = self._clock()
+            if found.engines:
+                self.refresh()
+
+    def refresh(self) -> Survey:
+        with self._lock:
+            self.latest = live.survey(self._client, self._config.router, self._config.engines)
+            self._surveyed = self._retried = self._clock()
+            return self.latest

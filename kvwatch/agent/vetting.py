@@ -1,0 +1,127 @@
+"""Runs the preflight checks whenever an engine starts or changes, and holds back a bad new one.
+
+An engine that was serving before its fault was known is only reported: holding it back could
+take out a whole deployment at the moment the agent is installed.
+"""
+
+import dataclasses
+import hashlib
+import socket
+import time
+from collections.abc import Callable
+
+from kvwatch.agent.config import Config
+from kvwatch.agent.store import Arrival, Store
+from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.modes import Mode
+from kvwatch.core.reports import EngineReport, Handoff, Total
+from kvwatch.preflight import suite
+from kvwatch.preflight.results import Deployment, Result, Status
+from kvwatch.survey import hooked, live, versions
+from kvwatch.survey.engines import Engine, Survey
+
+# Long enough for the limits of a new engine's peers to have been read.
+NEW_FOR_S = 60.0
+# Counters change all the time, and only one check reads them.
+_RECHECK_S = 5.0
+
+
+class Vetting:
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        mode_of: Callable[[str], Mode],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        # All three are replaced whole, so readers need no lock.
+        self.engines: list[Engine] = []
+        self.results: list[Result] = []
+        self.held: list[Engine] = []
+        self._config = config
+        self._store = store
+        self._mode_of = mode_of
+        self._clock = clock
+        self._arrivals = store.arrivals()
+        self._has_surveyed = False
+        self._checked: tuple[object, float] = (None, 0.0)
+
+    def step(self, survey: Survey | None, reports: list[EngineReport]) -> list[Finding]:
+        """`reports` are this host's. The findings' ids repeat for as long as a fault does."""
+        config, found, now = self._config, survey or Survey(), self._clock()
+        engines = [
+            versions.assume(engine, config.preflight.assume_version)
+            for engine in hooked.merge(found.engines, reports)
+        ]
+        facts = [dataclasses.replace(engine, reports=()) for engine in engines], found.unreadable
+        findings = []
+        if facts != self._checked[0] or abs(now - self._checked[1]) >= _RECHECK_S:
+            deployment = Deployment(
+                engines=engines,
+                complete=bool(config.router and survey and not found.unreadable),
+                backports=frozenset(config.preflight.backports),
+                link_gbit=config.preflight.link_gbit,
+            )
+            self.engines, self.results = engines, suite.run(deployment, found.unreadable)
+            self._checked = (facts, now)
+            findings = self._findings()
+
+        here = {report.facts.engine for report in reports}
+        local = [engine for engine in engines if engine.name in here or live.is_local(engine)]
+        known = dict(self._arrivals)
+        self.held = [engine for engine in local if self._holds(engine, now)]
+        self._has_surveyed |= survey is not None
+        if self._arrivals != known:
+            self._store.save_arrivals(self._arrivals)
+        return findings
+
+    def _holds(self, engine: Engine, now: float) -> bool:
+        arrival = self._arrivals.get(engine.name)
+        if arrival is None or arrival.instance != engine.instance:
+            # Without hooks, it is new only if the agent saw it appear.
+            new = _is_unused(engine) if engine.reports else self._has_surveyed
+            arrival = Arrival(engine.instance, now + NEW_FOR_S if new else 0, held=False)
+        if self._mode_of(engine.model) is Mode.OBSERVE:
+            arrival = Arrival(engine.instance, 0, held=False)
+        statuses = {
+            result.status
+            for result in self.results
+            if result.check in suite.ESSENTIAL and engine.name in result.engines
+        }
+        if Status.FAIL in statuses:
+            held = arrival.held or now < arrival.new_until
+        else:  # losing sight of the peer that showed the fault does not mend it
+            held = arrival.held and Status.UNKNOWN in statuses
+        self._arrivals[engine.name] = dataclasses.replace(arrival, held=held)
+        return held
+
+    def _findings(self) -> list[Finding]:
+        by_name = {engine.name: engine for engine in self.engines}
+        findings = []
+        for result in self.results:
+            if result.status is not Status.FAIL:
+                continue
+            engine = by_name[result.engines[0]]
+            identity = repr((result.check, [by_name[name].instance for name in result.engines]))
+            findings.append(
+                Finding(
+                    id=hashlib.sha256(identity.encode()).hexdigest()[:32],
+                    kind=Kind.UNSAFE_CONFIG,
+                    detail=f"{result.check}: {result.detail}; {result.fix}",
+                    model=engine.model,
+                    node=socket.gethostname(),
+                    engine=engine.name,
+                    role=engine.role,
+                    build=f"sglang {engine.version}",
+                    counts={k: v for k, v in result.values.items() if type(v) is int},
+                )
+            )
+        return findings
+
+
+def _is_unused(engine: Engine) -> bool:
+    return not any(
+        report.counters.handoffs.keys() - {Handoff.FAKE.value}
+        or report.counters.totals.get(Total.STAMPED_HANDOFFS.value)
+        for report in engine.reports
+    )

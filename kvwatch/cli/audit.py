@@ -1,0 +1,97 @@
+"""`kvwatch audit`."""
+
+import contextlib
+import itertools
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from kvwatch.audit import fields, report
+from kvwatch.audit.exposure import Exposure
+from kvwatch.audit.scan import scan
+from kvwatch.audit.values import DateOrder
+from kvwatch.cli import output
+from kvwatch.core.errors import InputError
+from kvwatch.logs import files
+
+_TABLE_ROWS = 200
+_PROGRESS_EVERY_S = 2.0
+_NOT_LOGGED = "(not logged)"
+
+
+def audit(
+    paths: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Request logs, plain or gzipped; - for stdin."),
+    ],
+    limit: Annotated[
+        int, typer.Option(min=1, help="The longest prompt that prefill could take, in tokens.")
+    ],
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=NAME", help="Where a field is, such as tenant=account.id."),
+    ] = None,
+    date_order: Annotated[
+        DateOrder | None, typer.Option(help="How to read a date such as 01/09/2026.")
+    ] = None,
+    as_json: output.AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """List past responses whose prompts were over a limit. Exits 0 if none, 1 if some."""
+    if as_json and as_csv:
+        raise InputError("choose one of --json and --csv")
+    columns = fields.parse_columns(column or ())
+    with contextlib.closing(Exposure(limit, date_order)) as exposure:
+        try:
+            for path in dict.fromkeys(paths):
+                scan(path, exposure, columns, _progress(path, exposure))
+        except OSError as error:
+            raise InputError(f"cannot keep the results in TMPDIR: {error.strerror}") from error
+        if not exposure.records:
+            raise InputError("the logs hold no request, so they cannot show that none leaked")
+        if as_json:
+            report.write_json(exposure, sys.stdout)
+        elif as_csv:
+            report.write_csv(exposure, sys.stdout)
+            output.note(report.in_words(exposure))
+        else:
+            _show(exposure)
+            output.say(report.in_words(exposure))
+        raise typer.Exit(1 if exposure.count else 0)
+
+
+def _progress(path: str, exposure: Exposure) -> files.Progress:
+    due = time.monotonic() + _PROGRESS_EVERY_S
+
+    def show(share: float | None) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _PROGRESS_EVERY_S
+            done = "" if share is None else f" {share:.0%} read,"
+            output.note(f"{files.display_name(path)}:{done} {exposure.count} found so far")
+
+    return show
+
+
+def _show(exposure: Exposure) -> None:
+    if not exposure.count:
+        return
+    output.table(
+        ["Time", "Tenant", "Request", "Prompt tokens", "Where"],
+        [
+            (
+                r.time or "",
+                r.tenant or "",
+                r.request_id or "",
+                r.prompt_tokens,
+                f"{r.file}:{r.line}",
+            )
+            for r in itertools.islice(exposure.responses(), _TABLE_ROWS)
+        ],
+    )
+    tenants = exposure.tenants.most_common(_TABLE_ROWS)
+    output.table(["Tenant", "Responses"], [(name or _NOT_LOGGED, n) for name, n in tenants])
+    if exposure.count > _TABLE_ROWS:
+        output.say(f"The tables stop at {_TABLE_ROWS} rows; --csv and --json list everything.")

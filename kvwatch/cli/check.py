@@ -1,0 +1,152 @@
+"""`kvwatch check`."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvwatch.cli import output
+from kvwatch.core.errors import InputError
+from kvwatch.core.folder import Folder
+from kvwatch.preflight import build, junit, proxy_abort, suite
+from kvwatch.preflight.results import DEFAULT_LINK_GBIT, Deployment, Result, Status
+from kvwatch.survey import hooked, live, startup_log, versions
+from kvwatch.survey.client import Client, base_url
+from kvwatch.survey.engines import DECODE, PREFILL, Engine, Survey
+
+_EXIT_STATUS = {suite.Verdict.SAFE: 0, suite.Verdict.UNSAFE: 1, suite.Verdict.CANNOT_TELL: 3}
+_Sources = Annotated[
+    list[str] | None,
+    typer.Option(metavar="URL_OR_LOG", help="Its address, its start-up log, or - for stdin."),
+]
+# A source, and the role that it was given as.
+_Named = list[tuple[str, str | None]]
+
+
+def check(
+    prefill: _Sources = None,
+    decode: _Sources = None,
+    engine: Annotated[
+        list[str] | None, typer.Option(metavar="URL_OR_LOG", help="The same, of whatever role.")
+    ] = None,
+    router: Annotated[
+        str | None, typer.Option(metavar="URL", help="Check every engine that it lists.")
+    ] = None,
+    proxy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Also send three long prompts through this proxy and hang up on two, to see"
+            " whether that aborts their transfers.",
+        ),
+    ] = None,
+    backport: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIX", help=f"A fix you applied: {', '.join(f.name for f in build.FIXES)}."
+        ),
+    ] = None,
+    assume_version: Annotated[
+        str | None, typer.Option(help="The SGLang release of logs, and of unnumbered builds.")
+    ] = None,
+    link_gbit: Annotated[
+        float, typer.Option(help="The slowest that one rank's transfer may run, in Gbit/s.")
+    ] = DEFAULT_LINK_GBIT,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Count every warning and unknown.")
+    ] = False,
+    as_json: output.AsJson = False,
+    as_junit: Annotated[bool, typer.Option("--junit", help="Print JUnit XML.")] = False,
+) -> None:
+    """Check a deployment's setup. Exits 0 if safe, 1 if unsafe, 3 if it cannot tell."""
+    if as_json and as_junit:
+        raise InputError("choose one of --json and --junit")
+    if not (math.isfinite(link_gbit) and link_gbit >= 0.001):
+        raise InputError("--link-gbit must be a number of at least 0.001")
+    if assume_version is not None and not versions.parse(assume_version):
+        raise InputError("--assume-version must be a release, such as 0.5.22")
+    backports = build.backports(backport or ())
+    router, proxy = (url if url is None else base_url(url) for url in (router, proxy))
+    given = {PREFILL: prefill, DECODE: decode, None: engine}
+    named = [(source, role) for role, sources in given.items() for source in sources or ()]
+
+    with contextlib.closing(Client(os.environ.get("KVWATCH_API_KEY"))) as client:
+        survey = _survey(client, router, named)
+        deployment = Deployment(
+            engines=[versions.assume(found, assume_version) for found in survey.engines],
+            complete=bool(router or named) and not survey.unreadable,
+            backports=backports,
+            link_gbit=link_gbit,
+        )
+        results = suite.run(deployment, survey.unreadable)
+        if proxy:
+            results += _try_proxy(client, proxy, survey.engines)
+
+    verdict = suite.verdict(results, strict=strict)
+    if as_json:
+        document = {"verdict": verdict.value, "strict": strict}
+        output.as_json(document | {"results": [dataclasses.asdict(r) for r in results]})
+    elif as_junit:
+        output.say(junit.render(results, strict=strict))
+    else:
+        _show(results, verdict)
+    raise typer.Exit(_EXIT_STATUS[verdict])
+
+
+def _survey(client: Client, router: str | None, named: _Named) -> Survey:
+    reports = hooked.running(Folder.from_environment())
+    if not (router or named):
+        if not reports:
+            raise InputError("name the engines with --prefill and --decode, or give --router")
+        return Survey(hooked.merge([], reports))
+    urls = {base_url(source): role for source, role in named if "://" in source}
+    logs: dict[str, set[str | None]] = {}
+    for source, role in named:
+        if re.fullmatch(r"[\w.-]+:\d+", source) and not Path(source).exists():
+            raise InputError(f"there is no file {source}; for an address write http://{source}")
+        if "://" not in source:
+            logs.setdefault(source, set()).add(role)
+    # Standard input can be read only once, so a log of both roles is read for both at a time.
+    from_logs = [startup_log.survey(path, roles) for path, roles in logs.items()]
+
+    found = live.survey(client, router, urls, must_list=True)
+    for known in found.engines:
+        if urls.get(known.source) not in (None, known.role):
+            wanted = urls[known.source]
+            raise InputError(f"{known.source} is a {known.role} node, not a {wanted} node")
+    # Of this host's hooks, only those of the engines asked about count.
+    names = {known.name for known in found.engines if known.reports}
+    engines = hooked.merge(found.engines, (r for r in reports if r.facts.engine in names))
+    survey = Survey(engines, found.unreadable)
+    for from_log in from_logs:
+        survey |= from_log
+    return survey
+
+
+def _try_proxy(client: Client, url: str, engines: list[Engine]) -> list[Result]:
+    output.note(f"Sending long prompts through {url}, and hanging up on them")
+    models = sorted({engine.model for engine in engines if engine.role == DECODE}) or [""]
+    return [
+        proxy_abort.Trial(client, url, [e for e in engines if e.model in (model, "")]).run()
+        for model in models
+    ]
+
+
+def _show(results: list[Result], verdict: suite.Verdict) -> None:
+    output.table(
+        ["Result", "Check", "Node", "Found"],
+        [
+            (r.status.value, r.check, r.subject, r.detail + (f"\nFix: {r.fix}" if r.fix else ""))
+            # The worst come last, where a terminal leaves them in view.
+            for r in sorted(results, key=lambda result: list(Status).index(result.status))
+        ],
+    )
+    counts = collections.Counter(result.status for result in results)
+    tally = ", ".join(f"{counts[s]} {s.value}" for s in reversed(Status) if counts[s])
+    output.say(f"{verdict.value}: {tally}")

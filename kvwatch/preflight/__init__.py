@@ -1,0 +1,1 @@
+"""Judges whether a deployment is safe to serve from: one file a check."""

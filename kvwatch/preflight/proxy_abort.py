@@ -1,0 +1,117 @@
+"""The proxy in front does not turn a client's disconnect into an abort in mid-transfer.
+
+This is the one check that sends requests: a long prompt to time, then two that it hangs up on.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvwatch.canary.prompts import Sizer, Template
+from kvwatch.core.errors import KvwatchError
+from kvwatch.core.reports import Total
+from kvwatch.preflight.results import Result, Status, Subject
+from kvwatch.survey import live
+from kvwatch.survey.client import Client, UnavailableError
+from kvwatch.survey.engines import DECODE, Engine
+
+CHECK = "proxy_abort"
+_LONGEST_PROMPT = 200_000
+_PROMPT_TIMEOUT_S = 300.0
+_LATEST_HANG_UP_S = 1.0
+# The engine looks for a closed connection every four seconds.
+_NOTICED_WITHIN_S = 5.0
+_POLL_S = 0.5
+_FIX = (
+    "make the proxy finish a request whose client has gone, as nginx does with"
+    " `proxy_ignore_client_abort on`"
+)
+
+
+class Trial:
+    def __init__(
+        self,
+        client: Client,
+        url: str,
+        engines: Sequence[Engine],
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        """`engines` are those of one model behind the proxy at `url`."""
+        self._client = client
+        self._url = url
+        self._engines = engines
+        self._decodes = [engine for engine in engines if engine.role == DECODE]
+        self._subject = Subject(CHECK, self._decodes, url)
+        self._clock = clock
+        self._sleep = sleep
+
+    def run(self) -> Result:
+        if not self._decodes or any(engine.from_log for engine in self._decodes):
+            detail = "it needs the address of every decode node"
+            return self._subject.result(Status.UNKNOWN, detail, "give --router or --decode URL")
+        try:
+            return self._hang_up()
+        except KvwatchError as error:
+            return self._subject.result(Status.UNKNOWN, f"the trial could not run: {error}")
+
+    def _hang_up(self) -> Result:
+        result, model = self._subject.result, self._decodes[0].model
+
+        def count_tokens(prompt: str) -> int:
+            answer = self._client.complete(self._url, model, prompt, 1, _PROMPT_TIMEOUT_S)
+            return answer.prompt_tokens
+
+        prompts = Sizer(Template.probe(), count_tokens)
+        tokens = min(_LONGEST_PROMPT, *(engine.input_limit - 16 for engine in self._engines))
+        before, began = self._aborts(), self._clock()
+        count_tokens(prompts.at_most(tokens))
+        took_s = self._clock() - began
+        values = {"prompt_tokens": tokens, "handoff_s": round(took_s, 1)}
+        if self._aborts() != before:
+            detail = "other requests are being aborted, so this trial's cannot be told from them"
+            return result(Status.UNKNOWN, detail, "try again under less traffic", **values)
+
+        after_s = min(_LATEST_HANG_UP_S, took_s / 3)
+        in_time = took_s - after_s > _NOTICED_WITHIN_S
+        for stream in (True, False):
+            prompt = prompts.at_most(tokens)
+            in_time &= self._client.abandon(self._url, model, prompt, after_s, stream=stream)
+            if self._rises(before, took_s + _NOTICED_WITHIN_S):
+                kind = "streamed" if stream else "plain"
+                detail = f"hanging up on a {kind} request aborted it before its KV had arrived"
+                return result(Status.FAIL, detail, _FIX, **values)
+        if not in_time:
+            detail = (
+                f"no abort came, but a prompt of {tokens} tokens is handed over in {took_s:.1f} s,"
+                " which may be before the engine notices a disconnect"
+            )
+            return result(Status.UNKNOWN, detail, **values)
+        detail = f"two hang-ups during a handoff of {took_s:.0f} s led to no abort"
+        return result(Status.PASS, detail, **values)
+
+    def _rises(self, before: float, within_s: float) -> bool:
+        deadline = self._clock() + within_s
+        while self._clock() < deadline:
+            self._sleep(_POLL_S)
+            if self._aborts() > before:
+                return True
+        return False
+
+    def _aborts(self) -> float:
+        return sum(map(self._aborts_on, self._decodes))
+
+    def _aborts_on(self, engine: Engine) -> float:
+        if engine.reports:
+            reports = live.describe(self._client, engine.source).reports
+            return sum(r.counters.totals.get(Total.MID_TRANSFER_ABORTS.value, 0) for r in reports)
+        # This counts every abort, but a request for one token can only have been in its handoff.
+        try:
+            metrics = self._client.get_text(f"{engine.source}/metrics")
+            samples = [s for f in text_string_to_metric_families(metrics) for s in f.samples]
+        except (KvwatchError, ValueError):
+            samples = []
+        if not any(sample.name.startswith("sglang:") for sample in samples):
+            raise UnavailableError(f"{engine.source} has neither the hooks nor --enable-metrics")
+        return sum(s.value for s in samples if s.name == "sglang:num_aborted_requests_total")

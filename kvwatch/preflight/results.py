@@ -1,0 +1,81 @@
+"""What a check is given, and what it returns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from kvwatch.survey.engines import DECODE, PREFILL, UNIFIED, Engine
+
+DEFAULT_LINK_GBIT = 8.0
+SHOW_ENVIRONMENT = "install the hooks or set SGLANG_EXPOSE_OWN_ENV_VARS=1, and give its address"
+_OTHER_ROLE = {PREFILL: DECODE, DECODE: PREFILL}
+
+
+class Status(str, Enum):
+    """From best to worst."""
+
+    PASS = "pass"
+    WARN = "warn"
+    UNKNOWN = "unknown"
+    FAIL = "fail"
+
+
+@dataclass(frozen=True)
+class Result:
+    check: str
+    subject: str
+    status: Status
+    detail: str
+    fix: str = ""
+    values: dict[str, object] = field(default_factory=dict)
+    # The names of the engines that it speaks for, or against.
+    engines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Makes the results of one check on one or two engines."""
+
+    check: str
+    engines: Sequence[Engine]
+    label: str = ""
+
+    def result(self, status: Status, detail: str, fix: str = "", /, **values: object) -> Result:
+        label = self.label or " and ".join(engine.source for engine in self.engines)
+        names = tuple(engine.name for engine in self.engines)
+        return Result(self.check, label, status, detail, fix, values, names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    engines: Sequence[Engine]
+    # Whether these are all of its engines. One host's own are not.
+    complete: bool = True
+    # The names of fixes that the operator has applied to an older release.
+    backports: frozenset[str] = frozenset()
+    # The slowest that a transfer is expected to run, in Gbit/s for each rank.
+    link_gbit: float = DEFAULT_LINK_GBIT
+
+    def disaggregated(self) -> list[Engine]:
+        return [engine for engine in self.engines if engine.role != UNIFIED]
+
+    def other_role(self, engine: Engine) -> list[Engine]:
+        return [other for other in self.engines if other.role == _OTHER_ROLE.get(engine.role)]
+
+    def peers(self, engine: Engine) -> list[Engine]:
+        """The engines that it may be paired with. A router can front several models."""
+        others = self.other_role(engine)
+        same_model = [other for other in others if other.model in ("", engine.model)]
+        return same_model or (others if self.complete or not engine.model else [])
+
+    def paired(self) -> Iterator[tuple[Engine, list[Engine]]]:
+        return ((engine, self.peers(engine)) for engine in self.disaggregated())
+
+
+def lacks_peers(subject: Subject) -> Result:
+    missing = _OTHER_ROLE[subject.engines[0].role]
+    return subject.result(
+        Status.UNKNOWN,
+        f"no {missing} node of this model could be read, so there is nothing to compare with",
+        f"name one with --{missing}, or give --router",
+    )

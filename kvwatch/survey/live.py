@@ -1,0 +1,144 @@
+"""Learns a deployment's engines from their own API. Needs no hooks."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import hashlib
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+import httpx
+
+from kvwatch.core.errors import FormatError, KvwatchError
+from kvwatch.core.reports import EngineReport
+from kvwatch.core.text import printable
+from kvwatch.survey import hooked, inbox, options
+from kvwatch.survey.client import Client, UnavailableError, base_url
+from kvwatch.survey.engines import LIMIT_MARGIN, Engine, RankSize, Survey
+
+_AT_ONCE = 16
+
+
+def survey(
+    client: Client, router: str | None, engine_urls: Iterable[str], *, must_list: bool = False
+) -> Survey:
+    """Read the named engines, and those that the router lists.
+
+    Unless it `must_list` them, the router of named engines may be any proxy.
+    """
+    urls, unreadable = dict.fromkeys(engine_urls), {}
+    if router:
+        try:
+            urls |= dict.fromkeys(_workers(client, router))
+        except KvwatchError as error:
+            try:
+                describe(client, router)  # it may be an engine itself
+                urls[router] = None
+            except KvwatchError:
+                if must_list or not urls:
+                    unreadable[router] = f"its workers cannot be listed: {error}"
+
+    def read(url: str) -> Engine | str:
+        try:
+            return describe(client, url)
+        except KvwatchError as error:
+            return str(error)
+
+    engines: dict[str, Engine] = {}
+    with concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as pool:
+        for url, found in zip(urls, pool.map(read, urls), strict=True):
+            if isinstance(found, str):
+                unreadable[url] = found
+            else:  # one engine can have several addresses
+                engines.setdefault(found.instance, found)
+    return Survey(list(engines.values()), unreadable)
+
+
+def is_local(engine: Engine) -> bool:
+    return engine.name.rpartition(":")[0] == socket.gethostname()
+
+
+def _workers(client: Client, router: str) -> list[str]:
+    body = client.get(f"{router}/workers")
+    try:
+        # A data-parallel worker is listed once a rank, as URL@rank.
+        workers = [base_url(worker["url"].rsplit("@", 1)[0]) for worker in body["workers"]]
+    except (LookupError, TypeError, AttributeError):
+        raise UnavailableError("it does not answer as an SGLang router does") from None
+    if not workers:
+        raise UnavailableError("it has none")
+    return workers
+
+
+def describe(client: Client, url: str) -> Engine:
+    # This body can hold API keys. Only the fields of `Engine` may leave this module.
+    info = client.get(f"{url}/server_info")
+    try:
+        return _engine(client, url, info)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        raise UnavailableError("it does not describe itself as an SGLang engine does") from None
+
+
+def _engine(client: Client, url: str, info: dict[str, Any]) -> Engine:
+    states = info.get("internal_states") or []
+    if states and (reports := _reports(states)):
+        return dataclasses.replace(hooked.engine(reports), source=url)
+    version, page_size = printable(info["version"]), int(info["page_size"])
+    context_length = int(info.get("context_length") or 0) or _context_length(client, url)
+    ranks = _ranks(info, states, context_length)
+    setup, first = options.setup(info), states[0] if states else {}
+    if isinstance(variables := first.get("env_vars"), dict):
+        setup = options.with_environment(setup, variables, version)
+    if pool_gib := first.get("memory_usage", {}).get("kvcache"):
+        size = options.page_bytes(float(pool_gib), ranks[0].pool_tokens, page_size)
+        setup = dataclasses.replace(setup, page_bytes=size)
+    # The start-up's timings differ between any two runs.
+    birth = (first.get("startup_time") or url, info.get("port"), info.get("random_seed"))
+    return Engine(
+        source=url,
+        name=_name(url),
+        instance=hashlib.sha256(repr(birth).encode()).hexdigest()[:16],
+        role=options.role(info),
+        model=str(info["served_model_name"]),
+        version=version,
+        ranks=ranks,
+        page_size=page_size,
+        context_length=context_length,
+        setup=setup,
+    )
+
+
+def _reports(states: list[Any]) -> list[EngineReport]:
+    with contextlib.suppress(KeyError, FormatError):
+        return [inbox.parse(state["kvwatch"].encode(), EngineReport) for state in states]
+    return []
+
+
+def _ranks(info: dict[str, Any], states: list[Any], context: int | None) -> tuple[RankSize, ...]:
+    """The engine gives its first rank's limit only, so the others' follow from their pools."""
+    pool, limit = int(info["max_total_num_tokens"]), int(info["max_req_input_len"])
+    pools = [int(state.get("memory_usage", {}).get("token_capacity") or pool) for state in states]
+    if len(pools) < 2:
+        return (RankSize("", pool, limit),)
+    shares = int(info.get("dcp_size") or 1) if limit > pool else 1
+    context = context or limit + LIMIT_MARGIN
+    margin = min(pool * shares, context) - limit
+    return tuple(
+        RankSize(f"DP{rank}", own, min(own * shares, context) - margin)
+        for rank, own in enumerate(pools)
+    )
+
+
+def _context_length(client: Client, url: str) -> int | None:
+    """`/server_info` has the context length only when it was given as a flag."""
+    with contextlib.suppress(KvwatchError, LookupError, TypeError, ValueError):
+        return int(client.get(f"{url}/v1/models")["data"][0]["max_model_len"])
+    return None
+
+
+def _name(address: str) -> str:
+    url = httpx.URL(address)
+    local = url.host in ("127.0.0.1", "localhost", "::1", "0.0.0.0")
+    port = url.port or {"http": 80, "https": 443}[url.scheme]
+    return f"{socket.gethostname() if local else url.host}:{port}"
