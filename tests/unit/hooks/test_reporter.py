@@ -20,7 +20,7 @@ def test_reporting_touches_no_disk_until_the_writer_runs(reporter, folder):
 
     ((_, finding),) = inbox.spooled(folder)
     assert (finding.kind, finding.model, finding.blocked) == (Kind.UNWRITTEN_PAGES, MODEL, True)
-    assert (finding.build, finding.mode) == ("sglang 0.5.19", Mode.ENFORCE)
+    assert (finding.build, finding.mode) == ("sglang 1.0.1", Mode.ENFORCE)
 
 
 def test_the_agent_reads_the_report_that_a_rank_writes(reporter, folder):
