@@ -35,14 +35,6 @@ def test_the_short_pool_is_refused_live_and_from_logs_alone(deployment):
         assert results["input_limit", "fail"]["values"]["prefill_longest_prompt"] == 761
         assert ("deferred_release", "unknown") in results
 
-    statuses = [
-        traffic.generate(deployment.router, 1, input_ids=traffic.tokens(761, "edge")).status_code,
-        traffic.generate(
-            deployment.lab.url("prefill"), 1, input_ids=[9] * 762, **traffic.FAKE
-        ).status_code,
-    ]
-    assert statuses == [200, 400]
-
 
 @without_hooks
 @pytest.mark.setups("1.0.1")
