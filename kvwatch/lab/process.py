@@ -15,8 +15,9 @@ from kvwatch.lab.tools import LabError
 HOST = "127.0.0.1"
 # A crashed engine lingers for a minute, so its log tells sooner than its exit status.
 _CRASH_LINES = ("Scheduler hit an exception", "Received sigquit", "Initialization failed")
-# Waits for its owner's end of the pipe to close, which even `kill -9` of the owner causes.
-_REAPER = 'read -r _; kill -s KILL -- "-$0"'
+# Leaves a watcher in the command's group, which ends the group once the owner's end of the pipe
+# closes. Even `kill -9` of the owner causes that, and there is no moment without the watcher.
+_WATCHED = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
 _ports_given: set[int] = set()
 
 
@@ -60,20 +61,14 @@ class Process:
         with log.open("ab") as output:
             self._log_start = output.tell()
             self._child = subprocess.Popen(
-                command,
+                ["sh", "-c", _WATCHED, "sh", *command],
                 env=env,
                 cwd=log.parent,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        self._reaper = subprocess.Popen(
-            ["sh", "-c", _REAPER, str(self.pid)],
-            stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
 
     @property
     def pid(self) -> int:
@@ -101,10 +96,10 @@ class Process:
         self.kill()
 
     def kill(self) -> None:
-        if self._reaper.returncode is not None:
+        pipe = self._child.stdin
+        if pipe is None or pipe.closed:
             return
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._child.wait()
-        self._reaper.kill()
-        self._reaper.communicate()
+        pipe.close()
