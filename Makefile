@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 
-.PHONY: demo test lint unit engine matrix gpu bench-audit pins
+.PHONY: demo test lint unit engine engine-all matrix gpu bench bench-gpu bench-audit pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo
@@ -22,11 +22,21 @@ unit: $(VENV)/.dev
 engine: $(VENV)/.dev
 	$(BIN)/pytest tests/engine --verbose --durations 15
 
+engine-all: $(VENV)/.dev
+	$(BIN)/pytest tests/engine --verbose --setups all
+
 matrix: $(VENV)/.dev
-	$(BIN)/pytest tests/engine --verbose --setups 0.5.19,0.5.20,0.5.22,0.5.23,1.0.1,tp3
+	$(BIN)/python -m tests.engine.matrix
 
 gpu: $(VENV)/.dev
 	$(BIN)/pytest tests/gpu
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.hooks
+	$(BIN)/python -m benchmarks.lab
+
+bench-gpu: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.hooks --device cuda:0
 
 bench-audit: $(VENV)/.lab
 	$(BIN)/python -m benchmarks.audit

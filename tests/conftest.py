@@ -1,15 +1,23 @@
-import pytest
-from hypothesis import settings
+import contextlib
+import sys
+from types import SimpleNamespace
 
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("seeded")
+import pytest
+
+# The GPU tests do not need it.
+with contextlib.suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, max_examples=60, deadline=None, database=None
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--setups",
-        default="0.5.19,1.0.1",
-        help="the lab setups for the real-engine tests; see tests/engine/deployment.py",
+        help="`all`, or a list of the real-engine tests' labs; see tests/engine/setups.py",
     )
 
 
@@ -17,5 +25,26 @@ def pytest_addoption(parser):
 def _no_real_deployment(monkeypatch, tmp_path):
     """No test may reach a folder, agent or secret that the developer's shell points at."""
     monkeypatch.setenv("KVWATCH_DIR", str(tmp_path / "default-folder"))
-    for name in ("MODE", "CHECKSUM", "AGENT", "TOKEN", "API_KEY", "ASSUME_VERSION"):
+    for name in (
+        "MODE",
+        "CHECKSUM",
+        "LEDGER",
+        "SCRUB",
+        "SWEEP_PAGES",
+        "AGENT",
+        "TOKEN",
+        "API_KEY",
+        "ASSUME_VERSION",
+    ):
         monkeypatch.delenv(f"KVWATCH_{name}", raising=False)
+
+
+@pytest.fixture
+def without_sglang(monkeypatch):
+    """The two of SGLang's classes that the ledger makes objects of."""
+    modules = {
+        "sglang.srt.mem_cache.base_prefix_cache": SimpleNamespace(EvictParams=dict),
+        "sglang.srt.managers.schedule_batch": SimpleNamespace(FINISH_ABORT=lambda *why: why),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)

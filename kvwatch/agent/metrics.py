@@ -11,7 +11,7 @@ from kvwatch.agent.service import Agent
 from kvwatch.canary.rounds import Verdict
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
-from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, EngineReport, Handoff, Total
+from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, EngineReport, Gauge, Handoff, Total
 from kvwatch.preflight.results import Status
 
 _RANK = ("model", "engine", "role", "rank")
@@ -29,6 +29,11 @@ _DECODE_TOTALS = {
     Total.WRITTEN_PAGES: ("transfer_written_pages", "Reserved pages that prefill sent."),
     Total.UNWRITTEN_PAGES: ("unwritten_pages", "Reserved pages that lacked some of their tokens."),
     Total.MID_TRANSFER_ABORTS: ("mid_transfer_aborts", "Requests aborted during their transfer."),
+    Total.UNSAFE_RELEASES: ("unsafe_releases", "Releases with a remote write unacknowledged."),
+}
+_GAUGES = {
+    Gauge.LATE_WRITE_DELAY_STEPS: "The most steps until a write to a sealed page is found.",
+    Gauge.LATE_WRITE_DELAY_SECONDS: "The same in seconds, at the pace of recent steps.",
 }
 
 
@@ -57,7 +62,8 @@ class AgentCollector(Collector):
         yield from self._sizes(reports)
         yield from self._health(reports)
         yield from _requests([report for report in reports if report.facts.leader])
-        yield from _checks([report for report in reports if report.facts.role == "decode"])
+        yield from _checksums([report for report in reports if report.facts.role == "decode"])
+        yield from _checks(reports)
 
     def _switch(self) -> Iterator[Metric]:
         agent = self._agent
@@ -142,10 +148,9 @@ def _requests(leaders: list[EngineReport]) -> Iterator[Metric]:
     yield handoffs
 
 
-def _checks(decoding: list[EngineReport]) -> Iterator[Metric]:
+def _checksums(decoding: list[EngineReport]) -> Iterator[Metric]:
     """From every rank, as each holds its own bytes."""
     checksums = _counter("checksums", "KV checksums, by result.", [*_RANK, "result"])
-    skipped = _counter("checks_skipped", "Checks that did not run.", [*_RANK, "check", "reason"])
     for report in decoding:
         outcomes = report.counters.checks.get(Check.CHECKSUM.value, {})
         matched, mismatched = outcomes.get(PASSED, 0), outcomes.get(FAILED, 0)
@@ -153,7 +158,21 @@ def _checks(decoding: list[EngineReport]) -> Iterator[Metric]:
         checksums.add_metric(_labels(report, "mismatch"), mismatched)
         rest = sum(outcomes.values()) - matched - mismatched
         checksums.add_metric(_labels(report, "skipped"), rest)
+    yield checksums
+
+
+def _checks(reports: list[EngineReport]) -> Iterator[Metric]:
+    ran = _counter("checks", "Requests checked, by result.", [*_RANK, "check", "result"])
+    skipped = _counter("checks_skipped", "Checks that did not run.", [*_RANK, "check", "reason"])
+    for report in reports:
         for check, counts in report.counters.checks.items():
-            for reason in sorted(counts.keys() - {PASSED, FAILED}):
-                skipped.add_metric(_labels(report, check, reason), counts[reason])
-    yield from (checksums, skipped)
+            for outcome in sorted({*counts, PASSED, FAILED}):
+                family = ran if outcome in (PASSED, FAILED) else skipped
+                family.add_metric(_labels(report, check, outcome), counts.get(outcome, 0))
+    yield from (ran, skipped)
+    for gauge, text in _GAUGES.items():
+        values = _gauge(gauge.value, text, _RANK)
+        for report in reports:
+            if gauge.value in report.gauges:
+                values.add_metric(_labels(report), report.gauges[gauge.value])
+        yield values

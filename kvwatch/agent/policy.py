@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.findings import CROSS_REQUEST, Finding, Kind
 from kvwatch.core.modes import Mode
 
 
@@ -16,16 +16,6 @@ class Action(str, Enum):
     WARN = "warn"
 
 
-CROSS_REQUEST = frozenset(
-    {
-        Kind.UNWRITTEN_PAGES,
-        Kind.FOREIGN_PAGE,
-        Kind.LATE_WRITE,
-        Kind.REQUEST_MISMATCH,
-        Kind.CACHE_IDENTITY,
-        Kind.CANARY_LEAK,
-    }
-)
 DEFAULT_ACTIONS = (
     dict.fromkeys(Kind, Action.PAGE)
     | dict.fromkeys(CROSS_REQUEST, Action.DISABLE)

@@ -13,7 +13,9 @@ from kvwatch.cli import output
 from kvwatch.core.modes import Mode
 from kvwatch.lab import demo as story
 from kvwatch.lab import environment
-from kvwatch.lab.cluster import MODEL, ROLES, Fault, Lab, LabSpec
+from kvwatch.lab.cluster import MODEL, Lab, LabSpec
+from kvwatch.lab.faults import Fault
+from kvwatch.lab.models import Model
 from kvwatch.lab.tools import LabError
 
 app = typer.Typer(help="Run real SGLang prefill/decode on this machine's CPU.")
@@ -49,6 +51,11 @@ def up(
     context_length: Annotated[int, typer.Option(min=64)] = _INCIDENT.context_length,
     page_size: Annotated[int, typer.Option(min=1)] = 1,
     tp_size: Annotated[int, typer.Option(min=1, help="1 or 3, for the model's 3 KV heads.")] = 1,
+    single_node: Annotated[
+        bool, typer.Option("--single-node", help="One ordinary server, with --decode-pool.")
+    ] = False,
+    model: Annotated[Model, typer.Option(help="Only smol makes sense.")] = Model.SMOL,
+    transport: Annotated[Literal["mooncake", "nixl"], typer.Option()] = "mooncake",
     hooks: Annotated[bool, typer.Option(help="Install kvwatch in the engines.")] = True,
     mode: Annotated[Mode | None, typer.Option(help="The engines' KVWATCH_MODE.")] = None,
     checksum: Annotated[
@@ -57,7 +64,7 @@ def up(
     folder_per_role: Annotated[
         bool, typer.Option("--folder-per-role", help="Give each role its own KVWATCH_DIR.")
     ] = False,
-    fault: Annotated[Fault | None, typer.Option(help="Spoil every transfer.")] = None,
+    fault: Annotated[Fault | None, typer.Option(help="See docs/lab.md.")] = None,
     engine_arg: Annotated[list[str] | None, typer.Option(help="A flag for both engines.")] = None,
     folder: _Folder = None,
 ) -> None:
@@ -69,6 +76,9 @@ def up(
         decode_pool=decode_pool,
         page_size=page_size,
         tp_size=tp_size,
+        single_node=single_node,
+        model=model,
+        transport=transport,
         hooks=hooks,
         mode=mode and mode.value,
         checksum=checksum,
@@ -78,7 +88,7 @@ def up(
     with _lab_command(), Lab(spec, output.note, folder) as lab:
         lab.inject(fault)
         output.say(f"The model {MODEL} is served at {lab.url()}. Logs are in {lab.folder}.")
-        for shared in dict.fromkeys(lab.kvwatch_dir(role) for role in ROLES):
+        for shared in dict.fromkeys(lab.kvwatch_dir(role) for role in lab.roles):
             output.say(f"  KVWATCH_DIR={shared} kvwatch run --router {lab.url()}")
         output.say("Press Ctrl-C to stop.")
         while True:

@@ -25,6 +25,17 @@ class Kind(str, Enum):
     MISPAIRED_REQUEST = "mispaired_request"
 
 
+# One request's data reached another, or was about to. The order is on the wire, in the stamp.
+CROSS_REQUEST = (
+    Kind.UNWRITTEN_PAGES,
+    Kind.FOREIGN_PAGE,
+    Kind.LATE_WRITE,
+    Kind.REQUEST_MISMATCH,
+    Kind.CACHE_IDENTITY,
+    Kind.CANARY_LEAK,
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)

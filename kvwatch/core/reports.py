@@ -12,6 +12,12 @@ class Check(str, Enum):
     CHECKSUM = "checksum"
     STATE_CHECKSUM = "state_checksum"
     FAKE_TRANSFER = "fake_transfer"
+    OWNERSHIP = "ownership"
+    STATE_OWNERSHIP = "state_ownership"
+    SEALS = "seals"
+    SCRUB = "scrub"
+    ENGINE_CHECKSUM = "engine_checksum"
+    ENGINE_CANARY = "engine_canary"
 
 
 class Handoff(str, Enum):
@@ -34,6 +40,12 @@ class Total(str, Enum):
     BLOCKED_REQUESTS = "blocked_requests"
     LOST_EVENTS = "lost_events"
     MID_TRANSFER_ABORTS = "mid_transfer_aborts"
+    UNSAFE_RELEASES = "unsafe_releases"
+
+
+class Gauge(str, Enum):
+    LATE_WRITE_DELAY_STEPS = "late_write_delay_steps"
+    LATE_WRITE_DELAY_SECONDS = "late_write_delay_seconds"
 
 
 # A check's outcome is one of these two, or else the reason why it was skipped.
@@ -112,6 +124,7 @@ class EngineReport:
     coverage: dict[str, str]
     counters: Counters
     setup: Setup = field(default_factory=Setup)
+    gauges: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from kvwatch.core.findings import CROSS_REQUEST, Kind
+
 WORDS = 7
 CHECKSUM_BITS = 48
 # Seven bytes a word keep every value below 2**63, where signed and unsigned rows agree.
@@ -15,6 +17,8 @@ _VERSION = 1
 _BODY = struct.Struct("<2sBBB5I" + "I6s" * 2)
 _SEAL = struct.Struct("<I")
 _FULL, _SHARED_ROOM, _REFUSED = 1, 2, 4
+# The flags' top four bits number a fault among these.
+_FAULTS = (None, *CROSS_REQUEST)
 
 
 class Unhashed(Enum):
@@ -66,13 +70,15 @@ class Stamp:
     shared_room: bool = False
     # Prefill rejected the request for something other than its length.
     refused: bool = False
+    # What prefill's ledger found wrong with the pages.
+    fault: Kind | None = None
 
     def encode(self, room: int) -> list[int]:
         flags = _FULL * self.full | _SHARED_ROOM * self.shared_room | _REFUSED * self.refused
         body = _BODY.pack(
             _MAGIC,
             _VERSION,
-            flags,
+            flags | _FAULTS.index(self.fault) << 4,
             self.unhashed.value if self.unhashed else 0,
             *(self.prompt.crc, self.prompt.tokens, self.start, self.tokens, self.pages),
             *_pack(self.kv),
@@ -109,6 +115,7 @@ def decode(room: int, words: Sequence[int]) -> Stamp | NoStamp:
         unhashed=next((reason for reason in Unhashed if reason.value == unhashed), None),
         shared_room=bool(flags & _SHARED_ROOM),
         refused=bool(flags & _REFUSED),
+        fault=_FAULTS[flags >> 4] if flags >> 4 < len(_FAULTS) else Kind.FOREIGN_PAGE,
     )
 
 

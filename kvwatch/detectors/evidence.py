@@ -25,7 +25,29 @@ class Reservation:
 
 
 @dataclass(frozen=True)
+class Page:
+    """One page's entry in the ledger. Requests go by their serial numbers, and 0 is nobody."""
+
+    # Rises each time that it is freed or given out.
+    generation: int = 0
+    owner: int = 0
+    held: int = 0
+    readers: int = 0
+    # Whose content it last held.
+    previous: int = 0
+    # These three are entered when the owner hands the page to the prefix cache: the tokens
+    # written, a hash of the prompt up to the page's end, and one of the salt and adapter.
+    written: int = 0
+    lineage: int = 0
+    identity: int = 0
+    # Its digest from when it was complete, or 0.
+    seal: int = 0
+
+
+@dataclass(frozen=True)
 class Violation:
     kind: Kind
     detail: str
     counts: dict[str, int] = field(default_factory=dict)
+    # The serial number of the request whose data was at risk.
+    other: int = 0

@@ -18,7 +18,7 @@ def detect(reservation: Reservation, stamp: Stamp) -> Violation | None:
 
 def reattribute(violation: Violation, reservation: Reservation, stamp: Stamp | None) -> Violation:
     """Return another detector's violation as a mispairing if the caller could have caused it."""
-    if violation.kind is Kind.MISPAIRED_REQUEST:
+    if violation.kind is Kind.MISPAIRED_REQUEST or (stamp and stamp.fault is violation.kind):
         return violation
     if reservation.shared_room or (stamp and stamp.shared_room):
         cause = "several requests used one bootstrap room"

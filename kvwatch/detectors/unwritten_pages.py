@@ -1,8 +1,8 @@
-"""Decode is about to read pages that it reserved and prefill did not write."""
+"""A request is about to read pages that were reserved for it and never written."""
 
 from kvwatch.core.findings import Kind
 from kvwatch.core.stamp import Stamp
-from kvwatch.detectors.evidence import Reservation, Violation
+from kvwatch.detectors.evidence import Page, Reservation, Violation
 
 
 def measure(reservation: Reservation, stamp: Stamp) -> dict[str, int]:
@@ -31,3 +31,18 @@ def detect(reservation: Reservation, stamp: Stamp) -> Violation | None:
         f"decode reserved {reservation.tokens} tokens, prefill wrote {counts['written_tokens']}"
     )
     return Violation(Kind.UNWRITTEN_PAGES, detail, counts)
+
+
+def detect_at_first_step(reserved_tokens: int, written_tokens: int) -> Violation | None:
+    if written_tokens >= reserved_tokens:
+        return None
+    detail = f"it began to decode with {written_tokens} of its {reserved_tokens} tokens written"
+    counts = {"reserved_tokens": reserved_tokens, "written_tokens": written_tokens}
+    return Violation(Kind.UNWRITTEN_PAGES, detail, counts)
+
+
+def detect_in_cache(page: Page, page_size: int) -> Violation | None:
+    if page.written >= page_size:
+        return None
+    detail = "the prefix cache gave it a page that was never fully written"
+    return Violation(Kind.UNWRITTEN_PAGES, detail, other=page.previous)

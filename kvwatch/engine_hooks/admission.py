@@ -7,7 +7,7 @@ collectives. So only the leader reads it, and sends each change along with the r
 from typing import Any
 
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks import compat
+from kvwatch.engine_hooks.compat import requests
 from kvwatch.engine_hooks.latch import REFUSAL, LatchWatcher, Order
 from kvwatch.engine_hooks.peers import Peers
 from kvwatch.engine_hooks.reporter import Reporter
@@ -26,33 +26,33 @@ class Admission:
             return
         # Only this hook may give orders, whatever a client can put in an abort of its own.
         for message in messages:
-            if compat.order_in(message) is not None:
+            if requests.order_in(message) is not None:
                 message.finished_reason = None
         order = self._watcher.order
         if order is not self._sent:
             fields = {"mode": order.mode.value, "disabled": order.disabled}
-            messages.insert(0, compat.carrier(fields, abort_all=order.disabled))
+            messages.insert(0, requests.carrier(fields, abort_all=order.disabled))
             self._sent = order
 
     def aborted(self, scheduler: Any, message: Any) -> None:
-        if (order := compat.order_in(message)) is None:
+        if (order := requests.order_in(message)) is None:
             return
         self._reporter.mode = Mode(order["mode"])
         self._reporter.disabled = order["disabled"]
         self._reporter.publish_soon()
         if order["disabled"]:
-            compat.fail_running(scheduler, REFUSAL)
+            requests.fail_running(scheduler, REFUSAL)
 
     def refuses(self, scheduler: Any, req: Any, is_retracted: bool) -> bool:
         """Fake transfers pass: a failing health check would have the engine restarted."""
         if not self._reporter.disabled or is_retracted or req.is_retracted:
             return False
-        if compat.is_fake_transfer(req):
+        if requests.is_fake_transfer(req):
             return False
-        compat.refuse(scheduler, req, REFUSAL)
+        requests.refuse(scheduler, req, REFUSAL)
         try:
             # One rank's word is enough: the peer's own reduce spreads it.
-            if self._watcher and (notify := compat.peer_notifier(scheduler, req, REFUSAL)):
+            if self._watcher and (notify := requests.peer_notifier(scheduler, req, REFUSAL)):
                 self._peers.release(notify)
         except Exception as error:  # the request is finished, and must not be queued after all
             self._reporter.hook_failed("peers", error)

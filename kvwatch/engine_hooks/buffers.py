@@ -5,6 +5,7 @@ reading a page of each costs one kernel launch and not one per layer.
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,14 +66,37 @@ class PagedBuffers:
             raise IndexError("a page id lies outside the pool")
         return pages
 
+    def matrices(self, group: Group) -> list[torch.Tensor]:
+        """Each buffer of the group, with one page a row."""
+        size = self.page_count * group.page_words
+        return [
+            self.words[first : first + size].view(self.page_count, -1)
+            for first in group.first_words.tolist()
+        ]
+
     def zero(self, page_ids: Any) -> None:
         """Enqueue the zeroing of these pages on the current stream."""
-        pages = torch.from_numpy(self.bounded(page_ids)).to(self.words.device)
+        self.zero_on_device(torch.from_numpy(self.bounded(page_ids)).to(self.words.device))
+
+    def zero_on_device(self, pages: torch.Tensor) -> None:
+        """The same for ids that are on the device, and known to be inside the pool."""
         with torch.inference_mode():
-            for group in self.groups:
-                for first in group.first_words.tolist():
-                    buffer = self.words[first : first + self.page_count * group.page_words]
-                    buffer.view(self.page_count, -1).index_fill_(0, pages, 0)
+            for matrix in self._all_matrices:
+                matrix.index_fill_(0, pages, 0)
+
+    def zero_all(self) -> None:
+        with torch.inference_mode():
+            for matrix in self._all_matrices:
+                matrix.zero_()
+
+    @functools.cached_property
+    def _all_matrices(self) -> list[torch.Tensor]:
+        return [matrix for group in self.groups for matrix in self.matrices(group)]
+
+
+def from_columns(device: torch.device, *columns: Sequence[int]) -> PagedBuffers:
+    """From the engine's three lists: addresses, sizes and page sizes."""
+    return PagedBuffers([Region(*row) for row in zip(*columns, strict=True)], device)
 
 
 class _DeviceMemory:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kvwatch.core.reports import ACTIVE, Check
-from kvwatch.engine_hooks.compat import Transport
+from kvwatch.engine_hooks.compat.transports import FOLLOWED, Transport
 
 MISSING_HOOK = "hook_not_attached"
 UNKNOWN_VERSION = "unknown_version"
@@ -16,6 +16,10 @@ _NEEDS = {
     ("decode", Check.CHECKSUM): ("offer",),
     ("decode", Check.FAKE_TRANSFER): ("offer_fake",),
 }
+_LEDGER_NEEDS = (
+    *("arrive", "launch", "result", "idle", "stream", "release", "restore"),
+    *("allocate", "free", "clear", "cache"),
+)
 
 
 def assess(
@@ -27,7 +31,7 @@ def assess(
     checksum_on: bool,
 ) -> dict[Check, str]:
     def hooked(role: str, check: Check) -> bool:
-        return all(hooks[hook] for hook in _NEEDS[role, check])
+        return all(hooks.get(hook) for hook in _NEEDS[role, check])
 
     coverage = {Check.LATCH: ACTIVE if hooked("any", Check.LATCH) else MISSING_HOOK}
     if transport is None:
@@ -40,7 +44,7 @@ def assess(
         Check.LENGTH: length,
         Check.CHECKSUM: [
             *length,
-            (transport.backend != "mooncake", "unsupported_transport"),
+            (transport.backend not in FOLLOWED, "unsupported_transport"),
             (transport.split, "unsupported_parallelism"),
             (not hooked(role, Check.CHECKSUM), MISSING_HOOK),
             (not checksum_on, "checksum_off"),
@@ -53,3 +57,26 @@ def assess(
     for check, reasons in obstacles.items():
         coverage[check] = next((reason for applies, reason in reasons if applies), ACTIVE)
     return coverage
+
+
+def assess_ledger(
+    checks: Mapping[Check, str],
+    role: str,
+    obstacle: str | None,
+    hooks: Mapping[str, bool],
+    *,
+    known_version: bool,
+    ledger_on: bool,
+) -> str:
+    """`checks` is what `assess` gave, and `obstacle` what the engine's options put in the way."""
+    # Decode learns from the gate that a request's pages have been written.
+    gate = checks[Check.LENGTH] if role == "decode" else ACTIVE
+    hooked = all(map(hooks.get, _LEDGER_NEEDS)) and hooks.get("start_restore", True)
+    reasons = [
+        (not ledger_on, "ledger_off"),
+        (not known_version, UNKNOWN_VERSION),
+        (obstacle is not None, str(obstacle)),
+        (not hooked, MISSING_HOOK),
+        (gate != ACTIVE, gate),
+    ]
+    return next((reason for applies, reason in reasons if applies), ACTIVE)

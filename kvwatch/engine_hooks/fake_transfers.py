@@ -37,7 +37,7 @@ class FakeTransfers:
             return
         self._after_forward()
         for span in (self._pool.kv_span(page_ids), *self._pool.state_spans(state_indices)):
-            span.buffers.zero(span.pages)
+            span.digester.buffers.zero(span.pages)
         receiver._kvwatch_pages_zeroed = self._pool.state_known
 
     def is_harmless(self, decode_req: Any) -> bool:

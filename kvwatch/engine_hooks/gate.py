@@ -5,8 +5,6 @@ all of them without another collective. Its failure path emits no token and cach
 """
 
 import dataclasses
-import hashlib
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +24,7 @@ from kvwatch.engine_hooks.inspection import (
     Inspection,
     Verdict,
 )
+from kvwatch.engine_hooks.ledger.warden import Warden
 from kvwatch.engine_hooks.pool import Pool
 from kvwatch.engine_hooks.reporter import Reporter
 
@@ -45,6 +44,7 @@ class GateSetup:
     # Pipeline stages agree on requests around the gate, so there a vote would split them.
     may_vote: bool
     is_fake: Callable[[Any], bool]
+    warden: Warden | None = None
 
 
 class Gate:
@@ -60,7 +60,6 @@ class Gate:
         self._reporter = reporter
         self._clock = clock
         self._stamping_peers: set[str] = set()
-        self._prompt_secret = os.urandom(16)
 
     def reserved(self, req: Any, start: int) -> None:
         req._kvwatch_reserved = (start, req.kv.kv_committed_len - start)
@@ -80,8 +79,15 @@ class Gate:
                 vote = self._guarded_vote(decode_req, metadata)
                 if vote != VOTE_TRANSFERRING:
                     decode_req._kvwatch_vote = vote
+                    self._tell_ledger(decode_req)
             if self._setup.may_vote:
                 polls[i] = vote
+
+    def _tell_ledger(self, decode_req: Any) -> None:
+        verdict: Verdict | None = getattr(decode_req, "_kvwatch_verdict", None)
+        if warden := self._setup.warden:
+            settled = bool(verdict and verdict.outcomes.get(Check.CHECKSUM) == PASSED)
+            warden.arrived(decode_req.req, _missing_tokens(verdict), settled=settled)
 
     def _guarded_vote(self, decode_req: Any, metadata: Any) -> int:
         """One request's error must not let the others through unchecked."""
@@ -135,9 +141,11 @@ class Gate:
         verdict = inspection.advance(row, now)
         if verdict is None:
             return VOTE_TRANSFERRING
+        decode_req._kvwatch_verdict = verdict
         self._account(verdict, peer)
         if verdict.violation is None:
             return VOTE_SUCCESS
+        req._kvwatch_violation = verdict.violation
         self._report(verdict.violation, verdict, req, peer)
         if not self._blocks:
             return VOTE_SUCCESS
@@ -185,13 +193,25 @@ class Gate:
         mispaired = violation.kind is Kind.MISPAIRED_REQUEST
         if mispaired and not self._reporter.is_due(violation.kind.value, _MISPAIRED_REPEAT_S):
             return
-        prompt = repr(verdict.stamp.prompt if verdict.stamp else req.rid).encode(errors="replace")
+        missing, warden, owner = _missing_tokens(verdict), self._setup.warden, None
+        if missing and warden:
+            owner = warden.previous_owner(req, req.kv.kv_committed_len - 1)
         self._reporter.report(
             violation.kind,
             violation.detail,
             peer=peer,
             request_id=printable(req.rid),
-            prompt_key=hashlib.blake2b(prompt, key=self._prompt_secret, digest_size=8).hexdigest(),
+            prompt_key=self._reporter.prompt_key(
+                verdict.stamp.prompt if verdict.stamp else req.rid
+            ),
             blocked=self._blocks,
             counts=verdict.counts,
+            previous_owner=owner,
         )
+
+
+def _missing_tokens(verdict: Verdict | None) -> int:
+    """A caller's mispairing leaves none, or a later hit on its pages would trip the switch."""
+    if not (verdict and verdict.violation and verdict.violation.kind is Kind.UNWRITTEN_PAGES):
+        return 0
+    return verdict.counts["reserved_tokens"] - verdict.counts["written_tokens"]

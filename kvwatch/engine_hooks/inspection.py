@@ -93,6 +93,9 @@ class Inspection:
         for detector in (mispaired_request, unwritten_pages):
             if violation := detector.detect(self.reservation, stamp):
                 return self._fail(Check.LENGTH, violation)
+        if stamp.fault:
+            violation = Violation(stamp.fault, "prefill found a fault in the pages that it sent")
+            return self._fail(Check.LENGTH, violation)
         self._outcomes[Check.LENGTH] = PASSED
         self._plan(stamp)
         return None
@@ -142,8 +145,8 @@ class Inspection:
     def _poll(self, comparison: _Comparison, stamp: Stamp, now: float) -> int | None:
         if comparison.job is None and now >= comparison.next_read:
             assert not isinstance(self._source, str)
-            hasher = self._source[0].hasher
-            comparison.job = hasher.start(comparison.spans, stamp.prompt, full=stamp.full)
+            pool = self._source[0]
+            comparison.job = pool.checksum(comparison.spans, stamp.prompt, full=stamp.full)
             comparison.began = now
         return comparison.job.poll() if comparison.job else None
 

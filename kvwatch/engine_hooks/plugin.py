@@ -1,17 +1,14 @@
-"""The entry point: ties each engine function to the part that watches it.
-
-Parameters keep SGLang's names, because the engine passes some of them by keyword.
-"""
+"""The entry point."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from kvwatch.core import records
-from kvwatch.engine_hooks import compat, shutdown
-from kvwatch.engine_hooks.front_door import FrontDoor
-from kvwatch.engine_hooks.guard import HANDLED, After, Before, Rewritten, guarded
-from kvwatch.engine_hooks.latch import LatchWatcher
+from kvwatch.engine_hooks.compat import targets
+from kvwatch.engine_hooks.guard import guarded
+from kvwatch.engine_hooks.ledger.hooks import LedgerHooks
 from kvwatch.engine_hooks.rank import Rank
+from kvwatch.engine_hooks.rank_hooks import RankHooks
 from kvwatch.engine_hooks.reporter import Reporter
 from kvwatch.engine_hooks.settings import Settings
 
@@ -21,162 +18,40 @@ def install() -> None:
     settings = Settings.from_environment()
     if settings.mode is None:
         return
-    reporter = Reporter(settings.folder, settings.mode)
-    hooks = _Hooks(settings, reporter)
-    for name in compat.TARGETS:
-        before: Before | None = getattr(hooks, f"before_{name}", None)
-        after: After | None = getattr(hooks, f"after_{name}", None)
-        compat.register(name, guarded(functools.partial(hooks.failed, name), before, after))
+    plugin = Plugin(settings, Reporter(settings.folder, settings.mode))
+    for name in targets.TARGETS:
+        targets.register(name, plugin.wrapper(name))
 
 
-class _Hooks:
-    """A `before_` or `after_` method for each name in `compat.TARGETS`."""
-
+class Plugin:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
-        self._settings = settings
+        self.ledger = LedgerHooks(reporter)
+        self.rank = Rank(settings, reporter, self.ledger, self.attach)
+        self._parts = (RankHooks(settings, reporter, self.rank), self.ledger)
         self._reporter = reporter
-        self._rank = Rank(settings, reporter)
 
-    def failed(self, hook: str, error: Exception) -> None:
-        if self._rank.sender:
-            self._rank.sender.hook_failed()
+    def attach(self, hook: str, owner: Any, method: str) -> bool:
+        return targets.wrap(owner, method, self.wrapper(hook))
+
+    def wrapper(self, hook: str) -> Callable[..., Any]:
+        """Where both parts watch one function, an error in either leaves the other running."""
+        wrappers = []
+        for part in self._parts:
+            before, after = (getattr(part, f"{when}_{hook}", None) for when in ("before", "after"))
+            if before or after:
+                wrappers.append(guarded(functools.partial(self._failed, part, hook), before, after))
+        return functools.reduce(_nested, wrappers)
+
+    def _failed(self, part: RankHooks | LedgerHooks, hook: str, error: Exception) -> None:
+        part.failed()
+        if hook == "gate":  # a handoff may have passed that the ledger did not hear of
+            self.ledger.failed()
         self._reporter.start()
         self._reporter.hook_failed(hook, error)
 
-    # Start and stop
 
-    def after_start(self, _result: Any, scheduler: Any, *_: Any, **__: Any) -> None:
-        self._rank.start(scheduler)
+def _nested(outer: Callable[..., Any], inner: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return outer(functools.partial(inner, original), *args, **kwargs)
 
-    def before_ready(self, scheduler: Any) -> None:
-        if self._reporter.facts is None:  # `start` did not attach
-            self._rank.start(scheduler)
-
-    def after_describe(self, result: Any, *_: Any, **__: Any) -> None:
-        """Puts the rank's report in `/server_info`, where `kvwatch check` finds it from afar."""
-        if report := self._reporter.snapshot():
-            result.internal_state["kvwatch"] = records.encode(report).decode()
-
-    def before_shutdown(self, *_: Any, **__: Any) -> None:
-        shutdown.announce(self._settings.folder, compat.engine_name())
-
-    before_sigterm = before_shutdown
-
-    # The latch
-
-    def before_http(self, *_: Any, **options: Any) -> Rewritten:
-        reporter = self._reporter
-        watcher = LatchWatcher(self._settings.folder, compat.model_name(), reporter.mode, reporter)
-        watcher.start()
-        compat.skip_warm_up_if(lambda: watcher.order.disabled, options)
-        compat.add_middleware(FrontDoor, watcher=watcher)
-        return Rewritten(options)
-
-    def after_pull(self, messages: list[Any] | None, _receiver: Any) -> None:
-        if self._rank.admission:
-            self._rank.admission.pulled(messages)
-
-    def before_abort(self, scheduler: Any, recv_req: Any) -> None:
-        self._rank.count_aborts(scheduler, recv_req)
-
-    def after_abort(self, _result: Any, scheduler: Any, recv_req: Any) -> None:
-        if self._rank.admission:
-            self._rank.admission.aborted(scheduler, recv_req)
-
-    def before_admit(self, scheduler: Any, req: Any, is_retracted: bool = False) -> object:
-        admission = self._rank.admission
-        return HANDLED if admission and admission.refuses(scheduler, req, is_retracted) else None
-
-    # Both roles
-
-    def after_arrive(self, _result: Any, req: Any, *_: Any, **__: Any) -> None:
-        if self._rank.arrivals:
-            self._rank.arrivals.created(req)
-
-    def before_reject(self, req: Any, *_: Any, **__: Any) -> None:
-        if self._rank.arrivals:
-            self._rank.arrivals.rejecting(req)
-
-    # Prefill
-
-    def after_create_sender(self, _result: Any, _queue: Any, req: Any, *_: Any, **__: Any) -> None:
-        if self._rank.sender:
-            self._rank.sender.sender_created(req)
-
-    def after_prepare_chunk(self, prepared: Any, sender: Any, *_: Any, **__: Any) -> None:
-        if self._rank.sender:
-            _pages, _positions, is_last, _skipped = prepared
-            self._rank.sender.chunk_prepared(sender, is_last)
-
-    def before_queue_chunk(self, _queue: Any, item: Any) -> None:
-        if self._rank.sender:
-            self._rank.sender.chunk_queued(item)
-
-    def after_take_chunk(self, chunk: Any, _queue: Any) -> None:
-        if self._rank.sender:
-            self._rank.sender.chunk_taken(chunk)
-
-    def before_send_pages(
-        self,
-        manager: Any,
-        mooncake_session_id: str,
-        prefill_kv_indices: Any,
-        dst_kv_ptrs: Any,
-        dst_kv_indices: Any,
-        *_: Any,
-        **__: Any,
-    ) -> None:
-        if sender := self._rank.sender:
-            sender.pages_sending(manager, mooncake_session_id, prefill_kv_indices, dst_kv_indices)
-
-    def after_send_pages(self, *_: Any, **__: Any) -> None:
-        if self._rank.sender:
-            self._rank.sender.pages_sent()
-
-    def before_send_row(
-        self, manager: Any, req: Any, prefill_aux_index: int, *_: Any, **__: Any
-    ) -> None:
-        if self._rank.sender:
-            self._rank.sender.row_sending(manager, req, prefill_aux_index)
-
-    # Decode
-
-    def after_reserve(
-        self,
-        _slots: Any,
-        _queue: Any,
-        req: Any,
-        prefix_indices: Any = None,
-        prefix_len: int | None = None,
-        total_prefix_len: int | None = None,
-    ) -> None:
-        if self._rank.gate:
-            self._rank.gate.reserved(req, total_prefix_len or prefix_len or 0)
-
-    def before_offer(
-        self,
-        receiver: Any,
-        kv_indices: Any,
-        aux_index: int,
-        state_indices: Any = None,
-        **keywords: Any,
-    ) -> None:
-        if self._rank.gate and compat.offers_device_pages(keywords):
-            self._rank.gate.offered(receiver, kv_indices, state_indices)
-
-    def before_offer_fake(
-        self,
-        receiver: Any,
-        kv_indices: Any,
-        aux_index: int,
-        state_indices: Any = None,
-        **keywords: Any,
-    ) -> None:
-        if self._rank.fakes and compat.offers_device_pages(keywords):
-            self._rank.fakes.offered(receiver, kv_indices, aux_index, state_indices)
-
-    def after_gate(
-        self, _result: Any, polls: list[int], decode_reqs: list[Any], metadata_buffers: Any
-    ) -> None:
-        if self._rank.gate:
-            self._rank.gate.vote(polls, decode_reqs, metadata_buffers)
+    return wrapper

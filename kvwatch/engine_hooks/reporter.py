@@ -1,7 +1,9 @@
 """Carries one rank's counters and findings to disk. Callers only ever touch memory."""
 
 import collections
+import hashlib
 import logging
+import os
 import socket
 import threading
 import time
@@ -35,10 +37,12 @@ class Reporter:
         self.disabled = False
         self.hooks: dict[str, bool] = {}
         self.coverage: dict[str, str] = {}
+        self.gauges: dict[str, float] = {}
         self._folder = folder
         self._clock = clock
         self._started = time.time()
         self._sequence = 0
+        self._prompt_secret = os.urandom(16)
         self._lock = threading.Lock()
         self._totals: collections.Counter[str] = collections.Counter()
         self._handoffs: collections.Counter[str] = collections.Counter()
@@ -65,6 +69,10 @@ class Reporter:
     def count_handoff(self, result: Handoff, outcomes: dict[Check, str]) -> None:
         with self._lock:
             self._handoffs[result.value] += 1
+        self.count_checks(outcomes)
+
+    def count_checks(self, outcomes: dict[Check, str]) -> None:
+        with self._lock:
             for check, outcome in outcomes.items():
                 self._checks[check.value][outcome] += 1
 
@@ -90,6 +98,7 @@ class Reporter:
             coverage=self.coverage,
             counters=self.counters(),
             setup=self.setup,
+            gauges=dict(self.gauges),
         )
 
     def report(self, kind: Kind, detail: str, **fields: Any) -> None:
@@ -105,6 +114,11 @@ class Reporter:
         # The engine's own log is the record of last resort when the folder is unusable.
         log.warning("kvwatch %s: %s (finding %s)", kind.value, detail, finding.id)
         self._wake.set()
+
+    def prompt_key(self, prompt: object) -> str:
+        """Equal for retries of one prompt, and useless for guessing it."""
+        identity = ascii(prompt).encode()
+        return hashlib.blake2b(identity, key=self._prompt_secret, digest_size=8).hexdigest()
 
     def is_due(self, topic: str, every_s: float) -> bool:
         """True at most once in `every_s`, so that a repeating problem cannot crowd out a leak."""

@@ -1,6 +1,6 @@
 """Prefill's half of a handoff: counts and hashes what goes out, and stamps the metadata row.
 
-The scheduler stamps a count for any transport when it queues the last chunk. Mooncake's worker,
+The scheduler stamps a count when it queues the last chunk. The transport's worker,
 which may still trim a chunk, replaces that stamp with what it really handed over and a checksum.
 """
 
@@ -16,6 +16,8 @@ from kvwatch.core.reports import Total
 from kvwatch.core.stamp import Checksum, PromptId, Stamp, Unhashed
 from kvwatch.engine_hooks import checksum
 from kvwatch.engine_hooks.arrivals import Arrival, arrival_of
+from kvwatch.engine_hooks.compat import transports
+from kvwatch.engine_hooks.ledger.warden import Warden
 from kvwatch.engine_hooks.pool import Pool
 from kvwatch.engine_hooks.reporter import Reporter
 
@@ -61,6 +63,7 @@ class SenderSetup:
     pool: Pool | None
     unhashed: Unhashed | None
     full: bool
+    warden: Warden | None = None
 
 
 class Sender:
@@ -88,6 +91,7 @@ class Sender:
             unhashed=self._setup.unhashed or Unhashed.HOOK_ERROR,
             shared_room=arrival.shared_room,
             refused=arrival.rejected and arrival.tokens < self._setup.input_limit,
+            fault=self._setup.warden.fault_of(req) if self._setup.warden else None,
         )
         self._write(sender.aux_index, sender.bootstrap_room, outbound.stamp)
         self._reporter.add(Total.STAMPED_HANDOFFS)
@@ -116,7 +120,7 @@ class Sender:
             span = pool.kv_span(pages, current.chunk.index_slice.start)
             current.job = (
                 delivery,
-                pool.hasher.start([span], outbound.prompt, full=self._setup.full),
+                pool.checksum([span], outbound.prompt, full=self._setup.full),
             )
 
     def pages_sent(self) -> None:
@@ -124,23 +128,27 @@ class Sender:
             (delivery, job), self._current.job = self._current.job, None
             delivery.total += job.wait()
 
-    def row_sending(self, manager: Any, peer: Any, row: int) -> None:
+    def row_sending(self, manager: Any, session: str, row: int, destination_row: int) -> None:
         outbound = self._current.outbound
         if outbound is None or (stamp := outbound.stamp) is None:
             return
-        peers = len(manager.transfer_infos.get(peer.room, ()))
-        shared_room = outbound.arrival.shared_room or peers > peer.required_dst_info_num
-        stamp = dataclasses.replace(stamp, shared_room=shared_room)
+        room = self._current.chunk.room
+        peers = list(manager.transfer_infos.get(room, {}).values())
+        crowded = any(len(peers) > peer.required_dst_info_num for peer in peers)
+        stamp = dataclasses.replace(stamp, shared_room=outbound.arrival.shared_room or crowded)
         # Written first, so that a failure below cannot leave another peer's checksum in the row.
-        self._write(row, peer.room, stamp)
+        self._write(row, room, stamp)
         if outbound.broken:
             return
-        if _sends_whole_pages(manager, peer):
-            key = (peer.mooncake_session_id, peer.dst_aux_index)
-            stamp = self._measured(stamp, outbound.deliveries.get(key, _Delivery()))
+        if self._setup.warden and (req := outbound.req()):
+            fault = stamp.fault or self._setup.warden.fault_after_sending(req)
+            stamp = dataclasses.replace(stamp, fault=fault)
+        if transports.sends_whole_pages(manager, session):
+            delivery = outbound.deliveries.get((session, destination_row), _Delivery())
+            stamp = self._measured(stamp, delivery)
         else:
             stamp = dataclasses.replace(stamp, unhashed=Unhashed.UNSUPPORTED_PARALLELISM)
-        self._write(row, peer.room, stamp)
+        self._write(row, room, stamp)
 
     def hook_failed(self) -> None:
         if self._current.outbound:
@@ -163,17 +171,10 @@ class Sender:
     def _state_checksum(self, pool: Pool, prompt: PromptId) -> Checksum | None:
         if not (spans := pool.state_spans(self._current.chunk.state_indices)):
             return None
-        total = pool.hasher.start(spans, prompt, full=self._setup.full).wait()
+        total = pool.checksum(spans, prompt, full=self._setup.full).wait()
         return checksum.finish(pool.state_layout(spans), total)
 
     def _write(self, row: int, room: int, stamp: Stamp) -> None:
         rows = self._setup.rows
         with torch.inference_mode():
             rows[row, 1:].copy_(torch.tensor(stamp.encode(room), dtype=rows.dtype, device="cpu"))
-
-
-def _sends_whole_pages(manager: Any, peer: Any) -> bool:
-    """Whether the worker copies pages to this peer as they are, and not in slices."""
-    registration = manager.decode_kv_args_table[peer.mooncake_session_id]
-    same_heads = manager.is_mla_backend or manager.attn_tp_size == registration.dst_attn_tp_size
-    return bool(same_heads and not registration.requires_dcp_relayout)

@@ -1,6 +1,7 @@
 """The engine's environment variables."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from kvwatch.core.folder import Folder
@@ -9,7 +10,7 @@ from kvwatch.core.text import printable
 
 OFF = "off"
 FULL = "full"
-_SAMPLED = "sampled"
+_ON, _SAMPLED = "on", "sampled"
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Settings:
     # None attaches nothing.
     mode: Mode | None = DEFAULT_MODE
     checksum: str = _SAMPLED
+    ledger: bool = True
+    scrub: bool = False
+    # None leaves it to the device's default.
+    sweep_pages: int | None = None
     assumed_version: str | None = None
     # A typo must neither stop the engine nor switch protection off: the default applies.
     problems: tuple[str, ...] = ()
@@ -37,10 +42,19 @@ class Settings:
 
         mode = choose("KVWATCH_MODE", DEFAULT_MODE.value, [*(mode.value for mode in Mode), OFF])
         checksum = choose("KVWATCH_CHECKSUM", _SAMPLED, [_SAMPLED, FULL, OFF])
+        ledger = choose("KVWATCH_LEDGER", _ON, [_ON, OFF]) == _ON
+        scrub = choose("KVWATCH_SCRUB", OFF, [_ON, OFF]) == _ON
+        sweep = os.environ.get("KVWATCH_SWEEP_PAGES", "").strip()
+        sweep_pages = int(sweep) if re.fullmatch(r"[1-9][0-9]{0,3}", sweep) else None
+        if sweep and not sweep_pages:
+            problems.append(f"KVWATCH_SWEEP_PAGES={printable(sweep)} is not from 1 to 9999")
         return cls(
             folder=Folder.from_environment(),
             mode=None if mode == OFF else Mode(mode),
             checksum=checksum,
+            ledger=ledger,
+            scrub=scrub,
+            sweep_pages=sweep_pages,
             assumed_version=os.environ.get("KVWATCH_ASSUME_VERSION") or None,
             problems=tuple(problems),
         )

@@ -1,12 +1,13 @@
-"""Runs checksum work beside the engine's, without making the caller wait for the device."""
+"""Moves work to the device and results back, without making the caller wait for either."""
 
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy.typing as npt
 import torch
 
-Upload = Callable[[torch.Tensor], torch.Tensor]
+Upload = Callable[[npt.NDArray[Any]], torch.Tensor]
 # Enqueues device work and returns its one-element result. It must not read from the device.
 Work = Callable[[Upload], torch.Tensor]
 
@@ -19,13 +20,9 @@ class Pending(Protocol):
 
 
 class Stream(Protocol):
-    """Work runs in the order submitted and never overlaps, so it can share scratch memory."""
+    """Runs work beside the engine's, in the order submitted."""
 
     def submit(self, work: Work) -> Pending: ...
-
-
-def side_stream(device: torch.device) -> Stream:
-    return CudaStream(device) if device.type == "cuda" else InlineStream()
 
 
 class _Done:
@@ -39,15 +36,23 @@ class _Done:
         return self._value
 
 
+class Bridge:
+    """Copies to and from the device, on whichever stream is current. This one is a CPU's."""
+
+    def upload(self, array: npt.NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array)
+
+    def fetch(self, value: torch.Tensor) -> Pending:
+        """It is ready once all that was enqueued before it is done."""
+        return _Done(int(value))
+
+
 class InlineStream:
     """A CPU has no queue: the work is done when `submit` returns."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
     def submit(self, work: Work) -> Pending:
-        with self._lock, torch.inference_mode():
-            return _Done(int(work(lambda tensor: tensor)))
+        with torch.inference_mode():
+            return _Done(int(work(torch.from_numpy)))
 
 
 class _CudaPending:
@@ -59,23 +64,40 @@ class _CudaPending:
         return bool(self._event.query())  # type: ignore[no-untyped-call]
 
     def result(self) -> int:
-        self._event.synchronize()
+        if not self.ready():
+            self._event.synchronize()
         return int(self._host)
+
+
+class CudaBridge(Bridge):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def upload(self, array: npt.NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
+
+    def fetch(self, value: torch.Tensor) -> Pending:
+        host = torch.empty((), dtype=value.dtype, device="cpu", pin_memory=True)
+        host.copy_(value, non_blocking=True)
+        return _CudaPending(torch.cuda.current_stream(self._device).record_event(), host)
 
 
 class CudaStream:
     """Never waits for the forward stream: callers submit only pages that are already complete."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._bridge = CudaBridge(device)
         self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         self._lock = threading.Lock()
 
     def submit(self, work: Work) -> Pending:
         with self._lock, torch.inference_mode(), torch.cuda.stream(self._stream):
-            host = torch.empty((), dtype=torch.int64, device="cpu", pin_memory=True)
-            host.copy_(work(self._upload), non_blocking=True)
-            return _CudaPending(self._stream.record_event(), host)
+            return self._bridge.fetch(work(self._bridge.upload))
 
-    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.pin_memory().to(self._device, non_blocking=True)
+
+def side_stream(device: torch.device) -> Stream:
+    return CudaStream(device) if device.type == "cuda" else InlineStream()
+
+
+def bridge_to(device: torch.device) -> Bridge:
+    return CudaBridge(device) if device.type == "cuda" else Bridge()

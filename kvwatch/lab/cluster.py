@@ -1,4 +1,4 @@
-"""One prefill node, one decode node and the router, on loopback."""
+"""One prefill node, one decode node and the router, or a single-node server, on loopback."""
 
 import json
 import os
@@ -7,33 +7,28 @@ import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from pathlib import Path
 from types import TracebackType
 
 import httpx
 
 from kvwatch.core.files import write_atomically
-from kvwatch.lab import environment, overlay
+from kvwatch.lab import environment, models, overlay
+from kvwatch.lab.faults import Fault
+from kvwatch.lab.models import Model
 from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
 from kvwatch.lab.tools import Progress
 
 MODEL = "smol"
 ROLES = ("prefill", "decode")
+UNIFIED = "unified"
 _START_TIMEOUT_S = 600
+_TRANSPORT_PACKAGES = {"mooncake": (), "nixl": ("nixl==1.5.2", "nixl-cu13==1.5.2")}
 # The router's launcher imports SGLang where it can, for tracing alone, which takes ten seconds.
 _ROUTER = (
     "import runpy, sys; sys.modules['sglang'] = None;"
     " runpy.run_module('sglang_router.launch_router', run_name='__main__')"
 )
-
-
-class Fault(str, Enum):
-    """Ways for a transfer to go wrong while it reports success."""
-
-    SKIP_PAGES = "skip-pages"  # half of each chunk never reaches the transport
-    LOSE_PAGES = "lose-pages"  # the transport is given every page and copies half
-    WRONG_BYTES = "wrong-bytes"  # the transport copies a chunk's first page into all its pages
 
 
 @dataclass(frozen=True)
@@ -46,6 +41,10 @@ class LabSpec:
     decode_pool: int = 2560
     page_size: int = 1
     tp_size: int = 1
+    # One ordinary server, with the decode pool's size, in place of all three processes.
+    single_node: bool = False
+    model: Model = Model.SMOL
+    transport: str = "mooncake"
     hooks: bool = True
     hooks_source: str | None = None
     mode: str | None = None
@@ -69,14 +68,17 @@ class Lab:
         self._temporary = folder is None
         self.folder = (folder or Path(tempfile.mkdtemp(prefix="kvwatch-lab-"))).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.ports = {name: free_port() for name in (*ROLES, "router", "bootstrap")}
+        self.roles = (UNIFIED,) if spec.single_node else ROLES
+        self.ports = {name: free_port() for name in (*self.roles, "router", "bootstrap")}
+        if spec.single_node:
+            self.ports["router"] = self.ports[UNIFIED]
         self.processes: dict[str, Process] = {}
         self._overlays: dict[bool, Path] = {}
         self.inject(None)
 
     def __enter__(self) -> "Lab":
         try:
-            self.start(*ROLES)
+            self.start(*self.roles)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -99,12 +101,18 @@ class Lab:
     def kvwatch_dir(self, role: str = "decode") -> Path:
         return self.folder / (f"kvwatch-{role}" if self.spec.folder_per_role else "kvwatch-node")
 
-    def inject(self, fault: Fault | None, rank: int | None = None, delay_s: float = 0) -> None:
-        """Set the fault of prefill's next transfers, on one tensor-parallel rank or on all.
+    def inject(
+        self,
+        fault: Fault | None,
+        role: str | None = None,
+        rank: int | None = None,
+        delay_s: float = 0,
+    ) -> None:
+        """Set the fault from now on, in one role or in all, on one tensor-parallel rank or on all.
 
-        `delay_s` holds up each copy, as a congested link would.
+        `delay_s` holds up each of prefill's copies, as a congested link would.
         """
-        setting = json.dumps({"fault": fault, "rank": rank, "delay_s": delay_s})
+        setting = json.dumps({"fault": fault, "role": role, "rank": rank, "delay_s": delay_s})
         write_atomically(self.folder / "fault.json", setting.encode(), durable=False)
 
     def check(self) -> None:
@@ -121,7 +129,7 @@ class Lab:
         began = time.monotonic()
         for role in roles:
             self._launch(role, [python, *self._engine_arguments(role)])
-        for name in (*roles, "router"):
+        for name in roles if self.spec.single_node else (*roles, "router"):
             if name == "router":
                 self._launch(name, [python, *self._router_arguments()])
             self._wait_for(name)
@@ -132,7 +140,11 @@ class Lab:
             folder = self.folder / ("venv-hooks" if hooks else "venv-bare")
             shutil.rmtree(folder, ignore_errors=True)
             self._overlays[hooks] = overlay.create(
-                folder, self._environment.python, hooks=hooks, source=self.spec.hooks_source
+                folder,
+                self._environment.python,
+                hooks=hooks,
+                source=self.spec.hooks_source,
+                packages=_TRANSPORT_PACKAGES[self.spec.transport],
             )
         return self._overlays[hooks]
 
@@ -142,7 +154,7 @@ class Lab:
     def _wait_for(self, name: str) -> None:
         def ready() -> bool:
             self.check()
-            if name in ROLES:
+            if name in self.roles:
                 return "fired up" in self.processes[name].output()
             try:
                 return httpx.get(f"{self.url()}/readiness", trust_env=False).is_success
@@ -154,7 +166,6 @@ class Lab:
     def _engine_arguments(self, role: str) -> list[str]:
         spec = self.spec
         options = {
-            "model-path": self._environment.model,
             "served-model-name": MODEL,
             "device": "cpu",
             "dtype": _fast_dtype(),
@@ -166,10 +177,12 @@ class Lab:
             "page-size": spec.page_size,
             "tp-size": spec.tp_size,
             "max-running-requests": 16,
-            "disaggregation-mode": role,
-            "disaggregation-transfer-backend": "mooncake",
-            "disaggregation-bootstrap-port": self.ports["bootstrap"],
+            **models.options(spec.model, self._environment.model, self.folder),
         }
+        if role != UNIFIED:
+            options["disaggregation-mode"] = role
+            options["disaggregation-transfer-backend"] = spec.transport
+            options["disaggregation-bootstrap-port"] = self.ports["bootstrap"]
         flags = [f"--{name}={value}" for name, value in options.items()]
         flags += ["--enable-metrics", "--sleep-on-idle", *spec.engine_args]
         if role == "decode":
@@ -201,6 +214,8 @@ class Lab:
             "MC_TCP_BIND_ADDRESS": HOST,
             "MC_FORCE_TCP": "1",
             "MOONCAKE_PROTOCOL": "tcp",
+            "UCX_TLS": "tcp,self",
+            "UCX_NET_DEVICES": "lo",
             # The early send of a cached prefix records a CUDA event.
             "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0",
             "KVWATCH_DIR": str(self.kvwatch_dir(name)),

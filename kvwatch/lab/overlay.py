@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import kvwatch
@@ -10,7 +11,14 @@ from kvwatch.lab.tools import run, uv
 _SITE_PACKAGES = "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 
-def create(folder: Path, base_python: Path, *, hooks: bool, source: str | None = None) -> Path:
+def create(
+    folder: Path,
+    base_python: Path,
+    *,
+    hooks: bool,
+    source: str | None = None,
+    packages: Sequence[str] = (),
+) -> Path:
     """Return the overlay's interpreter. It has the lab's plugin and, with `hooks`, kvwatch.
 
     `source` is anything that `pip install --no-deps` takes. The default is the running kvwatch.
@@ -24,7 +32,7 @@ def create(folder: Path, base_python: Path, *, hooks: bool, source: str | None =
     (site / "lab_gc.pth").write_text("import gc; gc.set_threshold(100_000, 50, 100)\n")
 
     plugin = shutil.copytree(Path(__file__).with_name("plugin"), folder / "plugin")
-    uv("pip", "install", "--python", python, "--no-deps", plugin)
+    uv("pip", "install", "--python", python, "--no-deps", plugin, *packages)
     if hooks and source:
         uv("pip", "install", "--python", python, "pip")
         run(python, "-m", "pip", "install", "--no-deps", source)

@@ -4,34 +4,43 @@ from collections.abc import Iterator
 
 from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, Handoff, Total
 from kvwatch.preflight.results import Deployment, Result, Status, Subject
-from kvwatch.survey.engines import DECODE, PREFILL, Engine
+from kvwatch.survey.engines import PREFILL, UNIFIED, Engine
 
 CHECK = "corruption_detection"
-_INSTALL = "install the hooks on both roles: pip install --no-deps kvwatch's wheel, and restart"
-_SEND_TRAFFIC = "send a request through the router, and check again"
+_INSTALL = "install the hooks on every node: pip install --no-deps kvwatch's wheel, and restart"
+_SEE_COVERAGE = "see docs/support.md"
+_SWITCHED_OFF = {"checksum_off": "unset KVWATCH_CHECKSUM", "ledger_off": "unset KVWATCH_LEDGER"}
+_SEND_TRAFFIC = "send it a request, and check again"
 
 
 def run(deployment: Deployment) -> Iterator[Result]:
     for engine in deployment.engines:
         subject = Subject(CHECK, [engine])
-        if engine.reports and engine.role in (PREFILL, DECODE):
+        if engine.reports:
             yield _judge_hooks(subject, engine)
         else:
             yield _judge_engine(subject, engine, deployment.peers(engine))
 
 
 def _judge_hooks(subject: Subject, engine: Engine) -> Result:
+    handoff = () if engine.role == UNIFIED else (Check.LENGTH, Check.CHECKSUM)
     for report in engine.reports:
-        for check in (Check.LENGTH.value, Check.CHECKSUM.value):
+        for check in (c.value for c in (*handoff, Check.OWNERSHIP, Check.SEALS)):
             if (state := report.coverage.get(check, "not_started")) != ACTIVE:
-                fix = "unset KVWATCH_CHECKSUM" if state == "checksum_off" else ""
                 return subject.result(
                     Status.WARN,
                     f"rank {report.facts.rank} cannot run the {check} check: {state}",
-                    fix or "see Coverage in docs/guarantees.md",
+                    _SWITCHED_OFF.get(state, _SEE_COVERAGE),
                     coverage=report.coverage,
                 )
     leaders = [report.counters for report in engine.reports if report.facts.leader]
+    if engine.role == UNIFIED:
+        outcomes = [c.checks.get(Check.OWNERSHIP.value, {}) for c in leaders]
+        checked = sum(counts.get(outcome, 0) for counts in outcomes for outcome in (PASSED, FAILED))
+        status, fix = (Status.PASS, "") if checked else (Status.UNKNOWN, _SEND_TRAFFIC)
+        return subject.result(
+            status, f"the hooks followed {checked} requests", fix, checked=checked
+        )
     if engine.role == PREFILL:
         stamped = sum(c.totals.get(Total.STAMPED_HANDOFFS.value, 0) for c in leaders)
         if not stamped:
@@ -48,9 +57,9 @@ def _judge_hooks(subject: Subject, engine: Engine) -> Result:
     values = {"checked": checked, "skipped": skipped, "mid_transfer_aborts": aborts}
     detail = f"the hooks have fully checked {checked} of {checked + skipped} handoffs"
     if skipped:
-        outcomes = {outcome for c in leaders for counts in c.checks.values() for outcome in counts}
-        reasons = sorted(outcomes - {PASSED, FAILED})
-        fix = _INSTALL if "peer_without_hooks" in reasons else "see Coverage in docs/guarantees.md"
+        seen = {outcome for c in leaders for counts in c.checks.values() for outcome in counts}
+        reasons = sorted(seen - {PASSED, FAILED})
+        fix = _INSTALL if "peer_without_hooks" in reasons else _SEE_COVERAGE
         return subject.result(Status.WARN, f"{detail} ({', '.join(reasons)})", fix, **values)
     if not checked:
         detail = "the hooks are active, but have seen no handoff yet"
@@ -82,5 +91,4 @@ def _judge_engine(subject: Subject, engine: Engine, peers: list[Engine]) -> Resu
     if engine.from_log:
         detail = "a log does not show whether the hooks are checking requests"
         return subject.result(Status.UNKNOWN, detail, "give the engine's address", **values)
-    fix = _INSTALL if engine.role in (PREFILL, DECODE) else "set --kv-canary log"
-    return subject.result(Status.WARN, "nothing checks this node's KV", fix, **values)
+    return subject.result(Status.WARN, "nothing checks this node's KV", _INSTALL, **values)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.engine.deployment import SETUPS, Deployment
+from tests.engine.deployment import Deployment
 from tests.engine.installs import Installs
+from tests.engine.setups import DISAGGREGATED, IN_CI, SETUPS
 
 
 def _hooks(item):
@@ -18,18 +19,31 @@ def _setup(item):
 def pytest_generate_tests(metafunc):
     if "setup" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("setups")
-        metafunc.parametrize("setup", marker.args if marker else SETUPS)
+        metafunc.parametrize("setup", marker.args if marker else DISAGGREGATED)
+
+
+def _is_chosen(item, chosen):
+    """Without `--setups` this is CI's selection, which has 25 minutes."""
+    setup, marker = _setup(item), item.get_closest_marker("setups")
+    if setup is None or chosen:
+        return setup is None or setup in chosen
+    return setup in (marker.kwargs if marker else {}).get("ci", IN_CI)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    chosen = config.getoption("--setups").split(",")
+    option = config.getoption("--setups")
+    chosen = list(SETUPS) if option == "all" else option.split(",") if option else []
     if unknown := set(chosen) - set(SETUPS):
         raise pytest.UsageError(f"no such setups: {sorted(unknown)}")
-    config.hook.pytest_deselected(items=[i for i in items if _setup(i) not in (None, *chosen)])
+    config.hook.pytest_deselected(items=[item for item in items if not _is_chosen(item, chosen)])
     items[:] = sorted(
-        (item for item in items if _setup(item) in (None, *chosen)),
-        key=lambda item: (_setup(item) or "", sum(_hooks(item).values())),
+        (item for item in items if _is_chosen(item, chosen)),
+        key=lambda item: (
+            _setup(item) or "",
+            sum(_hooks(item).values()),
+            not item.get_closest_marker("on_new_engines"),
+        ),
     )
 
 

@@ -6,49 +6,25 @@ import json
 import subprocess
 import time
 
+from kvwatch.core.reports import Counters
 from kvwatch.lab.agents import LabAgent
-from kvwatch.lab.cluster import MODEL, ROLES, Lab, LabSpec
+from kvwatch.lab.cluster import MODEL, Lab
 from kvwatch.lab.process import wait_until
 from kvwatch.survey import live
 from kvwatch.survey.client import Client
 from tests.engine import traffic
-
-_SHORT_POOL = LabSpec(
-    folder_per_role=True,
-    engine_args=("--chunked-prefill-size=256", "--log-requests"),
-    # These tests fail many requests in a row, and the breaker would then stay open for a minute.
-    router_args=("--disable-circuit-breaker",),
-)
-_PAGED = dataclasses.replace(
-    _SHORT_POOL,
-    prefill_pool=2560,
-    page_size=16,
-    engine_env={"SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES": "4096"},
-    decode_args=("--disaggregation-decode-enable-radix-cache",),
-)
-# Name -> the lab, and where its hooks and agents are installed from.
-SETUPS = {
-    "0.5.19": (_SHORT_POOL, "wheel"),
-    "1.0.1": (dataclasses.replace(_PAGED, sglang="1.0.1"), "git"),
-    "0.5.20": (dataclasses.replace(_PAGED, sglang="0.5.20"), "wheel"),
-    "0.5.22": (dataclasses.replace(_PAGED, sglang="0.5.22"), "wheel"),
-    "0.5.23": (dataclasses.replace(_PAGED, sglang="0.5.23", checksum="full"), "wheel"),
-    "tp3": (dataclasses.replace(_SHORT_POOL, tp_size=3), "wheel"),
-}
-PAGED = ("1.0.1", "0.5.20", "0.5.22", "0.5.23")
-SHORT_POOL = ("0.5.19", "tp3")
+from tests.engine.setups import FROM_GIT, SETUPS
 
 
 class Deployment:
     def __init__(self, setup, installs, folder, hooks):
-        spec, source = SETUPS[setup]
+        spec, source = SETUPS[setup], "git" if setup == FROM_GIT else "wheel"
         assert hooks["prefill"] == hooks["decode"]
         spec = dataclasses.replace(
             spec, hooks=hooks["decode"], hooks_source=getattr(installs, source)
         )
         self.setup = setup
         self.agent_python = installs.python(source)
-        self._hooks = dict(hooks)
         self._baseline = None
         with contextlib.ExitStack() as stack:
             self.lab = stack.enter_context(Lab(spec, print, folder))
@@ -56,11 +32,14 @@ class Deployment:
                 role: stack.enter_context(
                     LabAgent(self.lab.kvwatch_dir(role), "--no-canary", python=self.agent_python)
                 )
-                for role in ROLES
+                for role in self.lab.roles
             }
             self.close = stack.pop_all().close
         self.router = self.lab.url()
-        self.decode = self.agents["decode"]
+        self._hooks = dict.fromkeys(self.lab.roles, hooks["decode"])
+        # The role that decodes, and its agent.
+        self.reader = self.lab.roles[-1]
+        self.decode = self.agents[self.reader]
 
     def prepare(self, hooks):
         """Restart the engines whose hooks differ, and undo what the last test left behind."""
@@ -75,7 +54,9 @@ class Deployment:
             if self._hooks[role]:
                 agent.wait_for_ranks(mode="enforce", disabled=False)
         for wanted in (False, True):
-            if roles := [r for r in ROLES if hooks[r] == wanted != self._hooks[r]]:
+            if roles := [
+                r for r, has in self._hooks.items() if hooks.get(r, True) == wanted != has
+            ]:
                 self.restart(*roles, hooks=wanted)
         self._known = {finding["id"] for finding in self._all_findings()}
         self._counted = self._handoffs()
@@ -92,16 +73,17 @@ class Deployment:
         """What the engines answer without hooks."""
         if self._baseline is None:
             hooks = dict(self._hooks)
-            self.prepare(dict.fromkeys(ROLES, False))
+            self.prepare(dict.fromkeys(hooks, False))
             self.prepare(hooks)
         return self._baseline
 
     def set_mode(self, mode):
-        self.decode.command("mode", mode)
-        self.decode.wait_for_ranks(mode=mode)
+        for agent in self.agents.values():
+            agent.command("mode", mode)
+            agent.wait_for_ranks(mode=mode)
 
-    def ranks(self, role="decode"):
-        engines = self.agents[role].status()["engines"]
+    def ranks(self, role=None):
+        engines = self.agents[role or self.reader].status()["engines"]
         return [engine for engine in engines if engine["state"] == "live"]
 
     def findings(self):
@@ -129,10 +111,14 @@ class Deployment:
         wait_until(self.is_disabled, "the model to be disabled", 30)
         self.decode.wait_for_ranks(disabled=True)
 
-    def _handoffs(self):
+    def counters(self, role=None):
+        """The first rank's, as of now."""
         with contextlib.closing(Client(None)) as client:
-            reports = live.describe(client, self.lab.url("decode")).reports
-        return reports[0].counters.handoffs if reports else {}
+            reports = live.describe(client, self.lab.url(role or self.reader)).reports
+        return reports[0].counters if reports else Counters()
+
+    def _handoffs(self):
+        return self.counters().handoffs
 
     def _all_findings(self):
         """Less preflight's, which come of how the engines were started and not of any request."""
@@ -147,6 +133,6 @@ class Deployment:
         def rewritten():
             return all(report.stat().st_mtime > began + 0.05 for report in reports)
 
-        if self._hooks["decode"]:
+        if self._hooks[self.reader]:
             wait_until(rewritten, "fresh reports", 30)
             time.sleep(0.8)  # the agent reads them twice a second

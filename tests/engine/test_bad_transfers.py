@@ -1,9 +1,9 @@
 import pytest
 
 from kvwatch.lab import customers
-from kvwatch.lab.cluster import Fault
+from kvwatch.lab.faults import Fault
 from tests.engine import traffic
-from tests.engine.deployment import PAGED, SHORT_POOL
+from tests.engine.setups import PAGED, SHORT_POOL
 
 
 def assert_no_token(response):
@@ -11,7 +11,7 @@ def assert_no_token(response):
     assert "output_ids" not in response.text
 
 
-@pytest.mark.setups(*PAGED)
+@pytest.mark.setups(*PAGED, "mla", "nixl")
 def test_a_transfer_that_skips_pages_is_blocked_and_disables_the_model(deployment):
     deployment.lab.inject(Fault.SKIP_PAGES)
 
@@ -49,6 +49,17 @@ def test_wrong_bytes_are_blocked_and_enter_no_cache(deployment, fault):
     # Decode has a prefix cache here, so pages that had entered it would now be read.
     deployment.lab.inject(None)
     assert traffic.greedy_output(deployment.router, "257 tokens")[0] == expected
+
+
+@pytest.mark.setups("0.5.19", "mla", "nixl", ci=())
+def test_wrong_bytes_are_blocked_in_any_pool_and_over_any_transport(deployment):
+    deployment.lab.inject(Fault.WRONG_BYTES)
+
+    assert_no_token(traffic.generate(deployment.router, input_ids=traffic.tokens(50, "bytes")))
+
+    assert {(f["kind"], f["blocked"]) for f in deployment.findings()} == {
+        ("checksum_mismatch", True)
+    }
 
 
 @pytest.mark.setups(*SHORT_POOL)

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from kvwatch.lab import customers
-from tests.engine import traffic
+from tests.engine import scenarios, traffic
 
 
 def assert_only_mispaired(deployment):
@@ -17,15 +17,10 @@ def assert_only_mispaired(deployment):
 
 
 def test_a_fake_transfer_reads_nothing_of_earlier_requests(deployment):
-    def after(earlier):
-        traffic.flush_caches(deployment.lab)
-        traffic.generate(deployment.router, text=earlier * 20).raise_for_status()
-        traffic.flush_caches(deployment.lab)  # the same pages are handed out next
-        request = {"input_ids": traffic.tokens(100, 0), "return_logprob": True, **traffic.FAKE}
-        answer = traffic.generate(deployment.lab.url("decode"), 6, rid="same", **request).json()
-        return answer["meta_info"]["output_token_logprobs"]
+    one, other = scenarios.fake_transfers_after_two_prompts(deployment)
 
-    assert after(f"The code is {customers.SECRET}. ") == after("It rains in the hills today. ")
+    assert len(one.logprobs) == 6
+    assert one == other
     assert deployment.findings() == []
 
 

@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvwatch.lab.cluster import MODEL, ROLES
 from kvwatch.lab.tools import run
 from tests.engine import traffic
-from tests.engine.deployment import PAGED
+from tests.engine.setups import PAGED, SINGLE
 
 
 def test_each_rank_reports_its_facts_and_its_hooks(deployment):
@@ -35,6 +35,25 @@ def test_greedy_output_is_the_same_as_without_hooks_and_is_verified(deployment):
     assert deployment.findings() == []
 
 
+@pytest.mark.setups(*SINGLE)
+def test_a_single_node_server_is_silent_and_verified_under_mixed_traffic(deployment):
+    before = deployment.counters().checks.get("ownership", {}).get("verified", 0)
+
+    outputs = traffic.greedy_outputs(deployment.lab)
+    completed = traffic.concurrent_mix(deployment.lab, seed=7)
+
+    assert outputs["prefix hit"][1] > 256, "the prompt was meant to hit the cache"
+    assert outputs["whole prompt cached"][0] == outputs["chunked"][0]
+    assert deployment.findings() == []
+    counters = deployment.counters()
+    assert counters.checks["ownership"].keys() == {"verified"}
+    assert counters.checks["ownership"]["verified"] - before >= len(outputs) + completed
+    assert not counters.hook_errors
+    assert {
+        check for check, state in deployment.ranks()[0]["coverage"].items() if state == "active"
+    } == {*("latch", "ownership", "seals", "scrub")}
+
+
 def test_concurrent_traffic_with_aborts_and_health_checks_raises_nothing(deployment):
     completed = traffic.concurrent_mix(deployment.lab, seed=7)
 
@@ -42,7 +61,9 @@ def test_concurrent_traffic_with_aborts_and_health_checks_raises_nothing(deploym
     assert set(handoffs) == {"verified"}
     assert completed <= handoffs["verified"]
     assert deployment.findings() == []
-    assert not any(r["counters"]["hook_errors"] for role in ROLES for r in deployment.ranks(role))
+    for rank in (rank for role in ROLES for rank in deployment.ranks(role)):
+        assert not rank["counters"]["hook_errors"]
+        assert rank["counters"]["checks"]["ownership"]["verified"] >= completed
 
 
 def test_metrics_count_a_request_once_whatever_the_ranks(deployment):

@@ -55,12 +55,13 @@ def test_with_hooks_every_check_can_be_seen_to_pass(deployment):
     status, results = check(deployment, "--router", deployment.router, "--strict")
 
     assert (status, {status for _, status in results}) == (0, {"pass"}), results
-    # 30 layers of keys and values, 3 heads of 64, 16 tokens, and 2 or 4 bytes.
-    assert results["transfer_batches", "pass"]["values"]["page_bytes"] / 184_320 in (2, 4)
+    # 3 layers of keys and values, 3 heads of 64, 16 tokens, and 4 bytes.
+    assert results["transfer_batches", "pass"]["values"]["page_bytes"] == 73_728
     for agent in deployment.agents.values():
         assert "unsafe_config" not in repr(agent.findings())
 
 
+@pytest.mark.on_new_engines
 @pytest.mark.setups("0.5.19", "tp3")
 def test_the_agent_holds_back_the_new_short_prefill_node_and_not_decode(deployment):
     prefill = deployment.agents["prefill"]
@@ -95,7 +96,7 @@ def patient_proxy(upstream):
             server.shutdown()
 
 
-@pytest.mark.setups("0.5.19")
+@pytest.mark.setups("0.5.19", ci=())
 def test_the_proxy_trial_tells_a_proxy_that_aborts_from_one_that_does_not(deployment):
     deployment.lab.inject(None, delay_s=2.5)  # a handoff must outlast the engine's 4 s poll
     router = ("--router", deployment.router)

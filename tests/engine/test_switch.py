@@ -70,6 +70,7 @@ def test_protection_outlives_the_agent_and_the_latch_outlives_both(deployment):
     finding = deployment.findings()[0]
     assert (finding["kind"], finding["blocked"]) == ("unwritten_pages", True)
     assert (finding["counts"]["reserved_tokens"], finding["counts"]["written_tokens"]) == (1503, 1)
+    assert finding["previous_owner"] not in (None, finding["request_id"])
     deployment.wait_until_disabled()
 
     agent.process.kill()

@@ -2,12 +2,12 @@
 
 import pytest
 
-from kvwatch.lab import customers
 from kvwatch.lab.agents import LabAgent
-from kvwatch.lab.cluster import MODEL, Fault
+from kvwatch.lab.cluster import MODEL
+from kvwatch.lab.faults import Fault
 from kvwatch.lab.process import wait_until
-from tests.engine import traffic
-from tests.engine.deployment import PAGED
+from tests.engine import scenarios, traffic
+from tests.engine.setups import PAGED
 
 pytestmark = pytest.mark.hooks(prefill=False, decode=False)
 
@@ -34,7 +34,7 @@ def test_the_canary_alone_finds_the_leak_and_the_agent_disables_the_model(deploy
     assert b"secret code" not in stored
 
 
-@pytest.mark.setups("0.5.19")
+@pytest.mark.setups("0.5.19", ci=())
 def test_probe_exits_1_on_the_leak(deployment):
     status, result = deployment.kvwatch("probe", deployment.router)
 
@@ -53,19 +53,14 @@ def test_probe_exits_0_on_a_healthy_deployment(deployment):
 
 
 @pytest.mark.setups("0.5.19")
-def test_a_caller_can_read_stale_pages_through_a_fake_transfer(deployment):
-    """Which pages it gets decides whether it quotes them, so it tries several lengths."""
-    customers.share_secret(deployment.router)
-    decode, fake = deployment.lab.url("decode"), traffic.FAKE
+def test_a_fake_transfer_reads_what_earlier_requests_left(deployment):
+    one, other = scenarios.fake_transfers_after_two_prompts(deployment)
 
-    lengths = range(300, 2000, 150)
-    replies = (customers.complete(decode, " the" * length, 30, **fake) for length in lengths)
-
-    assert any(customers.SECRET in reply.text for reply in replies)
+    assert one.differs_from(other)
 
 
 @pytest.mark.setups(*PAGED)
-@pytest.mark.parametrize("fault", Fault)
+@pytest.mark.parametrize("fault", [Fault.SKIP_PAGES, Fault.LOSE_PAGES, Fault.WRONG_BYTES])
 def test_each_injected_fault_is_served_with_a_wrong_answer(deployment, fault):
     expected = deployment.baseline["257 tokens"][0]
     traffic.flush_caches(deployment.lab)

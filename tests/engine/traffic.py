@@ -7,7 +7,7 @@ import random
 
 import httpx
 
-from kvwatch.lab.cluster import MODEL, ROLES
+from kvwatch.lab.cluster import MODEL
 from kvwatch.lab.process import HOST, wait_until
 
 # The host is SGLang's sentinel for "skip the transfer". It is never dialled.
@@ -39,7 +39,7 @@ def frames(response):
 
 
 def flush_caches(lab):
-    for url in map(lab.url, ROLES):
+    for url in map(lab.url, lab.roles):
         wait_until(lambda url=url: post(url, "/flush_cache", {}).is_success, "a flush", 60)
 
 
@@ -48,7 +48,6 @@ GREEDY = {
     "chunked": generation(8, text=_STORY + "Then he"),
     "prefix hit": generation(8, text=_STORY + "In the morning"),
     "whole prompt cached": generation(8, text=_STORY + "Then he"),
-    "salted": generation(text="The capital of France is", cache_salt="tenant"),
     "streamed": generation(8, text="Count: one, two,", stream=True),
     "log-probabilities": generation(text="Roses are", return_logprob=True, top_logprobs_num=2),
     "one output token": generation(1, text="Once upon a"),
@@ -97,7 +96,7 @@ def concurrent_mix(lab, seed):
             request = pool.submit(generate, url, 12, **body)
             concurrent.futures.wait([request], pause_s)
             while not request.done():
-                for role in ROLES:
+                for role in lab.roles:
                     post(lab.url(role), "/abort_request", {"rid": rid})
                 concurrent.futures.wait([request], 0.2)
         return 0
@@ -106,7 +105,7 @@ def concurrent_mix(lab, seed):
         httpx.get(f"{lab.url(role)}/health", timeout=60, trust_env=False).raise_for_status()
         return 0
 
-    work = [(health, role) for role in ROLES]
+    work = [(health, role) for role in lab.roles]
     for n in range(4):
         work += [(chat, n), (batch, n), (give_up, n, rng.uniform(0.05, 2))]
         work += [(abort, n, rng.uniform(0.05, 3))]

@@ -21,7 +21,7 @@ def on_gpu(page_bytes=(64, 64, 48)):
 
 
 def start(memory, full):
-    return memory.pool.hasher.start([memory.pool.kv_span(USED)], PROMPT, full=full)
+    return memory.pool.checksum([memory.pool.kv_span(USED)], PROMPT, full=full)
 
 
 @pytest.mark.parametrize("full", [False, True])

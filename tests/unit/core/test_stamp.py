@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvwatch.core import stamp as wire
+from kvwatch.core.findings import CROSS_REQUEST
 from kvwatch.core.stamp import Checksum, NoStamp, PromptId, Stamp, Unhashed
 
 u32 = st.integers(0, 2**32 - 1)
@@ -9,6 +10,7 @@ rooms = st.integers(-(2**63), 2**64 - 1)
 checksums = st.none() | st.builds(Checksum, st.integers(1, 2**32 - 1), st.integers(0, 2**48 - 1))
 stamps = st.builds(
     Stamp,
+    fault=st.sampled_from([None, *CROSS_REQUEST]),
     prompt=st.builds(PromptId, u32, u32),
     start=u32,
     tokens=u32,

@@ -147,7 +147,7 @@ class Transfer:
             if decode_tp == 1:
                 sender.pages_sending(manager, SESSION, source, target[: len(target) - trimmed])
                 sender.pages_sent()
-        sender.row_sending(manager, peer, 0)
+        sender.row_sending(manager, SESSION, 0, ROW)
         return self
 
     def land_bytes(self):

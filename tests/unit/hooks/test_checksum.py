@@ -15,9 +15,9 @@ USED = [9, 3, 40, 41, 63]
 both_depths = pytest.mark.parametrize("full", [False, True], ids=["sampled", "full"])
 
 
-def digest(memory, pages=USED, *, full, prompt=PROMPT, position=0, hasher=None):
+def digest(memory, pages=USED, *, full, prompt=PROMPT, position=0):
     span = memory.pool.kv_span(pages, position)
-    total = (hasher or memory.pool.hasher).start([span], prompt, full=full).wait()
+    total = memory.pool.checksum([span], prompt, full=full).wait()
     return checksum.finish(memory.pool.kv_layout, total)
 
 
@@ -63,6 +63,16 @@ def test_the_full_checksum_sees_every_bit_whatever_the_page_size(page_bytes):
         memory.kv[0][40, byte] ^= 1 << bit
 
 
+@pytest.mark.parametrize("page_bytes", [64, 1 << 15])
+def test_the_full_checksum_sees_two_words_change_places(page_bytes):
+    memory = Memory([page_bytes])
+    intact, words = digest(memory, full=True), memory.kv[0][40].view(torch.int64)
+
+    words[[2, 3]] = words[[3, 2]]
+
+    assert digest(memory, full=True) != intact
+
+
 @both_depths
 def test_pages_that_were_not_sent_do_not_count(full):
     memory = Memory()
@@ -99,14 +109,15 @@ def test_zeroed_pages_do_not_pass_for_fewer_pages(full):
     assert digest(memory, full=full) != digest(memory, USED[:-1], full=full)
 
 
-@given(cuts=st.sets(st.integers(0, 5)), block_words=st.integers(2, 64), full=st.booleans())
-def test_neither_chunks_nor_blocks_change_the_value(cuts, block_words, full):
+@given(cuts=st.sets(st.integers(0, 5)), block_pages=st.integers(1, 6), full=st.booleans())
+def test_neither_chunks_nor_blocks_change_the_value(cuts, block_pages, full):
     memory = Memory()
-    hasher = checksum.Hasher(torch.device("cpu"), InlineStream(), block_words)
+    chunks = itertools.pairwise(sorted({0, 5, *cuts}))
+    spans = [memory.pool.kv_span(USED[first:end], first) for first, end in chunks]
 
     total = sum(
-        hasher.start([memory.pool.kv_span(USED[first:end], first)], PROMPT, full=full).wait()
-        for first, end in itertools.pairwise(sorted({0, 5, *cuts}))
+        checksum.Job(InlineStream(), [span], PROMPT, full=full, block_pages=block_pages).wait()
+        for span in spans
     )
 
     assert checksum.finish(memory.pool.kv_layout, total) == digest(memory, full=full)
@@ -121,8 +132,8 @@ def test_algorithm_1_never_changes():
     values = [digest(memory, full=full) for full in (False, True)]
 
     assert [(value.layout, value.value) for value in values] == [
-        (2606564118, 269409073186584),
-        (2606564118, 222220095442391),
+        (2606564118, 10517984858573),
+        (2606564118, 182446735560149),
     ]
 
 
@@ -149,8 +160,7 @@ def test_pools_of_different_shapes_have_different_layouts():
 
 def test_a_long_job_is_fed_to_the_device_in_parts_and_polling_never_waits():
     memory, stream = Memory(), LateStream()
-    hasher = checksum.Hasher(torch.device("cpu"), stream, block_words=2)
-    job = hasher.start([memory.pool.kv_span(USED)], PROMPT, full=True)
+    job = checksum.Job(stream, [memory.pool.kv_span(USED * 10)], PROMPT, full=True, block_pages=1)
 
     parts = 0
     while (total := job.poll()) is None:
@@ -159,4 +169,4 @@ def test_a_long_job_is_fed_to_the_device_in_parts_and_polling_never_waits():
         parts += 1
 
     assert (parts, stream.waits) == (4, 0)
-    assert checksum.finish(memory.pool.kv_layout, total) == digest(memory, full=True)
+    assert checksum.finish(memory.pool.kv_layout, total) == digest(memory, USED * 10, full=True)

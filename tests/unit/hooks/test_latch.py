@@ -7,8 +7,8 @@ from kvwatch.core import records
 from kvwatch.core.control import Control, Latch
 from kvwatch.core.files import write_atomically
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks import compat
 from kvwatch.engine_hooks.admission import Admission
+from kvwatch.engine_hooks.compat import requests
 from kvwatch.engine_hooks.front_door import FrontDoor
 from kvwatch.engine_hooks.latch import LatchWatcher, Order
 from kvwatch.engine_hooks.peers import Peers
@@ -76,8 +76,8 @@ def test_a_rank_changes_state_only_when_the_order_arrives_with_the_requests(
         return SimpleNamespace(finished_reason={"kvwatch": order}, abort_all=abort_all)
 
     ended = []
-    monkeypatch.setattr(compat, "carrier", carrier)
-    monkeypatch.setattr(compat, "fail_running", lambda scheduler, _text: ended.append(scheduler))
+    monkeypatch.setattr(requests, "carrier", carrier)
+    monkeypatch.setattr(requests, "fail_running", lambda scheduler, _text: ended.append(scheduler))
     leader, follower = (Admission(w, Peers(reporter), reporter) for w in (watcher, None))
     tell(MODEL)
     forged = carrier({"mode": "observe", "disabled": False}, abort_all=False)

@@ -33,7 +33,7 @@ def report(role, pool=2_040_000, context=CONTEXT, counters=BUSY, setup=None, sta
         mode=Mode.ENFORCE,
         disabled=False,
         hooks={},
-        coverage={"length": "active", "checksum": "active"},
+        coverage=dict.fromkeys(["length", "checksum", "ownership", "seals"], "active"),
         counters=counters,
         setup=dataclasses.replace(SETUP, **setup or {}),
     )

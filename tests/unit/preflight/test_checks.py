@@ -201,6 +201,25 @@ def test_the_engines_own_detectors_pass_only_once_seen_at_work(prefill, decode, 
     assert (results[-1].check, results[-1].status.value) == ("corruption_detection", expected)
 
 
+def test_a_ledger_that_cannot_run_warns_with_its_reason():
+    rank = report(D)
+    rank.coverage["ownership"] = "speculative_decoding"
+
+    assert (
+        "speculative_decoding"
+        in only("corruption_detection", engine(P), hooked.engine([rank])).detail
+    )
+
+
+@pytest.mark.parametrize(
+    ("verified", "expected"), [(0, {("corruption_detection", "unknown")}), (3, set())]
+)
+def test_a_single_node_servers_hooks_pass_once_they_have_followed_a_request(verified, expected):
+    counters = Counters(checks={"ownership": {"verified": verified}})
+
+    assert problems(engine("unified", counters=counters)) == expected
+
+
 def test_models_behind_one_router_are_compared_each_with_its_own():
     other = {"model": "small", "context": 4096, "page_size": 1}
     engines = engine(P), engine(D), engine(P, engine="p:2", **other)

@@ -6,7 +6,8 @@ def activate() -> str:
 
 
 def install() -> None:
-    from . import cpu, faults
+    from . import cpu, page_faults, transfer_faults
 
     cpu.avoid_cuda_paths()
-    faults.install()
+    transfer_faults.install()
+    page_faults.install()

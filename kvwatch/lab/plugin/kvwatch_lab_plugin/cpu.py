@@ -1,5 +1,6 @@
 """Lets stock SGLang wheels run without a GPU. Nothing here touches scheduling or allocation."""
 
+import importlib.util
 from typing import Any
 
 from sglang.srt.platforms.cpu import CpuSRTPlatform
@@ -22,6 +23,11 @@ class LabPlatform(CpuSRTPlatform):  # type: ignore[misc]
 
         return MHATokenToKVPool
 
+    def get_mla_kv_pool_cls(self) -> Any:
+        from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+
+        return MLATokenToKVPool
+
     def get_paged_allocator_cls(self) -> Any:
         from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 
@@ -39,6 +45,26 @@ def avoid_cuda_paths() -> None:
         _gloo_only,
         HookType.BEFORE,
     )
+    HookRegistry.register(
+        "sglang.srt.models.deepseek_common.attention_backend_handler"
+        ".AttentionBackendRegistry.get_handler",
+        _absorbed_mla,
+        HookType.REPLACE,
+    )
+    if importlib.util.find_spec("nixl"):
+        HookRegistry.register("nixl._api.nixl_agent.__init__", _no_vram, HookType.AFTER)
+
+
+def _absorbed_mla(*_: Any) -> Any:
+    """Plain torch attends over the latent pool only in this form."""
+    from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
+
+    return lambda _attention, _batch: AttnForwardMethod.MLA
+
+
+def _no_vram(_result: None, agent: Any, *_: Any, **__: Any) -> None:
+    """SGLang registers its pool as video memory, wherever it is."""
+    agent.nixl_mems["VRAM"] = agent.nixl_mems["DRAM"]
 
 
 def _gloo_only(*args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -1,0 +1,127 @@
+"""Admits, refuses and aborts the engine's requests."""
+
+import functools
+import uuid
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from kvwatch.engine_hooks.compat.transports import kv_manager
+
+
+def is_fake_transfer(req: Any) -> bool:
+    from sglang.srt.disaggregation.utils import _is_fake_transfer
+
+    return bool(_is_fake_transfer(req))
+
+
+def receiving(scheduler: Any) -> list[Any]:
+    """The requests whose pages have been offered to prefill, and may be being written."""
+    queue = scheduler.disagg_decode_transfer_queue.queue
+    return [item.req for item in (queue if isinstance(queue, list) else queue.items())]  # 1.0
+
+
+def carrier(order: dict[str, Any], *, abort_all: bool) -> Any:
+    """An order travels as an abort, which the engine already takes to every rank in step."""
+    from sglang.srt.managers.io_struct import AbortReq
+
+    no_request = f"kvwatch-{uuid.uuid4().hex}"
+    return AbortReq(rid=no_request, abort_all=abort_all, finished_reason={"kvwatch": order})
+
+
+def order_in(message: Any) -> dict[str, Any] | None:
+    reason = getattr(message, "finished_reason", None)
+    return reason.get("kvwatch") if isinstance(reason, dict) else None
+
+
+def fail_running(scheduler: Any, message: str) -> None:
+    """Give the requests that were just aborted a 503, or they would end as a short 200."""
+    for req in scheduler.collect_inflight_reqs():
+        if req.to_finish is not None:
+            req.to_finish.message = message
+            req.to_finish.status_code = HTTPStatus.SERVICE_UNAVAILABLE
+
+
+def refuse(scheduler: Any, req: Any, message: str) -> None:
+    """Never through `set_finish_with_abort`: on 0.5.19 its stub prompt is the leak itself."""
+    from sglang.srt.disaggregation.utils import prepare_abort
+
+    prepare_abort(req, message, status_code=HTTPStatus.SERVICE_UNAVAILABLE)
+    if hasattr(scheduler, "request_retirer"):  # 1.0
+        scheduler.request_retirer.retire_unadmitted(req)
+    elif hasattr(scheduler, "retire_unadmitted_request"):  # 0.5.22
+        scheduler.retire_unadmitted_request(req)
+    else:
+        scheduler.output_streamer.stream_output([req], req.return_logprob)
+
+
+def peer_notifier(scheduler: Any, req: Any, message: str) -> Callable[[], bool] | None:
+    """What tells the other role that this request will not come. Safe to call on any thread."""
+    if scheduler.disaggregation_mode.value == "null" or req.bootstrap_room is None:
+        return None
+    manager = kv_manager(scheduler)
+    if scheduler.disaggregation_mode.value == "prefill":
+        return functools.partial(_fail_decode, manager, req.bootstrap_room, message)
+    if not (req.bootstrap_host and req.bootstrap_port):
+        return None
+    from sglang.srt.disaggregation.decode import _bootstrap_addr
+
+    peer = (_bootstrap_addr(req), req.bootstrap_room)
+    return functools.partial(_abort_prefill, manager, scheduler.transfer_backend, *peer)
+
+
+def _fail_decode(manager: Any, room: int, message: str) -> bool:
+    """Possible once decode's handshake has arrived."""
+    from sglang.srt.disaggregation.base.conn import KVPoll
+
+    infos = list(manager.transfer_infos.pop(room, {}).values())
+    if not infos:
+        return False
+    manager.request_status.pop(room, None)
+    manager.req_to_decode_prefix_len.pop(room, None)
+    targets = [(info.endpoint, info.dst_port) for info in infos]
+    if hasattr(manager, "send_kv_status_message"):  # 0.5.20
+        manager.send_kv_status_message(
+            targets=targets, bootstrap_room=room, status=KVPoll.Failed, failure_reason=message
+        )
+    elif hasattr(manager, "sync_status_to_decode_endpoint"):  # Mooncake alone
+        for host, port in targets:
+            manager.sync_status_to_decode_endpoint(host, port, room, KVPoll.Failed, 0)
+    return True
+
+
+def _abort_prefill(manager: Any, backend: Any, address: str, room: int) -> bool:
+    """Prefill does not say whether it knew the room, so this is never certain."""
+    from sglang.srt.disaggregation.utils import KVClassType, get_kv_class
+
+    if not manager.try_ensure_parallel_info(address):
+        return True  # there is no such prefill node
+    for dp_rank in range(manager.prefill_info_table[address].dp_size):
+        receiver = get_kv_class(backend, KVClassType.RECEIVER)(manager, address, room)
+        receiver.init(dp_rank)
+        receiver.abort()
+        receiver.clear()
+    with manager.failure_lock:
+        manager.failure_records.pop(room, None)
+    return False
+
+
+def add_middleware(middleware: type, **options: Any) -> None:
+    from sglang.srt.entrypoints.http_server import app
+
+    app.add_middleware(middleware, **options)
+
+
+def skip_warm_up_if(skip: Callable[[], bool], server_options: dict[str, Any]) -> None:
+    """Rewrite the options of `_setup_and_run_http_server`. A refused warm-up is fatal."""
+    from sglang.srt.entrypoints import http_server
+
+    warm_up = server_options["execute_warmup_func"]
+
+    def maybe_warm_up(*args: Any, **kwargs: Any) -> Any:
+        if not skip():
+            return warm_up(*args, **kwargs)
+        http_server._global_state.tokenizer_manager.server_status = http_server.ServerStatus.Up
+        return True
+
+    server_options["execute_warmup_func"] = maybe_warm_up

@@ -1,0 +1,103 @@
+"""Which of the engine's functions are wrapped, and the wrapping itself."""
+
+import functools
+import pkgutil
+import re
+from collections.abc import Callable
+from typing import Any
+
+# Releases whose source the hooks were checked against, as inclusive ranges.
+_KNOWN_VERSIONS = (((0, 5, 19), (0, 5, 23)), ((1, 0, 0), (1, 0, 1)))
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_REQ = "sglang.srt.managers.schedule_batch.Req"
+_CACHE = "sglang.srt.mem_cache.common"
+_PD = "sglang.srt.disaggregation"
+# Hook name -> what it wraps.
+TARGETS = {
+    "start": f"{_SCHEDULER}.init_disaggregation",
+    "ready": f"{_SCHEDULER}.get_init_info",
+    "shutdown": f"{_SCHEDULER}.handle_shutdown",
+    "describe": f"{_SCHEDULER}.get_internal_state",
+    "sigterm": "sglang.srt.managers.tokenizer_manager.SignalHandler.sigterm_handler",
+    "http": "sglang.srt.entrypoints.http_server._setup_and_run_http_server",
+    "pull": "sglang.srt.managers.scheduler_components.request_receiver"
+    ".SchedulerRequestReceiver._pull_raw_reqs",
+    "abort": f"{_SCHEDULER}.abort_request",
+    "admit": f"{_SCHEDULER}._add_request_to_queue",
+    "arrive": f"{_REQ}.__init__",
+    "reject": f"{_REQ}.set_finish_with_abort",
+    "create_sender": f"{_PD}.prefill.PrefillBootstrapQueue.create_sender",
+    "prepare_chunk": f"{_PD}.common.conn.CommonKVSender._prepare_send_indices",
+    "queue_chunk": f"{_PD}.common.utils.FastQueue.put",
+    "take_chunk": f"{_PD}.common.utils.FastQueue.get",
+    "reserve": f"{_PD}.decode.DecodePreallocQueue._pre_alloc",
+    "offer_fake": f"{_PD}.fake.conn.FakeKVReceiver.send_metadata",
+    "gate": f"{_PD}.utils._apply_metadata_gate",
+    "launch": f"{_SCHEDULER}.run_batch",
+    "result": f"{_SCHEDULER}.process_batch_result",
+    "idle": f"{_SCHEDULER}.on_idle",
+    "stream": "sglang.srt.managers.scheduler_components.output_streamer"
+    ".SchedulerOutputStreamer.stream_output",
+    "release": f"{_CACHE}.release_kv_cache",
+    "restore": f"{_CACHE}.restore_kv_cache",
+    "start_restore": f"{_CACHE}.start_restore_kv_cache",
+    "engine_checksum": f"{_PD}.decode.SchedulerDisaggregationDecodeMixin"
+    "._handle_kv_checksum_mismatch",
+    "engine_canary": "sglang.srt.kv_canary.runner.violation_reporter._format_violation",
+}
+# What older releases have in a target's place. None where they have nothing to watch.
+_BEFORE = {
+    "restore": f"{_CACHE}.retraction_restore",
+    "start_restore": None,
+    "engine_checksum": None,
+}
+# These wrap the methods of objects that exist only once the engine is built.
+LATE = ("send_pages", "send_row", "offer", "allocate", "free", "clear", "cache")
+
+
+@functools.cache
+def _target(hook: str) -> str | None:
+    if hook in _BEFORE:
+        try:
+            pkgutil.resolve_name(TARGETS[hook])
+        except (AttributeError, ImportError):
+            return _BEFORE[hook]
+    return TARGETS[hook]
+
+
+def register(hook: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` is called with the original function, then its arguments."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    if target := _target(hook):
+        HookRegistry.register(target, wrapper, HookType.AROUND)
+
+
+def attached() -> dict[str, bool]:
+    """SGLang only logs a missing target and carries on."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    return {hook: target in HookRegistry._patched for hook in TARGETS if (target := _target(hook))}
+
+
+def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> bool:
+    """Wrap a method of one object, or of a class. Doing so again changes nothing."""
+    if hasattr(vars(owner).get(method), "_kvwatch"):
+        return True
+    is_class = isinstance(owner, type)
+    if (original := getattr(owner if is_class else type(owner), method, None)) is None:
+        return False
+
+    def of_class(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    wrapped: Any = of_class if is_class else functools.partial(wrapper, original, owner)
+    wrapped._kvwatch = True
+    setattr(owner, method, wrapped)
+    return True
+
+
+def is_known(version: str) -> bool:
+    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)", version)
+    release = tuple(map(int, match.groups())) if match else ()
+    return any(oldest <= release <= newest for oldest, newest in _KNOWN_VERSIONS)

@@ -1,0 +1,104 @@
+"""Makes the ranks of an attention group fail the same requests on the same step."""
+
+import contextlib
+import datetime
+import itertools
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_LEADER_WAITS = datetime.timedelta(seconds=60)
+_OTHERS_WAIT = 3 * _LEADER_WAITS
+_SHARED_MEMORY = "/dev/shm"
+_polls = itertools.count()
+
+
+class _Board:
+    """Tells ranks on one host whether any has a vote to cast, for a hundredth of a collective.
+
+    Each posts one word a round, which holds the round's number and its answer, so no ordering of
+    stores matters. None can be more than a round ahead, so two rows suffice.
+    """
+
+    def __init__(self, path: str, rank: int, ranks: int) -> None:
+        with Path(path).open("r+b") as file:
+            self._words = memoryview(mmap.mmap(file.fileno(), 16 * ranks)).cast("q")
+        self._rank, self._ranks, self._round = rank, ranks, 0
+
+    def anyone(self, has_vote: bool) -> bool:
+        self._round += 1
+        first, posted = self._round % 2 * self._ranks, self._round << 1
+        self._words[first + self._rank] = posted | has_vote
+        row = self._words[first : first + self._ranks]
+        while min(row) < posted:
+            os.sched_yield()
+        return max(row) > posted
+
+
+class Agreement:
+    """`group` is the engine's own CPU group, or None for a single rank."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._board: _Board | None = None
+
+    def all_ready(self, ready: bool) -> bool:
+        """Whether every rank will vote."""
+        if self._group is None:
+            return ready
+        if self._poll(ready) is None:
+            return False
+        self._board = self._open_board()
+        return True
+
+    def combine(self, votes: Sequence[int]) -> Sequence[int]:
+        """The highest vote for each place. Every rank must call this, whatever it has found."""
+        if self._group is None:
+            return votes
+        if self._board and not self._board.anyone(votes.count(0) < len(votes)):
+            return votes
+        tally = torch.frombuffer(bytearray(votes), dtype=torch.uint8)
+        dist.all_reduce(tally, dist.ReduceOp.MAX, self._group)
+        return tally.tolist()
+
+    def _open_board(self) -> _Board | None:
+        """None unless every rank can open the leader's file."""
+        rank, ranks = dist.get_rank(self._group), dist.get_world_size(self._group)
+        with contextlib.ExitStack() as stack:
+            path, board = "", None
+            with contextlib.suppress(OSError):
+                if rank == 0:
+                    file = tempfile.NamedTemporaryFile(dir=_SHARED_MEMORY, prefix="kvwatch-")  # noqa: SIM115
+                    stack.enter_context(file).write(bytes(16 * ranks))
+                    file.flush()
+                    path = file.name
+            with contextlib.suppress(OSError):
+                board = _Board(self._poll(True, path) or "", rank, ranks)
+            return None if self._poll(board is not None) is None else board
+
+    def _poll(self, yes: bool, message: str = "") -> str | None:
+        """The leader's message if all say yes. No collective: a rank may lack the plugin."""
+        ranks = dist.get_process_group_ranks(self._group)
+        prefix = f"kvwatch/{next(_polls)}/{ranks[0]}/"
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"{prefix}{dist.get_rank()}", "+" if yes else "-")
+        # Only the leader's clock decides, so a slow rank cannot leave the others of two minds.
+        if dist.get_rank() == ranks[0]:
+            answers = _read(store, [f"{prefix}{rank}" for rank in ranks], _LEADER_WAITS)
+            store.set(f"{prefix}decision", f"+{message}" if set(answers) == {"+"} else "-")
+        (decision,) = _read(store, [f"{prefix}decision"], _OTHERS_WAIT)
+        return decision[1:] if decision.startswith("+") else None
+
+
+def _read(store: Any, names: list[str], patience: datetime.timedelta) -> list[str]:
+    try:
+        store.wait(names, patience)
+    except RuntimeError:
+        return ["-"]
+    return [store.get(name).decode() for name in names]

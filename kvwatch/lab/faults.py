@@ -1,0 +1,22 @@
+"""The faults that the lab's plugin can cause inside a running engine."""
+
+from enum import Enum
+
+# A fault of one request strikes those whose id begins with this.
+VICTIM = "victim"
+
+
+class Fault(str, Enum):
+    # Prefill's transfers go wrong, and report success.
+    SKIP_PAGES = "skip-pages"  # half of each chunk never reaches the transport
+    LOSE_PAGES = "lose-pages"  # the transport is given every page and copies half
+    WRONG_BYTES = "wrong-bytes"  # the transport copies a chunk's first page into all its pages
+    LATE_WRITE = "late-write"  # the transport writes to the pages again, half a second later
+    # The allocator is misused.
+    FREE_LIVE_PAGES = "free-live-pages"  # a running victim's first 32 slots are freed
+    DOUBLE_FREE = "double-free"  # as a victim ends, four free pages are freed again
+    RETRACT = "retract"  # no fault: a victim's batch finds the pool full, once
+    SKIP_RESTORE = "skip-restore"  # the same, and the KV is not put back
+    # The prefix cache's keys are wrong.
+    DROP_SALT = "drop-salt"
+    KEY_COLLISION = "key-collision"  # only a token's low 8 bits count

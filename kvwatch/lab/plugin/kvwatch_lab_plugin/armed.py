@@ -1,0 +1,26 @@
+"""Which fault is wanted. The file is read each time, so one engine can show several."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+def setting() -> Any:
+    return json.loads(Path(os.environ["KVWATCH_LAB_FAULT_FILE"]).read_text())
+
+
+def fault() -> str | None:
+    """The fault for this role and rank."""
+    wanted = setting()
+    if wanted["fault"] is None:
+        return None
+    import torch.distributed
+    from sglang.srt.runtime_context import get_disagg
+
+    role, rank = get_disagg().disaggregation_mode, torch.distributed.get_rank()
+    here = wanted["role"] in (None, role.replace("null", "unified")) and wanted["rank"] in (
+        None,
+        rank,
+    )
+    return str(wanted["fault"]) if here else None

@@ -1,0 +1,92 @@
+"""Misuses the allocator and the prefix cache, as the engine's own bugs have."""
+
+import array
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from . import armed
+
+_FREED_SLOTS = 32
+_PAGES_FREED_TWICE = 4
+# A victim decodes a little before it is struck.
+_GRACE_TOKENS = 3
+
+
+def install() -> None:
+    for target, hook in {
+        "managers.scheduler.Scheduler.process_batch_result": _after_step,
+        "managers.schedule_batch.ScheduleBatch.check_decode_mem": _find_pool_full,
+        "mem_cache.radix_cache.RadixKey.__init__": _spoil_key,
+    }.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+
+
+def _victims(batch: Any) -> list[Any]:
+    return [r for r in batch.reqs if r.rid.startswith("victim") and not hasattr(r, "_lab_struck")]
+
+
+def _after_step(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
+    outcome = original(scheduler, batch, result)
+    allocator = scheduler.token_to_kv_pool_allocator
+    on_prefill = scheduler.disaggregation_mode.value == "prefill"
+    for req in _victims(batch):
+        fault, running = armed.fault(), not req.finished()
+        if fault == "free-live-pages" and running:
+            if on_prefill or len(req.output_ids) >= _GRACE_TOKENS:
+                row = scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
+                _free_and_hand_out_next(req, allocator, row[:_FREED_SLOTS].long())
+        elif fault == "double-free" and not running:
+            allocator.merge_and_sort_free()
+            pages = allocator.free_pages.sort().values[:_PAGES_FREED_TWICE]
+            _free_and_hand_out_next(req, allocator, pages * allocator.page_size)
+    return outcome
+
+
+def _free_and_hand_out_next(req: Any, allocator: Any, slots: Any) -> None:
+    """As on a busy node, where a free page does not lie unused for long."""
+    req._lab_struck = True
+    allocator.free(slots)
+    allocator.merge_and_sort_free()
+    allocator.free_pages = allocator.free_pages.sort().values
+    if not importlib.util.find_spec("kvwatch"):
+        # Nothing will mend the count, and the engine ends itself on it once it is idle.
+        surplus = len((slots // allocator.page_size).unique())
+        allocator.free_pages = allocator.free_pages[:-surplus]
+
+
+def _find_pool_full(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """The engine then retracts one request, if it has two."""
+    for req in _victims(batch):
+        fault = armed.fault()
+        ready = len(batch.reqs) > 1 and len(req.output_ids) >= _GRACE_TOKENS
+        if fault in ("retract", "skip-restore") and ready:
+            req._lab_struck = True
+            if fault == "skip-restore":
+                _skip_next_restore()
+            return False
+    return original(batch, *args, **kwargs)
+
+
+def _skip_next_restore() -> None:
+    from sglang.srt.disaggregation import decode
+
+    name = "restore_kv_cache" if hasattr(decode, "restore_kv_cache") else "retraction_restore"
+    restore = getattr(decode, name)
+
+    def skip(req: Any, *_: Any) -> None:
+        req.kv.retraction_backup = None
+        setattr(decode, name, restore)
+
+    setattr(decode, name, skip)
+
+
+def _spoil_key(original: Callable[..., Any], key: Any, *args: Any, **kwargs: Any) -> None:
+    original(key, *args, **kwargs)
+    fault = armed.fault()
+    if fault == "drop-salt":
+        key.cache_salt = None
+    elif fault == "key-collision":
+        key.token_ids = array.array("q", (token % 256 for token in key.token_ids))

@@ -1,0 +1,57 @@
+"""Makes prefill's transfers go wrong while they still report success."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from . import armed
+
+_MANAGERS = (
+    "sglang.srt.disaggregation.mooncake.conn.MooncakeKVManager",
+    "sglang.srt.disaggregation.nixl.conn.NixlKVManager",
+)
+_LATE_BY_S = 0.5
+
+
+def install() -> None:
+    for manager in _MANAGERS:
+        HookRegistry.register(f"{manager}.add_transfer_request", _queue_chunk, HookType.AROUND)
+    HookRegistry.register(f"{_MANAGERS[0]}._send_kvcache_generic", _copy_pages, HookType.AROUND)
+    HookRegistry.register(f"{_MANAGERS[1]}.send_kvcache", _copy_by_nixl, HookType.AROUND)
+
+
+def _queue_chunk(
+    original: Callable[..., Any], manager: Any, room: int, pages: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if armed.fault() == "skip-pages":
+        args = (slice(args[0].start, args[0].start + len(pages) // 2), *args[1:])
+        pages = pages[: len(pages) // 2]
+    return original(manager, room, pages, *args, **kwargs)
+
+
+def _copy_pages(original: Callable[..., Any], manager: Any, **kwargs: Any) -> Any:
+    def copy(source: Any, destination: Any) -> Any:
+        pages = {"prefill_data_indices": source, "dst_data_indices": destination}
+        return original(manager, **kwargs | pages)
+
+    fault = armed.fault()
+    time.sleep(armed.setting()["delay_s"])
+    source, destination = kwargs["prefill_data_indices"], kwargs["dst_data_indices"]
+    first_page_only = source[:1].repeat(len(source))
+    if fault == "lose-pages":
+        kept = (len(source) + 1) // 2
+        return copy(source[:kept], destination[:kept])
+    if fault == "late-write":
+        threading.Timer(_LATE_BY_S, copy, (first_page_only, destination)).start()
+    return copy(first_page_only if fault == "wrong-bytes" else source, destination)
+
+
+def _copy_by_nixl(
+    original: Callable[..., Any], manager: Any, peer: str, source: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if armed.fault() == "wrong-bytes":
+        source = source[:1].repeat(len(source))
+    return original(manager, peer, source, *args, **kwargs)

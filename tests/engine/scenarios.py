@@ -1,0 +1,147 @@
+"""Each fault, with the traffic that meets it. The same runs serve with the hooks and without."""
+
+import concurrent.futures
+import itertools
+from dataclasses import dataclass
+
+import httpx
+
+from kvwatch.lab.faults import VICTIM, Fault
+from kvwatch.lab.models import Model
+from tests.engine import traffic
+
+_FACTS = "Ada keeps 12 owls. Bo keeps 7 hens. Cy keeps 31 bees. Di keeps 5 cats. Ed keeps 9 dogs. "
+PROMPT = _FACTS * 2 + "Ada keeps"
+# Its answer is so certain that the company it is batched with cannot change it.
+_BYSTANDER = "a b c d e f g h i j k l m n o p " * 3 + "a b"
+_VICTIM_TOKENS = 44
+_BYSTANDER_TOKENS = 24
+_numbers = itertools.count()
+
+
+def rid(name):
+    """Each is new: two seconds after a stream has ended, the engine aborts whatever has its id."""
+    return f"{name}-{next(_numbers):04d}"
+
+
+def name_in(request_id):
+    return request_id and request_id.split("-")[0]
+
+
+@dataclass(frozen=True)
+class Stream:
+    tokens: list[int]
+    ending: dict
+    logprobs: list
+
+    @classmethod
+    def of(cls, last_frame):
+        meta = last_frame["meta_info"]
+        logprobs = meta.get("output_token_logprobs") or []
+        return cls(last_frame["output_ids"], meta["finish_reason"], logprobs)
+
+    def differs_from(self, other):
+        """Over the tokens that both have, and by far more than batching could explain."""
+        pairs = zip(self.logprobs, other.logprobs, strict=False)
+        return any(a[1] != b[1] or abs(a[0] - b[0]) > 0.2 for a, b in pairs)
+
+    @property
+    def failed(self):
+        return (self.ending["type"], self.ending.get("status_code")) == ("abort", 500)
+
+
+def stream(url, max_tokens, started=lambda: None, **fields):
+    request = traffic.generation(max_tokens, stream=True, return_logprob=True, **fields)
+    options = {"json": request, "timeout": 120, "trust_env": False}
+    with httpx.stream("POST", f"{url}/generate", **options) as response:
+        frames = traffic.frames(response)
+        first = next(frames)
+        started()
+        return Stream.of([first, *frames][-1])
+
+
+def _pace(deployment):
+    """A faster model needs more tokens to be still decoding half a second later."""
+    return 1 if deployment.lab.spec.model is Model.SMOL else 2
+
+
+def victim(deployment, name=VICTIM, tokens=None, started=lambda: None):
+    tokens = tokens or _VICTIM_TOKENS * _pace(deployment)
+    return stream(deployment.router, tokens, started, text=PROMPT, rid=rid(name))
+
+
+def bystander(deployment, started=lambda: None):
+    return stream(
+        deployment.router, _BYSTANDER_TOKENS * _pace(deployment), started, text=_BYSTANDER
+    )
+
+
+def unharmed(deployment):
+    """What the victim and the bystander get when nothing is wrong."""
+    if not hasattr(deployment, "unharmed"):
+        deployment.unharmed = beside_a_bystander(deployment, None)
+    return deployment.unharmed
+
+
+def beside_a_bystander(deployment, fault, role=None, rank=None):
+    """The fault begins once the bystander is decoding. Returns both streams."""
+    traffic.flush_caches(deployment.lab)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        victims = []
+
+        def strike():
+            deployment.lab.inject(fault, role, rank)
+            victims.append(pool.submit(victim, deployment))
+
+        spared = bystander(deployment, strike)
+        struck = victims[0].result()
+    deployment.lab.inject(None)
+    return struck, spared
+
+
+def after_a_double_free(deployment):
+    """The request that is given the free list next."""
+    traffic.flush_caches(deployment.lab)
+    deployment.lab.inject(Fault.DOUBLE_FREE, deployment.reader)
+    traffic.generate(deployment.router, 2, text="Hello", rid=rid(VICTIM)).raise_for_status()
+    deployment.lab.inject(None)
+    return victim(deployment, "next")
+
+
+def through_a_wrong_key(deployment, fault):
+    """Alice's prompt is cached, and Bob's is taken for it. Returns Bob's two answers."""
+    alice = {"input_ids": traffic.tokens(80, "alice"), "cache_salt": "alice", "rid": "alice"}
+    bob = alice | {"cache_salt": "bob", "rid": "bob"}
+    if fault is Fault.KEY_COLLISION:
+        bob = alice | {"input_ids": [token + 256 for token in alice["input_ids"]], "rid": "bob"}
+
+    def ask(fields):
+        lab, fields = deployment.lab, fields | {"rid": rid(fields["rid"]), "stream": True}
+        fields["return_logprob"] = True
+        if lab.spec.single_node:
+            answer = traffic.generate(lab.url(), 8, **fields)
+        else:  # the router drops `cache_salt`
+            answer = traffic.send_halves(lab, 10_000 + next(_numbers), fields, fields)
+        return list(traffic.frames(answer))[-1]
+
+    traffic.flush_caches(deployment.lab)
+    right = ask(bob)
+    traffic.flush_caches(deployment.lab)
+    deployment.lab.inject(fault, deployment.lab.roles[0])
+    ask(alice)
+    wrong = ask(bob)
+    deployment.lab.inject(None)
+    return right, wrong
+
+
+def fake_transfers_after_two_prompts(deployment):
+    """The same caller's request that skips the transfer, on the pages that each prompt has left."""
+
+    def after(earlier):
+        traffic.flush_caches(deployment.lab)
+        traffic.generate(deployment.router, text=earlier * 20).raise_for_status()
+        traffic.flush_caches(deployment.lab)  # the same pages are handed out next
+        request = {"input_ids": traffic.tokens(100, 0), "return_logprob": True, **traffic.FAKE}
+        return Stream.of(traffic.generate(deployment.lab.url("decode"), 6, **request).json())
+
+    return after("The code is walnut harbor. "), after("It rains in the hills today. ")

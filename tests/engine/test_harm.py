@@ -1,0 +1,43 @@
+"""What each of the ledger's scenarios does to an engine that has no hooks."""
+
+import pytest
+
+from kvwatch.lab.faults import Fault
+from tests.engine import scenarios
+from tests.engine.setups import VERSIONS
+
+pytestmark = [
+    pytest.mark.hooks(prefill=False, decode=False),
+    pytest.mark.setups(*VERSIONS, ci=("1.0.1",)),
+]
+
+
+@pytest.mark.parametrize("fault", [Fault.FREE_LIVE_PAGES, Fault.LATE_WRITE, Fault.SKIP_RESTORE])
+def test_a_victim_is_served_a_wrong_answer(deployment, fault):
+    right, _ = scenarios.unharmed(deployment)
+    role = "prefill" if fault is Fault.LATE_WRITE else "decode"
+
+    wrong, _ = scenarios.beside_a_bystander(deployment, fault, role)
+
+    assert wrong.ending["type"] == "length"
+    assert wrong.differs_from(right)
+
+
+def test_after_a_double_free_the_next_request_is_served_a_wrong_answer(deployment):
+    right, _ = scenarios.unharmed(deployment)
+
+    assert scenarios.after_a_double_free(deployment).differs_from(right)
+
+
+def test_a_dropped_salt_tells_one_tenant_what_another_has_sent(deployment):
+    right, wrong = scenarios.through_a_wrong_key(deployment, Fault.DROP_SALT)
+
+    assert right["meta_info"]["cached_tokens"] == 0
+    assert wrong["meta_info"]["cached_tokens"] >= 64
+
+
+def test_a_key_collision_answers_from_another_prompt(deployment):
+    right, wrong = scenarios.through_a_wrong_key(deployment, Fault.KEY_COLLISION)
+
+    assert wrong["meta_info"]["cached_tokens"] >= 64
+    assert scenarios.Stream.of(wrong).differs_from(scenarios.Stream.of(right))

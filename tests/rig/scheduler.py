@@ -1,0 +1,231 @@
+"""The scheduler itself. Its forward pass writes a value that only one prompt can give, and checks
+every slot that it reads, which makes it the reference for what the ledger should have found."""
+
+import collections
+import zlib
+from types import SimpleNamespace
+
+import torch
+
+from kvwatch.core.folder import Folder
+from kvwatch.core.modes import Mode as RolloutMode
+from kvwatch.engine_hooks.compat import paging
+from kvwatch.engine_hooks.ledger.agreement import Agreement
+from kvwatch.engine_hooks.ledger.opening import open_ledger
+from kvwatch.engine_hooks.plugin import Plugin
+from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.settings import Settings
+from tests.rig.parts import Mode, PrefixCache
+from tests.unit.samples import facts
+
+_DECODE, _EXTEND = Mode("decode"), Mode("extend")
+
+
+def _nothing(*_arguments, **_named):
+    return SimpleNamespace()
+
+
+class Recorder(Reporter):
+    def __init__(self, mode):
+        super().__init__(Folder.from_environment(), mode)
+        self.facts, self.findings = facts(), []
+
+    def start(self):
+        pass
+
+    def report(self, kind, detail, **fields):
+        self.findings.append(SimpleNamespace(kind=kind.value, detail=detail, **fields))
+
+
+class Scheduler:
+    def __init__(
+        self,
+        allocator,
+        *,
+        rows=(8, 64),
+        sharing=True,
+        overlap=False,
+        mode=RolloutMode.ENFORCE,
+        role="null",
+        agreement=None,
+        computes=True,
+        **settings,
+    ):
+        """Unless it `computes`, it leaves the pool alone and never waits for the device."""
+        self.token_to_kv_pool_allocator = self.allocator = allocator
+        self.rows = torch.zeros(rows, dtype=torch.int32, device=allocator.device)
+        self.req_to_token_pool = SimpleNamespace(req_to_token=self.rows)
+        self.tree_cache = PrefixCache(allocator, self.rows, disable=not sharing)
+        self.disaggregation_mode = SimpleNamespace(value=role)
+        self.device_module = torch.cuda
+        self.forward_stream = torch.cuda.Stream() if self.rows.is_cuda else None
+        self.running, self.in_flight = [], collections.deque()
+        # The requests that were sent a token computed from something that was not theirs.
+        self.served_wrongly = set()
+        self._overlap, self._computes = overlap, computes
+        self._free_rows = list(range(rows[0]))
+
+        self.reporter = Recorder(mode)
+        self.findings = self.reporter.findings
+        settings = Settings(Folder.from_environment(), **settings)
+        self.plugin = Plugin(settings, self.reporter)
+        for late in paging.methods(paging.page_allocator(allocator), self.tree_cache):
+            assert self.plugin.attach(*late)
+        self.warden, self.coverage = open_ledger(
+            self, settings, agreement or Agreement(None), self.reporter
+        )
+        self.plugin.ledger.use(self.warden)
+        names = ("arrive", "launch", "result", "stream", "release", "idle", "reserve", "restore")
+        self.hooks = {name: self.plugin.wrapper(name) for name in names}
+
+    def has_room(self, tokens):
+        needed = tokens + (len(self.running) + 2) * self.allocator.page_size
+        if self.allocator.available_size() < needed:
+            self.tree_cache.evict(None)
+        return self.allocator.available_size() >= needed
+
+    def admit(self, req, chunk=1 << 30):
+        """Prefill a new or a retracted request."""
+        total, done = len(req.origin_input_ids) + len(req.output_ids), self._give_row(req)
+        while done < total:
+            end = min(total, done + chunk)
+            self._allocate(req, done, end)
+            batch = SimpleNamespace(forward_mode=_EXTEND, reqs=[req], last_chunk=end == total)
+            batch.prefix_lens, batch.extend_lens = [done], [end - done]
+            if batch.last_chunk:
+                self.running.append(req)
+            self._run(batch, [done])
+            if not batch.last_chunk:
+                self.tree_cache.checkpoint(req, up_to=end)
+            done = end
+
+    def receive(self, req, *, lands=True):
+        """As decode takes a request, whose KV and first token come from elsewhere."""
+        prefix, total = self._give_row(req), len(req.origin_input_ids)
+        self._allocate(req, prefix, total)
+        self.hooks["reserve"](_nothing, None, req, None, prefix)
+        if lands:
+            self._forward(req, prefix)
+            self.hooks["restore"](_nothing, req)
+        req.output_ids.append(req.answer[0])
+        self.tree_cache.checkpoint(req, up_to=total)
+        self.running.append(req)
+
+    def step(self):
+        if not self.running:
+            return self.drain()
+        reqs = list(self.running)
+        rows, before = (
+            torch.tensor(c) for c in zip(*(vars(r.kv).values() for r in reqs), strict=True)
+        )
+        lengths = before + 1
+        rows, before = (self._upload(column) for column in (rows, before))
+        if self.allocator.page_size == 1:
+            slots = self.allocator.alloc(len(reqs))
+        else:
+            slots = self.allocator.alloc_decode(before + 1, lengths, self.rows[rows, before - 1])
+        self.rows[rows, before] = slots.int()
+        for req in reqs:
+            req.kv.kv_committed_len += 1
+        batch = SimpleNamespace(
+            forward_mode=_DECODE, reqs=reqs, seq_lens_cpu=lengths, last_chunk=True
+        )
+        return self._run(batch, (lengths - 1).tolist())
+
+    def drain(self):
+        while self.in_flight:
+            self.hooks["result"](Scheduler._take_result, self, *self.in_flight.popleft())
+        self.hooks["idle"](_nothing, self)
+
+    def retract(self, req):
+        self.drain()
+        if req in self.running:
+            self.release(req, insert=False)
+            req.is_retracted = True
+
+    def release(self, req, *, insert):
+        self.hooks["release"](self._release, req, insert)
+
+    def _upload(self, tensor):
+        return self.warden.books.bridge.upload(tensor.numpy())
+
+    def _give_row(self, req):
+        identity = {name: getattr(req, name) for name in ("cache_salt", "extra_key", "lora_id")}
+        self.hooks["arrive"](_nothing, req, **identity)
+        req.is_retracted, req.kv.req_pool_idx = False, self._free_rows.pop()
+        total = len(req.origin_input_ids) + len(req.output_ids)
+        cached = [] if self.tree_cache.disable else self.tree_cache.match(req, total - 1)
+        prefix = len(cached) * self.allocator.page_size
+        if cached:
+            self.rows[req.kv.req_pool_idx, :prefix] = torch.cat(cached)
+        return prefix
+
+    def _allocate(self, req, first, end):
+        row = self.rows[req.kv.req_pool_idx]
+        if self.allocator.page_size == 1:
+            row[first:end] = self.allocator.alloc(end - first)
+        else:
+            prefix, length = torch.tensor([first]), torch.tensor([end])
+            last = row[first - 1 : first].long() if first else self._upload(torch.tensor([-1]))
+            row[first:end] = self.allocator.alloc_extend(
+                prefix, prefix, length, length, last, end - first
+            )
+        req.kv.kv_committed_len = end
+
+    def _run(self, batch, firsts):
+        def forward(*_arguments):
+            wrong = [self._forward(r, first) for r, first in zip(batch.reqs, firsts, strict=True)]
+            return SimpleNamespace(wrong=wrong)
+
+        self.in_flight.append((batch, self.hooks["launch"](forward, self, batch)))
+        while len(self.in_flight) > self._overlap:
+            self.hooks["result"](Scheduler._take_result, self, *self.in_flight.popleft())
+
+    def _forward(self, req, first):
+        """Returns whether it read anything but the request's own KV."""
+        if not self._computes:
+            return False
+        end = req.kv.kv_committed_len
+        tokens = [*req.origin_input_ids, *req.answer]
+        own = [1 + zlib.crc32(repr((req.cache_salt, tokens[: n + 1])).encode()) for n in range(end)]
+        own = torch.tensor(own, device=self.rows.device)
+        slots, layers = (
+            self.rows[req.kv.req_pool_idx, :end].long(),
+            self.allocator.get_kvcache().layers,
+        )
+        layers[:, slots[first:]] = own[first:]
+        req.pages_read.update((slots // self.allocator.page_size).tolist())
+        return bool((layers[:, slots] != own).any())
+
+    def _take_result(self, batch, result):
+        self.allocator.free_group_begin()
+        live = [(r, w) for r, w in zip(batch.reqs, result.wrong, strict=True) if r in self.running]
+        for req, _ in live if batch.last_chunk else ():
+            req.output_ids.append(req.answer[len(req.output_ids)])
+            ended = "length" if len(req.output_ids) >= len(req.answer) - 1 else None
+            req.finished_reason = req.to_finish or ended
+            if req.finished():
+                self.release(req, insert=True)
+            elif batch.forward_mode.is_extend():
+                self.tree_cache.checkpoint(req, up_to=batch.prefix_lens[0] + batch.extend_lens[0])
+        self.hooks["stream"](_nothing, self, batch.reqs)
+        for req, wrong in live if batch.last_chunk else ():
+            sent, req.send_token_offset = (
+                req.send_token_offset,
+                len(req.output_ids[: req.finished_len]),
+            )
+            if wrong and req.send_token_offset > sent:
+                self.served_wrongly.add(req.rid)
+        self.allocator.free_group_end()
+
+    def _release(self, req, insert):
+        self.running.remove(req)
+        end = req.kv.kv_committed_len
+        if insert and not self.tree_cache.disable:
+            self.tree_cache.checkpoint(req, up_to=end)
+        own = self.rows[req.kv.req_pool_idx, len(req.nodes) * self.allocator.page_size : end]
+        if len(own):
+            self.allocator.free(own.long())
+        self.tree_cache.unlock(req)
+        self._free_rows.append(req.kv.req_pool_idx)
+        req.kv.req_pool_idx = None
