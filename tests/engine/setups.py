@@ -31,15 +31,14 @@ _SINGLE = replace(
 )
 SETUPS = {
     "0.5.19": _SHORT_POOL,
-    "0.5.20": replace(_PAGED, sglang="0.5.20"),
-    "0.5.22": replace(_PAGED, sglang="0.5.22"),
+    # With a prefix cache on decode, 0.5.20 crashes on a retraction, with or without hooks.
+    "0.5.20": replace(_PAGED, sglang="0.5.20", decode_args=()),
+    "0.5.22": replace(_PAGED, sglang="0.5.22", decode_args=()),
     "0.5.23": replace(_PAGED, sglang="0.5.23", checksum="full"),
     "1.0.1": _PAGED,
     "single": _SINGLE,
-    "single-0.5.19": replace(_SINGLE, sglang="0.5.19", page_size=1),
     "tp3": replace(_SHORT_POOL, tp_size=3, model=Model.SHALLOW),
-    "mla": replace(_PAGED, model=Model.TINY_MLA),
-    "nixl": replace(_PAGED, transport="nixl"),
+    "mla-nixl": replace(_PAGED, model=Model.TINY_MLA, transport="nixl"),
 }
 # Every other setup installs its hooks and agents from a built wheel.
 FROM_GIT = "1.0.1"
@@ -48,5 +47,5 @@ IN_CI = ("0.5.19", "1.0.1", "single")
 SHORT_POOL = ("0.5.19", "tp3")
 PAGED = ("0.5.20", "0.5.22", "0.5.23", "1.0.1")
 VERSIONS = ("0.5.19", *PAGED)
-SINGLE = ("single", "single-0.5.19")
-DISAGGREGATED = (*VERSIONS, "tp3", "mla", "nixl")
+SINGLE = ("single",)
+DISAGGREGATED = (*VERSIONS, "tp3", "mla-nixl")

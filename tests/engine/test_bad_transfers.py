@@ -11,7 +11,7 @@ def assert_no_token(response):
     assert "output_ids" not in response.text
 
 
-@pytest.mark.setups(*PAGED, "mla", "nixl")
+@pytest.mark.setups(*PAGED, "mla-nixl")
 def test_a_transfer_that_skips_pages_is_blocked_and_disables_the_model(deployment):
     deployment.lab.inject(Fault.SKIP_PAGES)
 
@@ -51,7 +51,7 @@ def test_wrong_bytes_are_blocked_and_enter_no_cache(deployment, fault):
     assert traffic.greedy_output(deployment.router, "257 tokens")[0] == expected
 
 
-@pytest.mark.setups("0.5.19", "mla", "nixl", ci=())
+@pytest.mark.setups("0.5.19", "mla-nixl", ci=())
 def test_wrong_bytes_are_blocked_in_any_pool_and_over_any_transport(deployment):
     deployment.lab.inject(Fault.WRONG_BYTES)
 

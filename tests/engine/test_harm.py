@@ -1,4 +1,4 @@
-"""What each of the ledger's scenarios does to an engine that has no hooks."""
+"""What each scenario does to an engine that has no hooks."""
 
 import pytest
 
@@ -41,3 +41,10 @@ def test_a_key_collision_answers_from_another_prompt(deployment):
 
     assert wrong["meta_info"]["cached_tokens"] >= 64
     assert scenarios.Stream.of(wrong).differs_from(scenarios.Stream.of(right))
+
+
+@pytest.mark.setups("0.5.19")
+def test_a_fake_transfer_reads_what_earlier_requests_left(deployment):
+    one, other = scenarios.fake_transfers_after_two_prompts(deployment)
+
+    assert one.differs_from(other)

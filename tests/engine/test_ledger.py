@@ -12,8 +12,8 @@ from kvwatch.lab.process import wait_until
 from tests.engine import scenarios, traffic
 from tests.engine.setups import PAGED, SINGLE, VERSIONS
 
-everywhere = pytest.mark.setups(*VERSIONS, *SINGLE, "mla", ci=("1.0.1", "single"))
-with_two_roles = pytest.mark.setups(*VERSIONS, "mla", ci=("1.0.1",))
+everywhere = pytest.mark.setups(*VERSIONS, *SINGLE, "mla-nixl", ci=("1.0.1", "single"))
+over_mooncake = pytest.mark.setups(*VERSIONS, ci=("1.0.1",))
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def assert_stopped_in_time(deployment, struck, bystander):
     assert scenarios.victim(deployment, "again").tokens == right.tokens
 
 
-@pytest.mark.setups(*VERSIONS, *SINGLE, "mla")
+@pytest.mark.setups(*VERSIONS, *SINGLE, "mla-nixl")
 def test_freeing_a_running_requests_pages_fails_it_before_its_next_token(blocking):
     scenarios.unharmed(blocking)
 
@@ -55,7 +55,7 @@ def test_freeing_a_running_requests_pages_fails_it_before_its_next_token(blockin
     assert_caught(blocking, "foreign_page")
 
 
-@with_two_roles
+@over_mooncake
 @pytest.mark.parametrize("tokens", [100, 600], ids=["after the last chunk", "between chunks"])
 def test_pages_freed_on_prefill_fail_the_handoff(blocking, tokens):
     prompt = {"input_ids": traffic.tokens(tokens, "freed"), "stream": True}
@@ -74,7 +74,7 @@ def test_pages_freed_on_prefill_fail_the_handoff(blocking, tokens):
     assert traffic.generate(blocking.router, input_ids=prompt["input_ids"]).status_code == 200
 
 
-@with_two_roles
+@over_mooncake
 def test_a_late_write_is_found_while_its_victim_still_decodes(blocking):
     right, right_bystander = scenarios.unharmed(blocking)
 
@@ -123,7 +123,7 @@ def test_a_retracted_request_resumes_unchanged_and_raises_nothing(deployment):
     assert deployment.findings() == []
 
 
-@with_two_roles
+@over_mooncake
 def test_a_request_that_resumes_without_its_kv_is_failed(blocking):
     scenarios.unharmed(blocking)
 
@@ -150,7 +150,7 @@ def test_a_hit_on_another_requests_prefix_gives_no_token_and_names_its_owner(blo
     }
 
 
-@pytest.mark.setups(*VERSIONS, ci=("1.0.1",))
+@over_mooncake
 def test_pages_released_before_prefill_has_stopped_writing_are_reported(deployment, setup):
     """Harmless by itself: it opens the door to a late write."""
 

@@ -6,7 +6,7 @@ from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import MODEL
 from kvwatch.lab.faults import Fault
 from kvwatch.lab.process import wait_until
-from tests.engine import scenarios, traffic
+from tests.engine import traffic
 from tests.engine.setups import PAGED
 
 pytestmark = pytest.mark.hooks(prefill=False, decode=False)
@@ -50,13 +50,6 @@ def test_probe_exits_0_on_a_healthy_deployment(deployment):
         "over": "refused",
         "under": "answered",
     }
-
-
-@pytest.mark.setups("0.5.19")
-def test_a_fake_transfer_reads_what_earlier_requests_left(deployment):
-    one, other = scenarios.fake_transfers_after_two_prompts(deployment)
-
-    assert one.differs_from(other)
 
 
 @pytest.mark.setups(*PAGED)
