@@ -142,6 +142,7 @@ def fake_transfers_after_two_prompts(deployment):
         traffic.generate(deployment.router, text=earlier * 20).raise_for_status()
         traffic.flush_caches(deployment.lab)  # the same pages are handed out next
         request = {"input_ids": traffic.tokens(100, 0), "return_logprob": True, **traffic.FAKE}
+        request["rid"] = "same"  # 1.0 makes up the first token from it
         return Stream.of(traffic.generate(deployment.lab.url("decode"), 6, **request).json())
 
     return after("The code is walnut harbor. "), after("It rains in the hills today. ")
