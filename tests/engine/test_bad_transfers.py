@@ -55,7 +55,9 @@ def test_wrong_bytes_are_blocked_and_enter_no_cache(deployment, fault):
 def test_wrong_bytes_are_blocked_in_any_pool_and_over_any_transport(deployment):
     deployment.lab.inject(Fault.WRONG_BYTES)
 
-    assert_no_token(traffic.generate(deployment.router, input_ids=traffic.tokens(50, "bytes")))
+    # Few pages, as Mooncake over TCP fails a batch of thousands of scattered copies.
+    prompt = traffic.tokens(3 * deployment.lab.spec.page_size, "bytes")
+    assert_no_token(traffic.generate(deployment.router, input_ids=prompt))
 
     assert {(f["kind"], f["blocked"]) for f in deployment.findings()} == {
         ("checksum_mismatch", True)
