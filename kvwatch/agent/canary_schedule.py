@@ -5,7 +5,7 @@ import logging
 import random
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvwatch.agent.config import Config
@@ -13,8 +13,9 @@ from kvwatch.agent.lookout import Lookout
 from kvwatch.canary.rounds import Canary, Round, Verdict
 from kvwatch.core.errors import KvwatchError
 from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.folder import Folder
 from kvwatch.survey.client import Client
-from kvwatch.survey.engines import UNIFIED
+from kvwatch.survey.engines import UNIFIED, Engine
 
 log = logging.getLogger("kvwatch")
 
@@ -32,6 +33,7 @@ class CanarySchedule:
     def __init__(
         self,
         config: Config,
+        folder: Folder,
         client: Client,
         lookout: Lookout,
         report: Callable[[Finding], None],
@@ -40,7 +42,10 @@ class CanarySchedule:
     ) -> None:
         self.latest: dict[str, Finished] = {}
         self.rounds: collections.Counter[tuple[str, Verdict]] = collections.Counter()
+        # Whether this agent is the one that runs a model's canary.
+        self.may_run: Callable[[str], bool] = lambda model: True
         self._config = config
+        self._folder = folder
         self._client = client
         self._lookout = lookout
         self._report = report
@@ -57,13 +62,20 @@ class CanarySchedule:
             return "no router to send it through (--router)"
         return None if engines else "no engine has answered yet"
 
+    def models(self) -> list[str]:
+        return sorted({*list(self.latest), *(e.model for e in self._lookout.survey.engines)})
+
+    def verify(self, model: str, engines: Sequence[Engine]) -> Round:
+        """One round, straight at the engines of a disabled model. It reports no finding."""
+        return Round(model, detail="no probe can pass the engines' latch")
+
     def step(self) -> None:
         """Blocks for the length of a round."""
         if self.idle_because:
             return
         for model in sorted({engine.model for engine in self._lookout.survey.engines}):
             due = self._clock() >= self._next_round.get(model, float("-inf"))
-            if due and not self._is_disabled(model):
+            if self.may_run(model) and due and not self._is_disabled(model):
                 self._run(model)
 
     def _run(self, model: str) -> None:

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import pydantic
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from kvwatch.agent.canary_config import CanaryConfig
 from kvwatch.agent.policy import Action
-from kvwatch.canary.rounds import DEFAULT_PLANT_TOKENS
+from kvwatch.agent.sections import NUMBER, Section
 from kvwatch.core.errors import InputError
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
@@ -55,33 +56,13 @@ def _release(version: object) -> object:
     return text
 
 
-def _not_a_boolean(value: object) -> object:
-    if isinstance(value, bool):  # which would pass for 0 or 1
-        raise ValueError("it must be a number")
-    return value
-
-
-_NUMBER = BeforeValidator(_not_a_boolean)
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class CanaryConfig(_Section):
-    enabled: bool = True
-    interval_s: Annotated[float, _NUMBER] = Field(default=900, ge=1)
-    tokens_per_hour: Annotated[int, _NUMBER] = Field(default=500_000, gt=0)
-    plant_tokens: Annotated[int, _NUMBER] = Field(default=DEFAULT_PLANT_TOKENS, ge=100)
-
-
-class PreflightConfig(_Section):
+class PreflightConfig(Section):
     backports: Annotated[list[str], AfterValidator(_backports)] = []
     assume_version: Annotated[str | None, BeforeValidator(_release)] = None
-    link_gbit: Annotated[float, _NUMBER] = Field(default=DEFAULT_LINK_GBIT, ge=0.001)
+    link_gbit: Annotated[float, NUMBER] = Field(default=DEFAULT_LINK_GBIT, ge=0.001)
 
 
-class Config(_Section):
+class Config(Section):
     deployment: str = Field(default="default", min_length=1, max_length=200)
     listen: Annotated[str, AfterValidator(_address)] = DEFAULT_LISTEN
     mode: Mode | None = None

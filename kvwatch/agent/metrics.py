@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvwatch.agent import status
+from kvwatch.agent import canary_metrics, status
 from kvwatch.agent.ranks import LIVE, STOPPED
 from kvwatch.agent.service import Agent
-from kvwatch.canary.rounds import Verdict
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, EngineReport, Gauge, Handoff, Total
@@ -57,7 +56,7 @@ class AgentCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         reports = [rank.report for rank in self._agent.ranks.all() if rank.state != STOPPED]
         yield from self._switch()
-        yield from self._canary()
+        yield from canary_metrics.collect(self._agent.canary)
         yield from self._preflight()
         yield from self._sizes(reports)
         yield from self._health(reports)
@@ -77,15 +76,6 @@ class AgentCollector(Collector):
         for mode in Mode:
             modes.add_metric([mode.value], mode is agent.mode_of())
         yield from (findings, disabled, modes)
-
-    def _canary(self) -> Iterator[Metric]:
-        canary = self._agent.canary
-        rounds = _counter("canary_rounds", "Canary rounds, by verdict.", ["model", "verdict"])
-        surveyed = (engine.model for engine in self._agent.lookout.survey.engines)
-        for model in sorted({*list(canary.latest), *surveyed}):
-            for verdict in Verdict:
-                rounds.add_metric([model, verdict.value], canary.rounds[model, verdict])
-        yield rounds
 
     def _preflight(self) -> Iterator[Metric]:
         vetting, labels = self._agent.vetting, _RANK[:3]

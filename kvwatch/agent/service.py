@@ -47,7 +47,7 @@ class Agent:
         self.lookout = Lookout(config, client)
         self.vetting = Vetting(config, self.store, self.mode_of)
         self.canary = CanarySchedule(
-            config, client, self.lookout, self.report, self.switch.is_disabled
+            config, folder, client, self.lookout, self.report, self.switch.is_disabled
         )
         self.finding_counts = collections.Counter(self.store.finding_counts())
         self._policy = Policy(config.actions)

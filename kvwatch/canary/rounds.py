@@ -48,6 +48,8 @@ class Round:
     planted_tokens: int = 0
     tokens_spent: int = 0
     probes: list[Probe] = field(default_factory=list)
+    # The `source` of each engine that was probed and found clean.
+    passed: list[str] = field(default_factory=list)
 
 
 class Canary:

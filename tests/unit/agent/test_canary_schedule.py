@@ -11,7 +11,7 @@ def rounds_in_an_hour(clock, deployment, **canary):
     config = Config(router=ROUTER, canary=canary)
     client = deployment.client()
     lookout = Lookout(config, client, clock)
-    schedule = CanarySchedule(config, client, lookout, found.append, lambda _: False, clock)
+    schedule = CanarySchedule(config, None, client, lookout, found.append, lambda _: False, clock)
     lookout.step()
     for _ in range(360):
         schedule.step()
