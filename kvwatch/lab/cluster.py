@@ -1,4 +1,4 @@
-"""One prefill node, one decode node and the router, or a single-node server, on loopback."""
+"""Prefill and decode nodes and their router, or a single-node server, on loopback."""
 
 import json
 import os
@@ -73,6 +73,9 @@ class Lab:
         if spec.single_node:
             self.ports["router"] = self.ports[UNIFIED]
         self.processes: dict[str, Process] = {}
+        self._pools = dict.fromkeys(self.roles, spec.decode_pool) | {"prefill": spec.prefill_pool}
+        self._bootstrap_ports = {"prefill": self.ports["bootstrap"]}
+        self._routed: tuple[str, ...] = self.roles
         self._overlays: dict[bool, Path] = {}
         self.inject(None)
 
@@ -110,7 +113,8 @@ class Lab:
     ) -> None:
         """Set the fault from now on, in one role or in all, on one tensor-parallel rank or on all.
 
-        `delay_s` holds up each of prefill's copies, as a congested link would.
+        `delay_s` holds up each copy of the prefill node that `role` names, or of all, as a
+        congested link would.
         """
         setting = json.dumps({"fault": fault, "role": role, "rank": rank, "delay_s": delay_s})
         write_atomically(self.folder / "fault.json", setting.encode(), durable=False)
@@ -135,6 +139,19 @@ class Lab:
             self._wait_for(name)
             self._progress(f"{name} is up at {self.url(name)} ({time.monotonic() - began:.0f} s)")
 
+    def add(self, pools: Mapping[str, int], *, hooks: bool | None = None) -> None:
+        """Start more engines, named by their role and a number, such as "decode2"."""
+        for name, tokens in pools.items():
+            self._pools[name] = tokens
+            self.ports[name], self._bootstrap_ports[name] = free_port(), free_port()
+        self.start(*pools, hooks=hooks)
+
+    def route(self, *engines: str) -> None:
+        """Start a fresh router before these engines."""
+        if engines != self._routed:
+            self._routed = engines
+            self.start()
+
     def _python(self, hooks: bool) -> Path:
         if hooks not in self._overlays:
             folder = self.folder / ("venv-hooks" if hooks else "venv-bare")
@@ -154,7 +171,7 @@ class Lab:
     def _wait_for(self, name: str) -> None:
         def ready() -> bool:
             self.check()
-            if name in self.roles:
+            if name in self._pools:
                 return "fired up" in self.processes[name].output()
             try:
                 return httpx.get(f"{self.url()}/readiness", trust_env=False).is_success
@@ -163,17 +180,17 @@ class Lab:
 
         wait_until(ready, f"{name} to start; see {self.processes[name].log}", _START_TIMEOUT_S)
 
-    def _engine_arguments(self, role: str) -> list[str]:
-        spec = self.spec
+    def _engine_arguments(self, name: str) -> list[str]:
+        spec, role = self.spec, _role(name)
         options = {
             "served-model-name": MODEL,
             "device": "cpu",
             "dtype": _fast_dtype(),
             "host": HOST,
-            "port": self.ports[role],
+            "port": self.ports[name],
             "nccl-port": free_port(),
             "context-length": spec.context_length,
-            "max-total-tokens": spec.prefill_pool if role == "prefill" else spec.decode_pool,
+            "max-total-tokens": self._pools[name],
             "page-size": spec.page_size,
             "tp-size": spec.tp_size,
             "max-running-requests": 16,
@@ -182,18 +199,21 @@ class Lab:
         if role != UNIFIED:
             options["disaggregation-mode"] = role
             options["disaggregation-transfer-backend"] = spec.transport
-            options["disaggregation-bootstrap-port"] = self.ports["bootstrap"]
-        flags = [f"--{name}={value}" for name, value in options.items()]
+            bootstrap_port = self._bootstrap_ports.get(name, self.ports["bootstrap"])
+            options["disaggregation-bootstrap-port"] = bootstrap_port
+        flags = [f"--{option}={value}" for option, value in options.items()]
         flags += ["--enable-metrics", "--sleep-on-idle", *spec.engine_args]
         if role == "decode":
             flags += ["--disaggregation-decode-retraction-backup=cpu_tensor", *spec.decode_args]
         return ["-m", "sglang.launch_server", *flags]
 
     def _router_arguments(self) -> list[str]:
+        workers = []
+        for name in self._routed:
+            workers += [f"--{_role(name)}", self.url(name)]
+            workers += [str(self._bootstrap_ports[name])] if _role(name) == "prefill" else []
         return [
-            *("-c", _ROUTER, "--pd-disaggregation"),
-            *("--prefill", self.url("prefill"), str(self.ports["bootstrap"])),
-            *("--decode", self.url("decode")),
+            *("-c", _ROUTER, "--pd-disaggregation", *workers),
             *("--host", HOST, "--port", str(self.ports["router"])),
             *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
             *self.spec.router_args,
@@ -219,6 +239,7 @@ class Lab:
             # The early send of a cached prefix records a CUDA event.
             "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0",
             "KVWATCH_DIR": str(self.kvwatch_dir(name)),
+            "KVWATCH_LAB_NAME": name,
             "KVWATCH_LAB_FAULT_FILE": str(self.folder / "fault.json"),
         }
         if spec.mode:
@@ -232,6 +253,10 @@ class Lab:
             bound = (str(cores[rank % len(cores)]) for rank in range(spec.tp_size))
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(bound)
         return env | dict(spec.engine_env)
+
+
+def _role(name: str) -> str:
+    return name.rstrip("0123456789")
 
 
 def _fast_dtype() -> str:

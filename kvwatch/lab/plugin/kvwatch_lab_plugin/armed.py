@@ -10,6 +10,11 @@ def setting() -> Any:
     return json.loads(Path(os.environ["KVWATCH_LAB_FAULT_FILE"]).read_text())
 
 
+def delay_s() -> float:
+    wanted = setting()
+    return float(wanted["delay_s"] * (wanted["role"] in (None, os.environ["KVWATCH_LAB_NAME"])))
+
+
 def fault() -> str | None:
     """The fault for this role and rank."""
     wanted = setting()

@@ -29,11 +29,14 @@ def _victims(batch: Any) -> list[Any]:
 
 
 def _after_step(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
+    # Read first: a client that has its answer may call the fault off at once.
+    victims = _victims(batch)
+    fault = armed.fault() if victims else None
     outcome = original(scheduler, batch, result)
     allocator = scheduler.token_to_kv_pool_allocator
     on_prefill = scheduler.disaggregation_mode.value == "prefill"
-    for req in _victims(batch):
-        fault, running = armed.fault(), not req.finished()
+    for req in victims:
+        running = not req.finished()
         if fault == "free-live-pages" and running:
             if on_prefill or len(req.output_ids) >= _GRACE_TOKENS:
                 row = scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx]

@@ -38,7 +38,7 @@ def _copy_pages(original: Callable[..., Any], manager: Any, **kwargs: Any) -> An
         return original(manager, **kwargs | pages)
 
     fault = armed.fault()
-    time.sleep(armed.setting()["delay_s"])
+    time.sleep(armed.delay_s())
     source, destination = kwargs["prefill_data_indices"], kwargs["dst_data_indices"]
     first_page_only = source[:1].repeat(len(source))
     if fault == "lose-pages":
