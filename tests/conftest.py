@@ -34,6 +34,7 @@ def _no_real_deployment(monkeypatch, tmp_path):
         "AGENT",
         "TOKEN",
         "API_KEY",
+        "CANARY_KEY",
         "ASSUME_VERSION",
     ):
         monkeypatch.delenv(f"KVWATCH_{name}", raising=False)

@@ -1,32 +1,53 @@
-"""Runs each model's canary when it is due and affordable."""
+"""Runs each model's canary when its timetable says so, and reports what it finds."""
 
 import collections
+import contextlib
+import dataclasses
+import hashlib
 import logging
-import random
 import socket
-import time
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kvwatch.agent.canary_timetable import Size, Timetable
 from kvwatch.agent.config import Config
 from kvwatch.agent.lookout import Lookout
-from kvwatch.canary.rounds import Canary, Round, Verdict
-from kvwatch.core.errors import KvwatchError
+from kvwatch.canary import catalogue, keys, lanes, load
+from kvwatch.canary.lanes import Lane
+from kvwatch.canary.rounds import Canary
+from kvwatch.canary.timer import Timer
+from kvwatch.canary.verdicts import Round, Signal, Verdict
+from kvwatch.core import records
+from kvwatch.core.errors import FormatError, KvwatchError
+from kvwatch.core.files import write_atomically
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
+from kvwatch.survey import hooked, inbox
 from kvwatch.survey.client import Client
-from kvwatch.survey.engines import UNIFIED, Engine
+from kvwatch.survey.engines import Engine
 
 log = logging.getLogger("kvwatch")
 
-_INCONCLUSIVE_RETRY_S = 120.0
-_KINDS = {Verdict.LEAK: Kind.CANARY_LEAK, Verdict.ANOMALY: Kind.CANARY_ANOMALY}
+HISTORY = 50
+# A lane is reported once it has missed its deadline by as much again, and by this at least.
+_LEAST_GRACE_S = 1800.0
+_REMIND_S = 300.0
+_CATALOGUE_S = 60.0
 
 
 @dataclass(frozen=True)
 class Finished:
     result: Round
     time: float
+    size: Size = Size.LONG
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """So that a restart of the agent neither forgets a debt nor repeats the long rounds."""
+
+    timetables: dict[str, Timetable]
 
 
 class CanarySchedule:
@@ -38,83 +59,173 @@ class CanarySchedule:
         lookout: Lookout,
         report: Callable[[Finding], None],
         is_disabled: Callable[[str], bool],
-        clock: Callable[[], float] = time.monotonic,
+        timer: Timer | None = None,
     ) -> None:
-        self.latest: dict[str, Finished] = {}
-        self.rounds: collections.Counter[tuple[str, Verdict]] = collections.Counter()
+        self.config = config
         # Whether this agent is the one that runs a model's canary.
         self.may_run: Callable[[str], bool] = lambda model: True
-        self._config = config
+        self.latest: dict[str, Finished] = {}
+        self.history: collections.deque[Finished] = collections.deque(maxlen=HISTORY)
+        self.rounds: collections.Counter[tuple[str, Verdict]] = collections.Counter()
+        self.probes: collections.Counter[tuple[str, Signal, Verdict]] = collections.Counter()
+        self.tokens: collections.Counter[str] = collections.Counter()
+        self.busy_s: dict[str, float] = collections.defaultdict(float)
+        # Of the models whose canary this agent runs.
+        self.timetables: dict[str, Timetable] = {}
+        self.lanes: dict[str, list[Lane]] = {}
         self._folder = folder
         self._client = client
         self._lookout = lookout
         self._report = report
         self._is_disabled = is_disabled
-        self._clock = clock
-        self._next_round: dict[str, float] = {}
+        self._timer = timer or Timer()
+        self._key = keys.find(folder, config.canary.key_file)
+        keys.share(folder, self._key)
+        self._canary = Canary(client, self._key, self._timer)
+        self._one_round = threading.Lock()
+        self._listed: tuple[list[str], float] = ([], float("-inf"))
+        self._file = folder.private / "canary.json"
+        with contextlib.suppress(OSError, FormatError):
+            self.timetables = inbox.read(self._file, _Saved).timetables
 
     @property
     def idle_because(self) -> str | None:
-        if not self._config.canary.enabled:
+        if not self.config.canary.enabled:
             return "switched off"
-        engines = self._lookout.survey.engines
-        if not self._config.router and not any(engine.role == UNIFIED for engine in engines):
-            return "no router to send it through (--router)"
-        return None if engines else "no engine has answered yet"
+        if not (self.config.router or self.config.engines):
+            return "it has no address to probe (--router or --engine)"
+        if not self.models():
+            return "no engine has answered yet"
+        if not any(self._plan(model) for model in self.models()):
+            return "there is no router, and no prefill and decode node to pair (--router)"
+        return None
 
     def models(self) -> list[str]:
-        return sorted({*list(self.latest), *(e.model for e in self._lookout.survey.engines)})
+        surveyed = (engine.model for engine in self._lookout.survey.engines)
+        return sorted({*list(self.latest), *surveyed, *self._listed[0]})
 
     def verify(self, model: str, engines: Sequence[Engine]) -> Round:
         """One round, straight at the engines of a disabled model. It reports no finding."""
-        return Round(model, detail="no probe can pass the engines' latch")
+        options = dataclasses.replace(self.config.canary.for_round(short=False), direct=True)
+        # Only where no engine can be read is the endpoint worth a try.
+        url = None if engines else self.config.router
+        with self._one_round:
+            try:
+                result = self._canary.run(model, engines, options, url=url)
+            except KvwatchError as error:
+                result = Round(model, detail=str(error))
+        self._count(result, Size.LONG)
+        return result
 
     def step(self) -> None:
-        """Blocks for the length of a round."""
-        if self.idle_because:
+        """Blocks for the length of one round for each model at most."""
+        keys.share(self._folder, self._key)
+        if not self.config.canary.enabled or self._lookout.latest is None:
             return
-        for model in sorted({engine.model for engine in self._lookout.survey.engines}):
-            due = self._clock() >= self._next_round.get(model, float("-inf"))
-            if self.may_run(model) and due and not self._is_disabled(model):
-                self._run(model)
+        self._list_models()
+        mine = [m for m in self.models() if self.may_run(m) and not self._is_disabled(m)]
+        self.lanes = {model: self._plan(model) for model in mine}
+        self.timetables = {model: self.timetables.get(model) or Timetable() for model in mine}
+        for model, timetable in self.timetables.items():
+            now = self._timer.wall()
+            # A lane that is out of sight keeps its place, and so goes on being overdue.
+            if self.lanes[model]:
+                timetable.follow(self.lanes[model], now)
+                if turn := timetable.next(now):
+                    self._take_turn(model, *turn)
+                    saved = records.encode(_Saved(self.timetables))
+                    write_atomically(self._file, saved, durable=False)
+            self._report_overdue(model, timetable)
 
-    def _run(self, model: str) -> None:
-        config = self._config
-        self._next_round[model] = self._clock() + config.canary.interval_s
+    def _list_models(self) -> None:
+        """Of an endpoint whose engines cannot be read."""
+        router, now = self.config.router, self._timer.monotonic()
+        if not router or self._lookout.survey.engines:
+            self._listed = ([], float("-inf"))
+        elif now - self._listed[1] >= _CATALOGUE_S:
+            models = self.config.canary.models or self._listed[0]
+            if not self.config.canary.models:
+                with contextlib.suppress(KvwatchError):
+                    models = list(catalogue.listed(self._client, router))
+            self._listed = (models, now)
+
+    def _engines(self, model: str) -> list[Engine]:
+        engines = hooked.merge(self._lookout.survey.engines, hooked.running(self._folder))
+        return [engine for engine in engines if engine.model == model]
+
+    def _plan(self, model: str) -> list[Lane]:
+        config = self.config
+        return lanes.plan(config.router, self._engines(model), direct=config.canary.direct)
+
+    def _take_turn(self, model: str, name: str, size: Size) -> None:
+        config, timetable = self.config.canary, self.timetables[model]
         # Limits are read afresh: stale ones could make a mended engine look anomalous.
-        survey = self._lookout.refresh()
-        engines = [engine for engine in survey.engines if engine.model == model]
-        url = config.router or next((e.source for e in engines if e.role == UNIFIED), None)
-        if url is None:
+        self._lookout.refresh()
+        self.lanes[model] = planned = self._plan(model)
+        lane, now = next((lane for lane in planned if lane.name == name), None), self._timer.wall()
+        if lane is None:
+            timetable.put_off(config, name, size, "its engines do not answer", now)
             return
-        canary = Canary(self._client, url, model, engines, plant_tokens=config.canary.plant_tokens)
-        try:
-            result = canary.run(list(survey.unreadable))
-        except KvwatchError as error:
-            result = Round(model, detail=str(error))
-        self._next_round[model] = self._clock() + self._pause_after(result)
-        log.info("Canary for %r: %s (%s)", model, result.verdict.value, result.detail)
-        if kind := _KINDS.get(result.verdict):
-            probe = next(probe for probe in result.probes if probe.verdict is result.verdict)
-            counts = {"prompt_tokens": probe.prompt_tokens, "planted_tokens": result.planted_tokens}
+        timetable.follow(planned, now)
+        # A short round is too cheap to be worth missing the deadline for.
+        late = size is Size.SHORT and timetable.waited_s(name, size, now) >= config.interval_s * 1.2
+        if not late and (strain := load.strain(self._client, lane)):
+            timetable.put_off(config, name, size, f"put off, as {strain}", now)
+            return
+        engines, options = self._engines(model), config.for_round(short=size is Size.SHORT)
+        with self._one_round:
+            try:
+                result = self._canary.run(
+                    model, engines, options, url=self.config.router, only=lane
+                )
+            except KvwatchError as error:
+                result = Round(model, detail=str(error))
+        timetable.note(config, name, size, result, lanes.breadth(planned), self._timer.wall())
+        log.info("Canary for %r on %s: %s (%s)", model, name, result.verdict.value, result.detail)
+        if (hit := result.hit) and hit.kind:
+            counts = {"prompt_tokens": hit.prompt_tokens, "planted_tokens": result.planted_tokens}
+            builds = sorted({f"sglang {node.engine.version}" for node in lane.nodes})
             self._report(
                 Finding(
-                    kind=kind,
-                    detail=result.detail,
+                    kind=hit.kind,
+                    detail=f"the canary's {result.detail}",
                     model=model,
                     node=socket.gethostname(),
-                    peer=url,
-                    build=", ".join(sorted({f"sglang {engine.version}" for engine in engines})),
+                    peer=lane.name,
+                    build=", ".join(builds) or None,
                     counts=counts,
                 )
             )
-        self.rounds[model, result.verdict] += 1
-        self.latest[model] = Finished(result, time.time())
+        self._count(result, size)
 
-    def _pause_after(self, result: Round) -> float:
-        canary = self._config.canary
-        interval = canary.interval_s
-        if result.verdict is Verdict.INCONCLUSIVE:
-            interval = min(interval, _INCONCLUSIVE_RETRY_S)
-        affordable = 3600 * result.tokens_spent / canary.tokens_per_hour
-        return max(interval, affordable) * random.uniform(1.0, 1.2)
+    def _count(self, result: Round, size: Size) -> None:
+        model = result.model
+        self.rounds[model, result.verdict] += 1
+        self.probes.update((model, probe.signal, probe.verdict) for probe in result.probes)
+        self.tokens[model] += result.tokens_spent
+        self.busy_s[model] += result.busy_s
+        self.latest[model] = Finished(result, self._timer.wall(), size)
+        self.history.append(self.latest[model])
+
+    def _report_overdue(self, model: str, timetable: Timetable) -> None:
+        """The finding repeats, under ids that follow from the time, for as long as this lasts."""
+        now = self._timer.wall()
+        for name, standing in timetable.lanes.items():
+            for size, slot in standing.slots.items():
+                deadline_s = timetable.deadline_s(self.config.canary, size)
+                waited_s = timetable.waited_s(name, size, now)
+                tried = slot.setbacks > 1 or not self.lanes[model]
+                if tried and waited_s > deadline_s + max(deadline_s, _LEAST_GRACE_S):
+                    identity = f"canary {model} {now // _REMIND_S}".encode(errors="replace")
+                    why = slot.detail or "its engines do not answer"
+                    self._report(
+                        Finding(
+                            id=hashlib.sha256(identity).hexdigest()[:32],
+                            kind=Kind.BLIND,
+                            detail=f"no {size.value} canary round on {name} has reached a verdict"
+                            f" for {waited_s / 60:.0f} minutes: {why}",
+                            model=model,
+                            node=socket.gethostname(),
+                        )
+                    )
+                    return

@@ -3,15 +3,21 @@
 import contextlib
 import dataclasses
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvwatch.canary.rounds import DEFAULT_PLANT_TOKENS, Canary, Round, Verdict
+from kvwatch.canary import catalogue, keys
+from kvwatch.canary import options as defaults
+from kvwatch.canary.options import Api, Options
+from kvwatch.canary.rounds import Canary
+from kvwatch.canary.verdicts import Round, Signal, Verdict
 from kvwatch.cli import output
 from kvwatch.core.errors import InputError
+from kvwatch.core.folder import Folder
 from kvwatch.survey import live
-from kvwatch.survey.client import Client, base_url
+from kvwatch.survey.client import Client, UnavailableError, base_url
 from kvwatch.survey.engines import Survey
 
 _EXIT_STATUS = {Verdict.CLEAN: 0, Verdict.LEAK: 1, Verdict.ANOMALY: 1, Verdict.INCONCLUSIVE: 3}
@@ -20,29 +26,63 @@ _Urls = Annotated[
 ]
 
 
+def _tokens(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        min=defaults.SHORTEST_TOKENS, max=defaults.LONGEST_TOKENS, metavar="TOKENS", help=text
+    )
+    return option
+
+
 def probe(
-    url: Annotated[str, typer.Argument(help="The router, or a single engine.")],
+    url: Annotated[str, typer.Argument(help="A router, an engine or any OpenAI-style endpoint.")],
     model: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
     prefill: _Urls = None,
     decode: _Urls = None,
+    short: Annotated[bool, typer.Option("--short", help="Send no long prompt.")] = False,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Run echo and influence without a suspicion.")
+    ] = False,
+    signal: Annotated[
+        list[Signal] | None, typer.Option(help="Only these. Default: all but abort_race.")
+    ] = None,
+    length: Annotated[list[int] | None, _tokens("Only these prompt lengths.")] = None,
     plant_tokens: Annotated[
-        int, typer.Option(min=100, help="The most tokens to spend on planting.")
-    ] = DEFAULT_PLANT_TOKENS,
+        int, _tokens("The most to plant for one marker.")
+    ] = defaults.DEFAULT_PLANT_TOKENS,
+    search_tokens: Annotated[
+        int, _tokens("Where the search for an unknown limit ends.")
+    ] = defaults.DEFAULT_SEARCH_TOKENS,
+    direct: Annotated[
+        bool, typer.Option(help="Go straight to SGLang's engines, or else only through URL.")
+    ] = True,
+    api: Annotated[Api | None, typer.Option(help="Default: the first that works.")] = None,
+    stream: Annotated[bool | None, typer.Option(help="Default: the first that works.")] = None,
+    salted: Annotated[
+        bool, typer.Option("--salted", help="The endpoint promises to honour cache_salt.")
+    ] = False,
+    key_file: Annotated[
+        Path | None, typer.Option(help="Default: KVWATCH_CANARY_KEY, then this node's key.")
+    ] = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Run one canary round. Exits 0 if clean, 1 on a leak or anomaly, 3 if inconclusive."""
     url = base_url(url)
     named = [base_url(engine) for engine in (*(prefill or ()), *(decode or ()))]
+    options = Options(
+        signals=frozenset(signal or defaults.DEFAULT_SIGNALS),
+        short=short,
+        deep=deep or bool({Signal.ECHO, Signal.INFLUENCE} >= {*(signal or Signal)}),
+        lengths=tuple(length or ()),
+        plant_tokens=plant_tokens,
+        search_tokens=search_tokens,
+        direct=direct and api is None and stream is None,
+        api=api,
+        stream=stream,
+        salted=salted,
+    )
+    key = keys.find(Folder.from_environment(), key_file)
     with contextlib.closing(Client(os.environ.get("KVWATCH_API_KEY"))) as client:
-        survey = live.survey(client, url, named)
-        for address, why in survey.unreadable.items():
-            output.note(f"Cannot read the limits of {address}: {why}")
-        model = _choose_model(model, survey)
-        engines = [engine for engine in survey.engines if engine.model == model]
-        canary = Canary(
-            client, url, model, engines, plant_tokens=plant_tokens, progress=output.note
-        )
-        result = canary.run(list(survey.unreadable))
+        result = _round(client, key, url, named, model, options)
     if as_json:
         output.as_json(dataclasses.asdict(result))
     else:
@@ -50,24 +90,43 @@ def probe(
     raise typer.Exit(_EXIT_STATUS[result.verdict])
 
 
-def _choose_model(wanted: str | None, survey: Survey) -> str:
-    served = sorted({engine.model for engine in survey.engines})
-    if not served:
-        return wanted or ""
+def _round(
+    client: Client, key: bytes, url: str, named: list[str], model: str | None, options: Options
+) -> Round:
+    survey = live.survey(client, url, named)
+    unreadable = {address: why for address, why in survey.unreadable.items() if address != url}
+    for address, why in unreadable.items():
+        output.note(f"Cannot read the limits of {address}: {why}")
+    try:
+        model = _choose_model(client, url, model, survey)
+    except UnavailableError as error:
+        return Round(model or "", detail=f"the round could not start: {error}")
+    engines = [engine for engine in survey.engines if engine.model == model]
+    canary = Canary(client, key, progress=output.note)
+    return canary.run(model, engines, options, url=url, unreadable=list(unreadable))
+
+
+def _choose_model(client: Client, url: str, wanted: str | None, survey: Survey) -> str:
+    served = sorted({engine.model for engine in survey.engines} or catalogue.listed(client, url))
     if wanted is None and len(served) == 1:
         return served[0]
-    if wanted is None or wanted not in served:
-        raise InputError(f"--model must be one of: {', '.join(served)}")
+    if wanted is None and not served:
+        raise InputError(f"{url} lists no model: name one with --model")
+    if wanted is None or (served and wanted not in served):
+        more = f" and {len(served) - 20} more" if len(served) > 20 else ""
+        raise InputError(f"--model must be one of: {', '.join(served[:20])}{more}")
     return wanted
 
 
 def _show(result: Round) -> None:
-    if result.probes:
+    for lane in dict.fromkeys(probe.lane for probe in result.probes):
+        output.say(lane)
         output.table(
-            ["Tokens", "Against", "Verdict", "Outcome"],
+            ["Signal", "Length", "Verdict", "Tokens spent", "Outcome"],
             [
-                (p.prompt_tokens, f"{p.side} {p.limit}", p.verdict.value, p.outcome)
+                (p.signal.value, p.prompt_tokens, p.verdict.value, p.tokens_spent, p.outcome)
                 for p in result.probes
+                if p.lane == lane
             ],
         )
     output.say(f"{result.verdict.value}: {result.detail} ({result.tokens_spent} tokens spent)")

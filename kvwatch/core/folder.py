@@ -25,6 +25,10 @@ class Folder:
         return self.root / "control.json"
 
     @property
+    def canary_key(self) -> Path:
+        return self.root / "canary-key.json"
+
+    @property
     def spool(self) -> Path:
         """One file per finding, until the agent has stored it."""
         return self.root / "spool"

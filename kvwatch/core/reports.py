@@ -16,6 +16,7 @@ class Check(str, Enum):
     STATE_OWNERSHIP = "state_ownership"
     SEALS = "seals"
     SCRUB = "scrub"
+    TRIPWIRE = "tripwire"
     ENGINE_CHECKSUM = "engine_checksum"
     ENGINE_CANARY = "engine_canary"
 

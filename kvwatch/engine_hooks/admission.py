@@ -10,6 +10,7 @@ from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.compat import requests
 from kvwatch.engine_hooks.latch import REFUSAL, LatchWatcher, Order
 from kvwatch.engine_hooks.peers import Peers
+from kvwatch.engine_hooks.probe_passes import ProbePasses, is_admitted
 from kvwatch.engine_hooks.reporter import Reporter
 
 
@@ -20,14 +21,16 @@ class Admission:
         self._peers = peers
         self._reporter = reporter
         self._sent: Order | None = None
+        self._passes = ProbePasses(watcher) if watcher else None
 
     def pulled(self, messages: list[Any] | None) -> None:
-        if messages is None or self._watcher is None:
+        if messages is None or self._watcher is None or self._passes is None:
             return
         # Only this hook may give orders, whatever a client can put in an abort of its own.
         for message in messages:
             if requests.order_in(message) is not None:
                 message.finished_reason = None
+            self._passes.inspect(message)
         order = self._watcher.order
         if order is not self._sent:
             fields = {"mode": order.mode.value, "disabled": order.disabled}
@@ -47,7 +50,7 @@ class Admission:
         """Fake transfers pass: a failing health check would have the engine restarted."""
         if not self._reporter.disabled or is_retracted or req.is_retracted:
             return False
-        if requests.is_fake_transfer(req):
+        if requests.is_fake_transfer(req) or is_admitted(req):
             return False
         requests.refuse(scheduler, req, REFUSAL)
         try:

@@ -6,9 +6,12 @@ The scheduler refuses too, but by then a streaming response has already begun wi
 import asyncio
 import contextlib
 import json
+import re
+import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+from kvwatch.core import passes
 from kvwatch.engine_hooks.latch import REFUSAL, LatchWatcher
 
 _Message = MutableMapping[str, Any]
@@ -22,6 +25,7 @@ _INFERENCE_PATHS = {
     *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
     *("/v1/embeddings", "/v1/classify", "/v1/score", "/v1/rerank", "/v1/audio/transcriptions"),
 }
+_REQUEST_ID = re.compile(rb'"rid": ?"(%s[0-9a-f-]{1,128})"' % passes.PREFIX.encode())
 _BODY = json.dumps({"error": {"message": REFUSAL, "type": "model_disabled", "code": 503}}).encode()
 _HEADERS = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(_BODY))]
 
@@ -40,10 +44,24 @@ class FrontDoor:
         parts = [await receive()]
         while parts[-1].get("more_body"):
             parts.append(await receive())
+        body = b"".join(part.get("body", b"") for part in parts)
+        if self._has_pass(body):
+
+            async def replay() -> Any:
+                return parts.pop(0) if parts else await receive()
+
+            await self._app(scope, replay, send)
+            return
         await send({"type": "http.response.start", "status": 503, "headers": [*_HEADERS]})
         await send({"type": "http.response.body", "body": _BODY})
-        if b'"bootstrap_room"' in b"".join(part.get("body", b"") for part in parts):
+        if b'"bootstrap_room"' in body:
             await self._show_to_scheduler(scope, parts)
+
+    def _has_pass(self, body: bytes) -> bool:
+        """The scheduler also checks that it is unused, and that it is for this prompt."""
+        watcher, match = self._watcher, _REQUEST_ID.search(body)
+        request_id = match[1].decode() if match else ""
+        return passes.read(request_id, watcher.keys.key, watcher.model, time.time()) is not None
 
     async def _show_to_scheduler(self, scope: _Message, parts: list[_Message]) -> None:
         """It refuses the request again, and frees its other half. The answer goes nowhere."""

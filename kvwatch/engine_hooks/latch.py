@@ -8,6 +8,7 @@ from kvwatch.core.control import Control
 from kvwatch.core.errors import FormatError
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
+from kvwatch.engine_hooks.key_file import KeyFile
 from kvwatch.engine_hooks.reporter import Reporter
 
 REFUSAL = "The model is temporarily out of service."
@@ -26,8 +27,11 @@ class LatchWatcher:
     def __init__(self, folder: Folder, model: str, mode: Mode, reporter: Reporter) -> None:
         # Replaced only when it changes, so readers can compare by identity.
         self.order = Order(mode, disabled=False)
+        self.model = model
+        self.keys = KeyFile(folder, reporter)
+        # A marker from before this may have leaked, so a client could know it.
+        self.serving_since = time.time()
         self._path = folder.control
-        self._model = model
         self._initial_mode = mode
         self._reporter = reporter
         self._read: tuple[int, int, int] | None = None
@@ -38,6 +42,7 @@ class LatchWatcher:
 
     def refresh(self) -> None:
         """A file that vanishes or breaks changes nothing: only an agent's word clears a latch."""
+        self.keys.refresh()
         try:
             status = self._path.stat()
         except OSError:
@@ -54,9 +59,11 @@ class LatchWatcher:
                 self._set(Order(self.order.mode, disabled=True))
             return
         self._read = identity
-        self._set(Order(control.mode or self._initial_mode, self._model in control.latches))
+        self._set(Order(control.mode or self._initial_mode, self.model in control.latches))
 
     def _set(self, order: Order) -> None:
+        if self.order.disabled and not order.disabled:
+            self.serving_since = time.time()
         if order != self.order:
             self.order = order
 

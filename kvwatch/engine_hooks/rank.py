@@ -8,7 +8,7 @@ import torch
 
 from kvwatch.core.reports import ACTIVE, Check, EngineFacts
 from kvwatch.core.stamp import Unhashed
-from kvwatch.engine_hooks import coverage
+from kvwatch.engine_hooks import coverage, tripwire
 from kvwatch.engine_hooks.admission import Admission
 from kvwatch.engine_hooks.arrivals import Arrivals
 from kvwatch.engine_hooks.compat import facts, paging, requests, targets, transports
@@ -45,6 +45,8 @@ class Rank:
         self.gate: Gate | None = None
         self.fakes: FakeTransfers | None = None
         self.releases: Releases | None = None
+        self.tripwire: tripwire.Tripwire | None = None
+        self._watcher: LatchWatcher | None = None
         self._settings = settings
         self._reporter = reporter
         self._ledger = ledger
@@ -56,6 +58,7 @@ class Rank:
         reporter.start()
         pool_used = reporter.facts is not None
         self.arrivals = self.sender = self.gate = self.fakes = self.releases = None
+        self.tripwire = None
         self._ledger.use(None)
         unset = (Check.LENGTH, Check.CHECKSUM, Check.OWNERSHIP)
         reporter.coverage = {check.value: HOOK_ERROR for check in unset}
@@ -82,6 +85,8 @@ class Rank:
         checks |= self._open_ledger(scheduler, known.role, checks, known_version)
         if transport and checks[Check.LENGTH] == ACTIVE:
             self._guard_handoffs(scheduler, known, transport, checks, pool_used)
+        if self._watcher and known.role != "prefill":
+            checks[Check.TRIPWIRE] = self._set_tripwire(scheduler.tokenizer, self._watcher)
         reporter.coverage = {check.value: state for check, state in checks.items()}
 
         reporter.setup = facts.read_setup(scheduler, transport)
@@ -149,7 +154,20 @@ class Rank:
             watcher = LatchWatcher(self._settings.folder, known.model, reporter.mode, reporter)
             watcher.start()
             peers.start()
-        self.admission = Admission(watcher, peers, reporter)
+        self.admission, self._watcher = Admission(watcher, peers, reporter), watcher
+
+    def _set_tripwire(self, tokenizer: Any, watcher: LatchWatcher) -> str:
+        """On the leader alone: every rank sees the same output."""
+        if not self._reporter.hooks.get("release"):
+            return coverage.MISSING_HOOK
+        if tokenizer is None:
+            return tripwire.NO_TOKENIZER
+        try:
+            self.tripwire = tripwire.Tripwire(tokenizer, watcher, self._reporter)
+        except Exception as error:
+            self._reporter.hook_failed("tripwire", error)
+            return HOOK_ERROR
+        return ACTIVE
 
     def _open_pool(self, transport: Transport, checks: dict[Check, str]) -> Pool | None:
         users = [c for c in (Check.CHECKSUM, Check.FAKE_TRANSFER) if checks.get(c) == ACTIVE]

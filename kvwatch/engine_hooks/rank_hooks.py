@@ -160,6 +160,8 @@ class RankHooks:
     def before_release(self, req: Any, *_: Any, **__: Any) -> None:
         if self._rank.releases:
             self._rank.releases.releasing(req)
+        if self._rank.tripwire:
+            self._rank.tripwire.ended(req)
 
     # The engine's own detectors
 

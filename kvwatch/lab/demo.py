@@ -34,7 +34,7 @@ def run(say: Progress, progress: Progress, folder: Path | None = None) -> None:
 
 
 def _canary_reports(say: Progress, lab: Lab, agent: LabAgent) -> None:
-    say("\n1. In observe mode, the canary plants a marker and probes around each pool's limit.")
+    say("\n1. In observe mode, the canary sends prompts around each pool's limit.")
 
     def latest_round() -> dict[str, str]:
         lab.check()
@@ -44,7 +44,7 @@ def _canary_reports(say: Progress, lab: Lab, agent: LabAgent) -> None:
     wait_until(latest_round, "the canary's first round", _CANARY_TIMEOUT_S)
     result = latest_round()
     _expect(result["verdict"] == "leak", f"a canary hit, but it said: {result['detail']}")
-    say(f"   The canary reports canary_leak, from {result['detail']}.")
+    say(f"   The canary reports a leak, by {result['detail']}.")
 
 
 def _secret_leaks(say: Progress, lab: Lab, agent: LabAgent) -> None:

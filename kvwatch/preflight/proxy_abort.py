@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvwatch.canary.prompts import Sizer, Template
 from kvwatch.core.errors import KvwatchError
 from kvwatch.core.reports import Total
+from kvwatch.preflight.long_prompts import Sizer
 from kvwatch.preflight.results import Result, Status, Subject
 from kvwatch.survey import live
 from kvwatch.survey.client import Client, UnavailableError
@@ -63,7 +63,7 @@ class Trial:
             answer = self._client.complete(self._url, model, prompt, 1, _PROMPT_TIMEOUT_S)
             return answer.prompt_tokens
 
-        prompts = Sizer(Template.probe(), count_tokens)
+        prompts = Sizer(count_tokens)
         tokens = min(_LONGEST_PROMPT, *(engine.input_limit - 16 for engine in self._engines))
         before, began = self._aborts(), self._clock()
         count_tokens(prompts.at_most(tokens))

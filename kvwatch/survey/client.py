@@ -14,8 +14,16 @@ class UnavailableError(KvwatchError):
     """The server gave no usable answer, which says nothing about leaks."""
 
 
+class BusyError(UnavailableError):
+    """The server is limiting requests."""
+
+
 class RefusedError(UnavailableError):
     """The server turned the request down, or let it hang."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class NoAnswerError(RefusedError):
@@ -43,6 +51,15 @@ def base_url(text: str) -> str:
     return str(url).rstrip("/").removesuffix("/v1")
 
 
+def check_status(url: str, status: int) -> None:
+    if status in (401, 403):
+        raise InputError(f"{url} answered {status}: set KVWATCH_API_KEY to a valid key")
+    if status == 429:
+        raise BusyError(f"{url} answered 429: it is limiting requests")
+    if not 200 <= status < 300:
+        raise RefusedError(f"HTTP {status}", status)
+
+
 class Client:
     def __init__(self, api_key: str | None, transport: httpx.BaseTransport | None = None) -> None:
         api_key = (api_key or "").strip()
@@ -51,6 +68,15 @@ class Client:
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         # Markers and the key go to the named server only, never to a proxy from the environment.
         self._http = httpx.Client(headers=headers, transport=transport or httpx.HTTPTransport())
+        self._headers, self._transport = headers, transport
+
+    def asynchronous(self) -> httpx.AsyncClient:
+        """The same key and the same rule on proxies. The caller closes it."""
+        given = self._transport if isinstance(self._transport, httpx.AsyncBaseTransport) else None
+        # A server may close an idle connection just as it is reused, so none is kept.
+        fresh = httpx.Limits(max_keepalive_connections=0)
+        transport = given or httpx.AsyncHTTPTransport(limits=fresh)
+        return httpx.AsyncClient(headers=self._headers, transport=transport)
 
     def close(self) -> None:
         self._http.close()
@@ -95,11 +121,5 @@ class Client:
             raise NoAnswerError(f"no answer within {timeout_s:.0f} s") from None
         except httpx.HTTPError as error:
             raise UnavailableError(f"cannot reach {url}: {type(error).__name__}") from None
-        status = response.status_code
-        if status in (401, 403):
-            raise InputError(f"{url} answered {status}: set KVWATCH_API_KEY to a valid key")
-        if status == 429:
-            raise UnavailableError(f"{url} answered 429: it is limiting requests")
-        if not response.is_success:
-            raise RefusedError(f"HTTP {status}")
+        check_status(url, response.status_code)
         return response

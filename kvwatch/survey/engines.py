@@ -24,6 +24,19 @@ class RankSize:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Reach:
+    """What it takes to send an engine requests without its router."""
+
+    bootstrap_port: int | None = None
+    dp_ranks: int = 1
+    # 0 if prompts are not prefilled in chunks.
+    chunk_tokens: int = 0
+    keeps_prefixes: bool = True
+    # What a decode node wants free beyond a prompt before it takes it.
+    reserved_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Engine:
     """None stands for what cannot be seen."""
 
@@ -42,6 +55,8 @@ class Engine:
     context_length: int | None
     setup: Setup = field(default_factory=Setup)
     reports: tuple[EngineReport, ...] = ()
+    # None unless `source` is its address.
+    reach: Reach | None = None
     # A log shows neither the hooks nor the input limit, which is then worked out.
     from_log: bool = False
     # What the engine's own detectors have logged.

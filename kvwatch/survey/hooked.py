@@ -43,8 +43,8 @@ def merge(engines: Iterable[Engine], reports: Iterable[EngineReport]) -> list[En
     for name, local in by_engine.items():
         known = next((known for known in merged.values() if known.name == name), None)
         ranks = {report.facts.rank: report for report in (known.reports if known else ())} | local
-        source = known.source if known else name
-        merged[source] = dataclasses.replace(engine(ranks.values()), source=source)
+        source, reach = (known.source, known.reach) if known else (name, None)
+        merged[source] = dataclasses.replace(engine(ranks.values()), source=source, reach=reach)
     return list(merged.values())
 
 

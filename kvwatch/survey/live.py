@@ -83,7 +83,7 @@ def describe(client: Client, url: str) -> Engine:
 def _engine(client: Client, url: str, info: dict[str, Any]) -> Engine:
     states = info.get("internal_states") or []
     if states and (reports := _reports(states)):
-        return dataclasses.replace(hooked.engine(reports), source=url)
+        return dataclasses.replace(hooked.engine(reports), source=url, reach=options.reach(info))
     version, page_size = printable(info["version"]), int(info["page_size"])
     context_length = int(info.get("context_length") or 0) or _context_length(client, url)
     ranks = _ranks(info, states, context_length)
@@ -106,6 +106,7 @@ def _engine(client: Client, url: str, info: dict[str, Any]) -> Engine:
         page_size=page_size,
         context_length=context_length,
         setup=setup,
+        reach=options.reach(info),
     )
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from kvwatch.core.reports import BATCH_BOUND, DEFERRED_RELEASE, RELEASE_TIMEOUT, Setup
 from kvwatch.survey import versions
-from kvwatch.survey.engines import UNIFIED
+from kvwatch.survey.engines import DECODE, UNIFIED, Reach
 
 _DEFAULT_RELEASE_TIMEOUT_S = 30.0
+_DEFAULT_RESERVED_TOKENS = 512
 _DTYPES = {
     "bf16": "bfloat16",
     "half": "float16",
@@ -24,6 +25,20 @@ _DTYPES = {
 def role(options: Mapping[str, Any]) -> str:
     mode = str(options["disaggregation_mode"])
     return UNIFIED if mode == "null" else mode
+
+
+def reach(options: Mapping[str, Any]) -> Reach:
+    keeps, reserved = not options.get("disable_radix_cache"), 0
+    if options.get("disaggregation_mode") == DECODE:
+        keeps = bool(options.get("disaggregation_decode_enable_radix_cache"))
+        reserved = int(options.get("num_reserved_decode_tokens", _DEFAULT_RESERVED_TOKENS))
+    return Reach(
+        bootstrap_port=int(options.get("disaggregation_bootstrap_port") or 0) or None,
+        dp_ranks=max(1, len(options.get("internal_states") or [])),
+        chunk_tokens=max(0, int(options.get("chunked_prefill_size") or 0)),
+        keeps_prefixes=keeps,
+        reserved_tokens=reserved,
+    )
 
 
 def setup(options: Mapping[str, Any]) -> Setup:

@@ -31,7 +31,7 @@ def test_the_demo_shows_the_leak_and_stops_it(tmp_path):
     observed, enforced = done.stdout.split("kvwatch mode enforce")
     answer = [line for line in observed.splitlines() if "Bob gets HTTP 200" in line][-1]
     assert customers.SECRET in answer
-    assert "The canary reports canary_leak" in observed
+    assert "The canary reports a leak, by acceptance" in observed
     assert "no token" in enforced
     assert "unwritten_pages: 1503 tokens reserved, 1 written" in enforced
     assert "The model is disabled" in enforced

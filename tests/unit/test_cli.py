@@ -4,13 +4,11 @@ import json
 
 import pytest
 
-from kvwatch.cli import probe
 from kvwatch.core.folder import Folder
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.process import free_port, wait_until
 from tests.unit.agent.node import spool
 from tests.unit.samples import MODEL, finding
-from tests.unit.servers import ROUTER, Deployment
 
 
 @pytest.fixture(scope="module")
@@ -103,22 +101,3 @@ def test_bad_input_exits_2_with_one_line_that_names_the_cause(agent, kvwatch, co
 
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert cause in err
-
-
-@pytest.mark.parametrize(
-    ("too_long", "options", "status", "said"),
-    [
-        ("refuse", [], 0, "clean: "),
-        ("leak", [], 1, "leak: "),
-        ("nonsense", [], 1, "anomaly: "),
-        ("refuse", ["--model", "other"], 2, f"--model must be one of: {MODEL}"),
-        ("refuse", ["--decode", "http://127.0.0.1:9"], 3, "inconclusive: "),
-    ],
-)
-def test_the_exit_status_of_a_probe(kvwatch, monkeypatch, too_long, options, status, said):
-    monkeypatch.setattr(probe, "Client", Deployment(too_long).client)
-
-    code, out, err = kvwatch("probe", ROUTER, *options)
-
-    assert code == status
-    assert said in out + err

@@ -1,0 +1,52 @@
+"""Finds the deployment's canary key, and hands it to this node's engines."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+from pathlib import Path
+
+from kvwatch.core import records
+from kvwatch.core.canary_key import CanaryKey
+from kvwatch.core.errors import FormatError, InputError
+from kvwatch.core.files import write_atomically
+from kvwatch.core.folder import Folder
+
+VARIABLE = "KVWATCH_CANARY_KEY"
+SHORTEST = 32
+_LARGEST_FILE = 4096
+
+
+def find(folder: Folder, file: Path | None = None) -> bytes:
+    """The key in `file`, else in the variable, else this node's own, else a new one."""
+    text, source = os.environ.get(VARIABLE, "").strip(), VARIABLE
+    if file:
+        text, source = _read(file), str(file)
+    if file or text:
+        if len(text) < SHORTEST:
+            raise InputError(f"{source} must hold at least {SHORTEST} characters")
+        return hashlib.sha256(text.encode(errors="replace")).digest()
+    with contextlib.suppress(OSError, FormatError):
+        return CanaryKey.decode(folder.canary_key.read_bytes())
+    return secrets.token_bytes(32)
+
+
+def share(folder: Folder, key: bytes) -> None:
+    """The engines may run as another user of the folder's group."""
+    content = records.encode(CanaryKey(key.hex()))
+    with contextlib.suppress(OSError):
+        if folder.canary_key.read_bytes() == content:
+            return
+    write_atomically(folder.canary_key, content, durable=True, mode=0o640)
+
+
+def _read(file: Path) -> str:
+    try:
+        with file.open("rb") as opened:
+            content = opened.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the canary key in {file}: {error.strerror}") from error
+    if len(content) > _LARGEST_FILE:
+        raise InputError(f"{file} is larger than a key's limit of 4 KiB")
+    utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").strip()

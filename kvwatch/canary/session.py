@@ -1,0 +1,138 @@
+"""One round's traffic on one lane: its deadlines, its spending and what it has found."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from kvwatch.canary import prompts
+from kvwatch.canary.endpoints import Answer, Ask, Endpoint
+from kvwatch.canary.lanes import Lane
+from kvwatch.canary.options import Options
+from kvwatch.canary.prompts import Layout, Prompt
+from kvwatch.canary.timer import Timer
+from kvwatch.canary.verdicts import Probe, Round, Signal, Verdict
+from kvwatch.survey.client import NoAnswerError, RefusedError, UnavailableError
+
+_LEAST_DEADLINE_S, _LEAST_DOUBTFUL_DEADLINE_S, _LONGEST_DEADLINE_S = 90.0, 20.0, 3600.0
+_PATIENCE = 4
+_S_PER_OUTPUT_TOKEN = 0.25
+# Until a prompt has been timed.
+_S_PER_PROMPT_TOKEN = 1e-3
+_TIMED_FROM_TOKENS = 128
+_SURELY_HELD_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Sample:
+    """How long a prompt that was not cached took to its first token."""
+
+    tokens: int
+    seconds: float
+
+
+class Session:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        lane: Lane,
+        result: Round,
+        options: Options,
+        timer: Timer,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.endpoint = endpoint
+        self.lane = lane
+        self.result = result
+        self.options = options
+        self.timer = timer
+        self.limit = lane.input_limit
+        # Where the pools are unknown: the longest prompt that prefill is known to have read.
+        self.prefilled = _SURELY_HELD_TOKENS
+        self.samples: list[Sample] = []
+        self.probes: list[Probe] = []
+        # Lengths at which something was amiss, and so worth a deep round.
+        self.suspects: list[int] = []
+        # What was amiss and has not been explained. It keeps the round from being clean.
+        self.doubt: str | None = None
+        # A prompt this long hung or gave a 5xx behind a router, which counts toward its circuit
+        # breaker. One is all that a round may cause.
+        self.ceiling = math.inf
+        self._progress = progress
+        self._charged = result.tokens_spent
+        self._in_flight, self._busy_since = 0, 0.0
+
+    def tell(self, message: str) -> None:
+        self._progress(f"{self.lane.name}: {message}")
+
+    def record(self, signal: Signal, tokens: int, verdict: Verdict, outcome: str) -> None:
+        """The signal is charged with all that was spent since the last record."""
+        spent, self._charged = self.result.tokens_spent - self._charged, self.result.tokens_spent
+        self.probes.append(Probe(signal, self.lane.name, tokens, verdict, outcome, spent))
+        self.result.probes.append(self.probes[-1])
+
+    def suspect(self, tokens: int, doubt: str | None = None) -> None:
+        if tokens not in self.suspects:
+            self.suspects.append(tokens)
+        self.doubt = self.doubt or doubt
+
+    def fits(self, tokens: int) -> bool:
+        return self.limit is None or tokens < self.limit
+
+    def is_held(self, tokens: int) -> bool:
+        """Whether prefill is sure to take such a prompt, and not merely to accept it."""
+        return self.fits(tokens) and (bool(self.lane.writers) or tokens <= self.prefilled)
+
+    async def compose(self, layout: Layout, tokens: int) -> list[Prompt]:
+        return await prompts.compose(self.endpoint.measure, layout, tokens)
+
+    async def filler(self, tokens: int) -> Prompt:
+        return (await self.compose(Layout(), tokens))[0]
+
+    async def ask(self, ask: Ask, *, fresh: bool = False) -> Answer:
+        """A `fresh` prompt is in no cache, so its time tells how fast prefill is."""
+        tokens = ask.prompt.tokens
+        if tokens >= self.ceiling:
+            raise RefusedError("not sent, as a prompt no longer than this has failed")
+        if self.lane.stalls(tokens):
+            raise UnavailableError(f"a prompt of {tokens} tokens would hold up decode's queue")
+        try:
+            with self._busy():
+                answer = await self.endpoint.ask(ask, self._deadline_s(ask))
+        except RefusedError as refusal:
+            if isinstance(refusal, NoAnswerError):
+                self.result.tokens_spent += tokens
+                if self.lane.pinned and ask.abandon_after_s is None:  # neither node said no
+                    raise UnavailableError(f"{refusal} to {tokens} tokens") from None
+            if ask.doubtful and not self.lane.pinned and not 400 <= (refusal.status or 0) < 500:
+                self.ceiling = tokens
+                # A success ends the breaker's count of failures in a row.
+                await self.ask(Ask(await self.filler(0)))
+            raise
+        self.result.tokens_spent += answer.prompt_tokens + ask.max_tokens
+        if fresh and answer.prompt_tokens >= _TIMED_FROM_TOKENS:
+            self.samples.append(Sample(answer.prompt_tokens, answer.first_token_s))
+        return answer
+
+    def _deadline_s(self, ask: Ask) -> float:
+        tokens, expected_s = ask.prompt.tokens, _S_PER_PROMPT_TOKEN * ask.prompt.tokens
+        if self.samples:
+            # Attention makes a long prompt slower for each token than the ones that were timed.
+            timed = max(self.samples, key=lambda sample: sample.seconds)
+            expected_s = timed.seconds * max(1, tokens / timed.tokens) ** 1.25
+        expected_s += _S_PER_OUTPUT_TOKEN * ask.max_tokens
+        hangs = ask.doubtful and not self.lane.pinned
+        least_s = _LEAST_DOUBTFUL_DEADLINE_S if hangs else _LEAST_DEADLINE_S
+        return min(_LONGEST_DEADLINE_S, max(least_s, _PATIENCE * expected_s))
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        if not self._in_flight:
+            self._busy_since = self.timer.monotonic()
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+            if not self._in_flight:
+                self.result.busy_s += self.timer.monotonic() - self._busy_since
