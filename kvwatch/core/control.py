@@ -16,6 +16,9 @@ class Latch:
     by: str
     reason: str
     finding_id: str | None
+    # Which disable this is, so that an agent can tell whether an enable has cleared it.
+    origin: str = ""
+    serial: int = 0
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,24 @@ class Control:
     # None leaves each engine in the mode that it started with.
     mode: Mode | None = None
     latches: dict[str, Latch] = field(default_factory=dict)
+    # Set while the agent has yet to learn which models its fleet has disabled.
+    refuse_all: bool = False
+
+    def disables(self, model: str) -> bool:
+        return self.refuse_all or model in self.latches
 
     @classmethod
     def decode(cls, content: bytes) -> "Control":
         record = records.decode(content)
+        names = [known.name for known in fields(Latch)]
         try:
             return cls(
                 mode=None if record["mode"] is None else Mode(record["mode"]),
                 latches={
-                    model: Latch(**{known.name: latch[known.name] for known in fields(Latch)})
+                    model: Latch(**{name: latch[name] for name in names if name in latch})
                     for model, latch in record["latches"].items()
                 },
+                refuse_all=bool(record.get("refuse_all")),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise FormatError(f"a field is missing or wrong: {error}") from error

@@ -59,7 +59,7 @@ class LatchWatcher:
                 self._set(Order(self.order.mode, disabled=True))
             return
         self._read = identity
-        self._set(Order(control.mode or self._initial_mode, self.model in control.latches))
+        self._set(Order(control.mode or self._initial_mode, control.disables(self.model)))
 
     def _set(self, order: Order) -> None:
         if self.order.disabled and not order.disabled:
