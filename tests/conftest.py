@@ -1,4 +1,5 @@
 import contextlib
+import os
 import sys
 from types import SimpleNamespace
 
@@ -24,20 +25,10 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def _no_real_deployment(monkeypatch, tmp_path):
     """No test may reach a folder, agent or secret that the developer's shell points at."""
+    for name in list(os.environ):
+        if name.startswith("KVWATCH_") and not name.startswith("KVWATCH_LAB_"):
+            monkeypatch.delenv(name)
     monkeypatch.setenv("KVWATCH_DIR", str(tmp_path / "default-folder"))
-    for name in (
-        "MODE",
-        "CHECKSUM",
-        "LEDGER",
-        "SCRUB",
-        "SWEEP_PAGES",
-        "AGENT",
-        "TOKEN",
-        "API_KEY",
-        "CANARY_KEY",
-        "ASSUME_VERSION",
-    ):
-        monkeypatch.delenv(f"KVWATCH_{name}", raising=False)
 
 
 @pytest.fixture

@@ -1,13 +1,19 @@
-"""The agent's settings. Every one has a default, and flags override the file."""
+"""The agent's settings. Flags override the environment, which overrides the file."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
-import yaml
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from kvwatch.agent.actions.config import SwitchConfig
 from kvwatch.agent.canary_config import CanaryConfig
+from kvwatch.agent.config_file import Settings
+from kvwatch.agent.config_values import Address, File, Label, Name, Secret, Server, tls_context
+from kvwatch.agent.credentials import SHORTEST_TOKEN
+from kvwatch.agent.fleet.config import FleetConfig
+from kvwatch.agent.paging.config import PagerDutyConfig
 from kvwatch.agent.policy import Action
 from kvwatch.agent.sections import NUMBER, Section
 from kvwatch.core.errors import InputError
@@ -16,29 +22,25 @@ from kvwatch.core.modes import Mode
 from kvwatch.preflight import build
 from kvwatch.preflight.results import DEFAULT_LINK_GBIT
 from kvwatch.survey import versions
-from kvwatch.survey.client import base_url
 
 DEFAULT_LISTEN = "127.0.0.1:19710"
-MAX_FILE_BYTES = 1 << 20
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not (host and port.isascii() and port.isdigit() and 0 < int(port) < 65536):
-        raise ValueError(f"{address!r} is not HOST:PORT, such as {DEFAULT_LISTEN}")
-    return host.strip("[]"), int(port)
-
-
-def _address(text: str) -> str:
-    split_address(text)
-    return text.strip()
-
-
-def _url(text: str) -> str:
-    try:
-        return base_url(text)
-    except InputError as error:
-        raise ValueError(str(error)) from error
+# A reload cannot change these.
+FIXED_AT_START = ("deployment", "node", "listen", "tls", "fleet", "router", "api_key", "canary")
+# Where a secret comes from when no setting names it.
+_USUAL_VARIABLES = {
+    "KVWATCH_API_KEY": ("api_key",),
+    "KVWATCH_ADMIN_API_KEY": ("admin_api_key",),
+    "KVWATCH_PAGERDUTY_ROUTING_KEY": ("pagerduty", "routing_key"),
+    "KVWATCH_PAGERDUTY_WEBHOOK_SECRET": ("pagerduty", "webhook_secret"),
+}
+_PLAIN_CAUSES = {
+    "extra_forbidden": "no such setting",
+    "missing": "this setting is needed",
+    "model_type": "it must be a section, with its settings indented below it",
+    "list_type": "it must be a list, such as [first, second]",
+    "string_pattern_mismatch": "it must be up to 64 letters, digits and _.@-",
+}
+Role = Literal["read", "disable", "admin"]
 
 
 def _backports(names: list[str]) -> list[str]:
@@ -49,11 +51,9 @@ def _backports(names: list[str]) -> list[str]:
 
 
 def _release(version: object) -> object:
-    # YAML reads 1.0 as a number.
-    text = str(version) if isinstance(version, float) else version
-    if isinstance(text, str) and not versions.parse(text):
+    if isinstance(version, str) and not versions.parse(version):
         raise ValueError("it must be a release, such as 0.5.22")
-    return text
+    return version
 
 
 class PreflightConfig(Section):
@@ -62,69 +62,88 @@ class PreflightConfig(Section):
     link_gbit: Annotated[float, NUMBER] = Field(default=DEFAULT_LINK_GBIT, ge=0.001)
 
 
+class TlsConfig(Section):
+    cert_file: File
+    key_file: File
+
+    @model_validator(mode="after")
+    def _belong_together(self) -> "TlsConfig":
+        tls_context(None, self.cert_file, self.key_file)
+        return self
+
+
+class CredentialConfig(Section):
+    name: Name
+    role: Role
+    token: Secret
+
+    @model_validator(mode="after")
+    def _is_long_enough(self) -> "CredentialConfig":
+        if len(self.token.value) < SHORTEST_TOKEN:
+            raise ValueError(f"the token of {self.name} holds fewer than 16 characters")
+        return self
+
+
+def _distinct(credentials: list[CredentialConfig]) -> list[CredentialConfig]:
+    names = ["admin", "webhook", *(credential.name for credential in credentials)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"the name {twice[0]!r} is taken")
+    if len({credential.token.value for credential in credentials}) < len(credentials):
+        raise ValueError("two of them have the same token")
+    return credentials
+
+
+class RetentionConfig(Section):
+    findings: Annotated[int, NUMBER] = Field(default=100_000, ge=100, le=10**9)
+    days: Annotated[float, NUMBER] = Field(default=30, gt=0)
+
+
 class Config(Section):
-    deployment: str = Field(default="default", min_length=1, max_length=200)
-    listen: Annotated[str, AfterValidator(_address)] = DEFAULT_LISTEN
+    deployment: Label = "default"
+    node: Label | None = None
+    listen: Address = DEFAULT_LISTEN
+    # Where responders and PagerDuty reach an agent of this deployment.
+    url: Server | None = None
+    tls: TlsConfig | None = None
+    credentials: Annotated[list[CredentialConfig], AfterValidator(_distinct)] = []
     mode: Mode | None = None
-    engines: list[Annotated[str, AfterValidator(_url)]] = []
-    router: Annotated[str, AfterValidator(_url)] | None = None
+    engines: list[Server] = []
+    router: Server | None = None
+    api_key: Secret | None = None
+    admin_api_key: Secret | None = None
     actions: dict[Kind, Action] = {}
+    switch: SwitchConfig = SwitchConfig()
+    fleet: FleetConfig | None = None
+    pagerduty: PagerDutyConfig = PagerDutyConfig()
+    retention: RetentionConfig = RetentionConfig()
     canary: CanaryConfig = CanaryConfig()
     preflight: PreflightConfig = PreflightConfig()
 
 
 def load(path: Path | None, flags: dict[str, Any], *, no_canary: bool = False) -> Config:
     """`flags` holds top-level settings; None and empty lists mean "not given"."""
-    settings, lines = _read(path) if path else ({}, {})
-    given = {name: value for name, value in flags.items() if value}
-    try:
-        config = Config.model_validate(settings | given)
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        place = tuple(str(part) for part in problem["loc"] if part != "[key]")
-        known = problem["type"] != "extra_forbidden"
-        cause = problem["msg"].removeprefix("Value error, ") if known else "no such setting"
-        where = (
-            "" if place[0] in given else f"{path}, line {lines.get(place) or lines[place[:1]]}: "
-        )
-        raise InputError(f"{where}{'.'.join(place)}: {cause}") from None
+    settings = Settings()
+    if path:
+        settings.read_file(path)
+    settings.read_environment(os.environ)
+    for name, value in flags.items():
+        if value:
+            settings.set((name,), value, "")
     if no_canary:
-        canary = config.canary.model_copy(update={"enabled": False})
-        return config.model_copy(update={"canary": canary})
-    return config
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[tuple[str, ...], int]]:
-    """Return the file's settings, and the line of each key."""
+        settings.set(("canary", "enabled"), False, "--no-canary")
+    for variable, place in _USUAL_VARIABLES.items():
+        section = settings.values.get(place[0]) if place[1:] else settings.values
+        is_set = isinstance(section, dict) and section.get(place[-1])
+        if os.environ.get(variable, "").strip() and not is_set:
+            settings.set(place, {"env": variable}, variable)
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of 1 MiB")
-        settings, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if settings is None:
-        return {}, {}
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} must hold settings such as `mode: observe`")
-
-    lines: dict[tuple[str, ...], int] = {}
-
-    def index(node: yaml.Node | None, prefix: tuple[str, ...]) -> None:
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-            place, line = (*prefix, str(key.value)), key.start_mark.line + 1
-            if place in lines:
-                raise InputError(f"{path}, line {line}: {'.'.join(place)} is set twice")
-            if key.tag != "tag:yaml.org,2002:str":
-                raise InputError(f"{path}, line {line}: {'.'.join(place)}: no such setting")
-            lines[place] = line
-            if not prefix:
-                index(value, place)
-
-    index(tree, ())
-    # A key with nothing under it, as when its entries are commented out, keeps its default.
-    empty = {name for name, value in settings.items() if value is None} & {*Config.model_fields}
-    return {name: value for name, value in settings.items() if name not in empty}, lines
+        return Config.model_validate(
+            settings.values, context={"folder": path.parent if path else Path()}
+        )
+    except pydantic.ValidationError as error:
+        # A misspelt key also makes the right one missing, and is the more useful to hear of.
+        problem = min(error.errors(), key=lambda found: found["type"] == "missing")
+        place = tuple(str(part) for part in problem["loc"] if part != "[key]")
+        cause = _PLAIN_CAUSES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+        parts = (settings.source_of(place), ".".join(place), cause)
+        raise InputError(": ".join(filter(None, parts))) from None

@@ -1,18 +1,33 @@
-"""The agent's tokens: made on first start, and readable by their owner only."""
+"""Named tokens. Two are made on first start, readable by their owner only."""
 
 import hmac
 import os
 import secrets
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvwatch.core.errors import InputError
 from kvwatch.core.files import write_atomically
 from kvwatch.core.folder import Folder
 
+if TYPE_CHECKING:  # the commands import this module, and should start quickly
+    from kvwatch.agent.config import Config, Role
+
 ADMIN = "admin"
-# For Alertmanager. It can disable a model, and nothing else.
+# For Alertmanager and PagerDuty's button. It can disable a model, and nothing else.
 WEBHOOK = "webhook"
-_SHORTEST_TOKEN = 16
+SHORTEST_TOKEN = 16
+
+
+@dataclass(frozen=True)
+class Credential:
+    name: str
+    role: "Role"
+    token: bytes = field(repr=False)
+
+    def may(self, role: "Role") -> bool:
+        return self.role in (role, "admin")
 
 
 def token_path(folder: Folder, name: str) -> Path:
@@ -27,17 +42,29 @@ def make_private_folder(folder: Folder) -> None:
     folder.private.chmod(0o700)
 
 
-class Token:
-    def __init__(self, folder: Folder, name: str) -> None:
-        path = token_path(folder, name)
-        if not path.exists():
-            secret = f"{secrets.token_urlsafe(32)}\n".encode()
-            write_atomically(path, secret, durable=True, mode=0o600)
-        self._secret = path.read_bytes().strip()
-        if len(self._secret) < _SHORTEST_TOKEN:
-            raise InputError(f"{path} holds fewer than 16 characters; delete it to get a new token")
+class Keyring:
+    def __init__(self, folder: Folder, config: "Config") -> None:
+        self.webhook = Credential(WEBHOOK, "disable", _own_token(folder, WEBHOOK))
+        self._all = [
+            Credential(ADMIN, "admin", _own_token(folder, ADMIN)),
+            self.webhook,
+            *(Credential(c.name, c.role, c.token.value.encode()) for c in config.credentials),
+        ]
 
-    def opens(self, authorization: str | None) -> bool:
-        scheme, _, offered = (authorization or "").partition(" ")
-        matches = hmac.compare_digest(offered.strip().encode(), self._secret)
-        return matches and scheme.lower() == "bearer"
+    def find(self, token: bytes) -> Credential | None:
+        matches = [known for known in self._all if hmac.compare_digest(token, known.token)]
+        return matches[0] if matches else None
+
+    def for_disabling(self) -> Credential:
+        """A configured one where there is any, because other agents know it too."""
+        return [known for known in self._all if known.role == "disable"][-1]
+
+
+def _own_token(folder: Folder, name: str) -> bytes:
+    path = token_path(folder, name)
+    if not path.exists():
+        write_atomically(path, f"{secrets.token_urlsafe(32)}\n".encode(), durable=True, mode=0o600)
+    token = path.read_bytes().strip()
+    if len(token) < SHORTEST_TOKEN:
+        raise InputError(f"{path} holds fewer than 16 characters; delete it to get a new token")
+    return token

@@ -1,52 +1,144 @@
 """Runs the agent: its background loops and its HTTP server."""
 
+import contextlib
 import logging
-import os
+import signal
 import socket
+import sys
 import threading
+import time
 from collections.abc import Callable
 
 import uvicorn
 
 from kvwatch.agent import credentials
 from kvwatch.agent.api import create_app
-from kvwatch.agent.config import Config, split_address
+from kvwatch.agent.config import Config
+from kvwatch.agent.config_values import revealed, split_address
+from kvwatch.agent.fleet.shared import SharedFleet
 from kvwatch.agent.service import Agent
+from kvwatch.agent.spool_watch import SpoolWatch
+from kvwatch.agent.store import STORAGE_ERRORS
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
 from kvwatch.survey.client import Client
 
 log = logging.getLogger("kvwatch")
 
-_SPOOL_POLL_S = 0.05
-_REPORT_POLL_S = 0.5
-_AFTER_ERROR_S = 1.0
+_TICK_S = 0.5
+_RECONNECT_S = 0.2
+_PRUNE_EVERY_S = 60.0
+_SAME_ERROR_EVERY_S = 30.0
+Step = Callable[[], object]
 
 
-def run(config: Config, folder: Folder) -> None:
+def run(read_config: Callable[[], Config], folder: Folder) -> None:
     """Returns after SIGINT or SIGTERM. Everything is on disk as it happens, so a kill is safe."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    config = read_config()
     # The port comes first: a start that cannot succeed must not change the mode.
     listener = _listen(config.listen)
-    agent = Agent(config, folder, Client(os.environ.get("KVWATCH_API_KEY")))
-    app = create_app(agent, os.environ.get("KVWATCH_PAGERDUTY_WEBHOOK_SECRET"))
-    stop = threading.Event()
-    for step, pause_s in (
-        (agent.look_around, _REPORT_POLL_S),
-        (agent.take_findings, _SPOOL_POLL_S),
-    ):
-        _attempt(step)  # so that the first answer already knows what waited on disk
-        threading.Thread(target=_repeat, args=(step, pause_s, stop), daemon=True).start()
-    for step in (agent.lookout.step, agent.canary.step):  # these wait for other hosts
-        threading.Thread(target=_repeat, args=(step, _REPORT_POLL_S, stop), daemon=True).start()
+    agent = Agent(config, folder, Client(revealed(config.api_key)))
+    agent.read_config = read_config
+    app = create_app(agent)
+    _start_loops(agent)
+    signal.signal(signal.SIGHUP, lambda *_: agent.actions.spawn(lambda: _reload(agent)))
+    # uvicorn raises the signal again once it has stopped, which would skip the farewell below.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     log.info("Watching %s in %s mode", folder.root, agent.mode_of().value)
     log.info("The admin token is in %s", credentials.token_path(folder, credentials.ADMIN))
-    log.info("Listening on http://%s", config.listen)
+    log.info("Listening on %s://%s", "https" if config.tls else "http", config.listen)
+    options = uvicorn.Config(
+        app,
+        log_level="warning",
+        timeout_graceful_shutdown=2,
+        proxy_headers=False,
+        ssl_certfile=config.tls.cert_file if config.tls else None,
+        ssl_keyfile=config.tls.key_file if config.tls else None,
+    )
     try:
-        options = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
         uvicorn.Server(options).run([listener])
     finally:
-        stop.set()
+        if isinstance(agent.fleet, SharedFleet):
+            agent.fleet.leave(agent.member())
+
+
+def _start_loops(agent: Agent) -> None:
+    # These run once in turn, so that the first answer and the first page know what waited on disk.
+    for step, pause in (
+        (agent.tend_disk, _after(_TICK_S)),
+        (agent.look_around, _after(_TICK_S)),
+        (agent.take_findings, SpoolWatch(agent.folder).wait),
+        (agent.actions.step, _after(_TICK_S, agent.actions.wake)),
+        (agent.triage.step, _after(_TICK_S)),
+    ):
+        loop = _Loop(step, pause)
+        loop.attempt()
+        loop.start()
+
+    wakes = agent.outbox.wakes
+    waiting_for_others: list[tuple[Step, Step]] = [
+        (lambda: agent.sender.step(leaks=True), _after(_TICK_S, wakes[True])),
+        (lambda: agent.sender.step(leaks=False), _after(_TICK_S, wakes[False])),
+        (agent.lookout.step, _after(_TICK_S)),
+        (agent.run_canary, _after(_TICK_S)),
+        (agent.prune, _after(_PRUNE_EVERY_S)),
+    ]
+    if isinstance(fleet := agent.fleet, SharedFleet):
+        waiting_for_others += [
+            (fleet.follow, lambda: time.sleep(_RECONNECT_S if fleet.problem else 0)),
+            (fleet.publish, _after(_TICK_S, fleet.wake)),
+            (lambda: fleet.announce(agent.member()), _after(_TICK_S)),
+        ]
+    for work, wait in waiting_for_others:
+        _Loop(work, wait).start()
+
+
+class _Loop(threading.Thread):
+    def __init__(self, step: Step, pause: Step) -> None:
+        super().__init__(daemon=True)
+        self._step = step
+        self._pause = pause
+        self._logged = ("", float("-inf"))
+
+    def run(self) -> None:
+        while True:
+            if self.attempt():
+                self._pause()
+            else:
+                time.sleep(_TICK_S)
+
+    def attempt(self) -> bool:
+        try:
+            self._step()
+        except Exception as error:
+            what, now = type(error).__name__, time.monotonic()
+            if what != self._logged[0] or now - self._logged[1] >= _SAME_ERROR_EVERY_S:
+                self._logged = (what, now)
+                log.error(
+                    "%s failed and will be tried again: %s",
+                    self._step.__qualname__,
+                    error,
+                    exc_info=not isinstance(error, STORAGE_ERRORS),
+                )
+            return False
+        return True
+
+
+def _after(seconds: float, wake: threading.Event | None = None) -> Step:
+    event = wake or threading.Event()
+
+    def pause() -> None:
+        if event.wait(seconds):
+            event.clear()
+
+    return pause
+
+
+def _reload(agent: Agent) -> None:
+    with contextlib.suppress(InputError):  # it is logged, and shown in the status
+        agent.reload()
 
 
 def _listen(address: str) -> socket.socket:
@@ -56,17 +148,3 @@ def _listen(address: str) -> socket.socket:
         return socket.create_server((host, port), family=family)
     except OSError as error:
         raise InputError(f"cannot listen on {address}: {error.strerror}") from error
-
-
-def _attempt(step: Callable[[], None]) -> bool:
-    try:
-        step()
-    except Exception:
-        log.exception("%s failed and will be tried again", step.__name__)
-        return False
-    return True
-
-
-def _repeat(step: Callable[[], None], pause_s: float, stop: threading.Event) -> None:
-    while not stop.is_set():
-        stop.wait(pause_s if _attempt(step) else _AFTER_ERROR_S)

@@ -20,7 +20,9 @@ class Lookout:
     ) -> None:
         # None until the first survey is done.
         self.latest: Survey | None = None
-        self._config = config
+        # Engines that the switch has taken off the router. They are not missed if they are gone.
+        self.removed: Callable[[], list[str]] = list
+        self.config = config
         self._client = client
         self._clock = clock
         self._lock = threading.Lock()
@@ -35,7 +37,7 @@ class Lookout:
         if self.latest is None or now - self._surveyed >= _EVERY_S:
             self.refresh()
         elif self.latest.unreadable and now - self._retried >= _RETRY_S:
-            silent, router = set(self.latest.unreadable), self._config.router
+            silent, router = set(self.latest.unreadable), self.config.router
             found = live.survey(
                 self._client, router if router in silent else None, silent - {router or ""}
             )
@@ -45,6 +47,10 @@ class Lookout:
 
     def refresh(self) -> Survey:
         with self._lock:
-            self.latest = live.survey(self._client, self._config.router, self._config.engines)
+            config = self.config
+            removed = [url for url in self.removed() if url not in config.engines]
+            found = live.survey(self._client, config.router, [*config.engines, *removed])
+            missed = {url: why for url, why in found.unreadable.items() if url not in removed}
+            self.latest = Survey(found.engines, missed)
             self._surveyed = self._retried = self._clock()
             return self.latest

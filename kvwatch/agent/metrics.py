@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvwatch.agent import canary_metrics, status
+from kvwatch.agent import canary_metrics, status, switch_metrics
 from kvwatch.agent.ranks import LIVE, STOPPED
 from kvwatch.agent.service import Agent
 from kvwatch.core.findings import Kind
@@ -56,6 +56,7 @@ class AgentCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         reports = [rank.report for rank in self._agent.ranks.all() if rank.state != STOPPED]
         yield from self._switch()
+        yield from switch_metrics.collect(self._agent)
         yield from canary_metrics.collect(self._agent.canary)
         yield from self._preflight()
         yield from self._sizes(reports)

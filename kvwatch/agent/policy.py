@@ -21,6 +21,7 @@ DEFAULT_ACTIONS = (
     | dict.fromkeys(CROSS_REQUEST, Action.DISABLE)
     | dict.fromkeys([Kind.UNSAFE_RELEASE, Kind.MISPAIRED_REQUEST], Action.WARN)
 )
+LEAK = "leak"
 CORRUPT_REQUESTS = 3
 CORRUPT_WINDOW_S = 600.0
 
@@ -35,14 +36,17 @@ class Decision:
 
 def problem_class(kind: Kind) -> str:
     """Findings of one class on one model are one incident."""
-    return "leak" if kind in CROSS_REQUEST else kind.value
+    return LEAK if kind in CROSS_REQUEST else kind.value
 
 
 class Policy:
     def __init__(self, actions: Mapping[Kind, Action]) -> None:
-        self._actions = DEFAULT_ACTIONS | dict(actions)
+        self.configure(actions)
         # Model -> reporting rank -> prompt -> when it last arrived corrupt.
         self._corrupt: dict[str, dict[object, dict[str, float]]] = collections.defaultdict(dict)
+
+    def configure(self, actions: Mapping[Kind, Action]) -> None:
+        self._actions = DEFAULT_ACTIONS | dict(actions)
 
     def decide(self, finding: Finding, mode: Mode) -> Decision:
         enforced = self._actions[finding.kind]

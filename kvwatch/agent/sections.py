@@ -1,6 +1,8 @@
 """What every section of the config file has in common."""
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from typing import Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 
 def _not_a_boolean(value: object) -> object:
@@ -14,3 +16,11 @@ NUMBER = BeforeValidator(_not_a_boolean)
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, given: Any) -> Any:
+        """A key with nothing under it, as when its entries are commented out, keeps its default."""
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}

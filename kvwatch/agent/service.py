@@ -1,80 +1,203 @@
-"""The agent: findings go to the policy, and the policy's decisions go to the switch."""
+"""The agent: its parts, and how they are joined.
+
+A finding goes from `intake` through `policy` to `switch`. From there `fleet` spreads the latch,
+`actions` carries it to routers and the like, and `pager` fills the `outbox`.
+"""
 
 import collections
 import contextlib
 import fcntl
 import logging
 import os
-import sqlite3
-import threading
+import socket
 import time
+from collections.abc import Callable
+
+import httpx
 
 from kvwatch.agent import credentials
+from kvwatch.agent.actions import assemble
+from kvwatch.agent.actions.load_balancer import Checks
+from kvwatch.agent.actions.runner import Runner
 from kvwatch.agent.canary_schedule import CanarySchedule
-from kvwatch.agent.config import Config
+from kvwatch.agent.comeback import Comeback
+from kvwatch.agent.config import FIXED_AT_START, Config
+from kvwatch.agent.config_values import split_address
+from kvwatch.agent.disk import Reserve
+from kvwatch.agent.drill import Drills
+from kvwatch.agent.engine_finder import is_loopback
+from kvwatch.agent.evidence import Evidence
+from kvwatch.agent.fleet import introduction
+from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.fleet.members import Member
+from kvwatch.agent.fleet.shared import SharedFleet
+from kvwatch.agent.history import Event
+from kvwatch.agent.identity import Node
+from kvwatch.agent.intake import Intake
+from kvwatch.agent.local_engines import LocalEngines
 from kvwatch.agent.lookout import Lookout
-from kvwatch.agent.policy import Action, Policy
+from kvwatch.agent.paging.outbox import Outbox
+from kvwatch.agent.paging.pager import Pager
+from kvwatch.agent.paging.sender import Sender
+from kvwatch.agent.policy import Policy
 from kvwatch.agent.ranks import Ranks, blindness
-from kvwatch.agent.store import Store
+from kvwatch.agent.state import ModeChoice, Settings
+from kvwatch.agent.store import STORAGE_ERRORS, Store
 from kvwatch.agent.switch import Switch
+from kvwatch.agent.triage import Triage
 from kvwatch.agent.vetting import Vetting
+from kvwatch.agent.wire import changed
 from kvwatch.core.errors import InputError
 from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import DEFAULT_MODE, Mode
-from kvwatch.survey import inbox
 from kvwatch.survey.client import Client
 
 log = logging.getLogger("kvwatch")
 
-STORAGE_ERRORS = (OSError, sqlite3.Error)
-_SCOPES = {Action.DISABLE: "model", Action.REMOVE_NODE: "node"}
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Agent:
-    def __init__(self, config: Config, folder: Folder, client: Client) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: Folder,
+        client: Client,
+        *,
+        transport: httpx.BaseTransport | None = None,
+        clock: Callable[[], float] = time.time,
+        steady_clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.config = config
         self.folder = folder
+        self.client = client
+        self.transport = transport
+        self.clock = clock
+        self.steady_clock = steady_clock
+        self.read_config: Callable[[], Config] = lambda: self.config
+        # Why the last reload was refused.
+        self.reload_problem: str | None = None
         self._fallback_mode = _mode_from_environment()
         self._resources = contextlib.ExitStack()
         self._resources.callback(client.close)
         try:
             self._open_folder()
-        except BaseException:
+            self._join_parts()
+        except BlockingIOError:
             self.close()
+            raise InputError(f"another agent is already running on {folder.root}") from None
+        except BaseException as error:
+            self.close()
+            if isinstance(error, STORAGE_ERRORS):
+                raise InputError(f"cannot use {folder.root} (KVWATCH_DIR): {error}") from error
             raise
-        self.ranks = Ranks(folder)
-        self.lookout = Lookout(config, client)
-        self.vetting = Vetting(config, self.store, self.mode_of)
-        self.canary = CanarySchedule(
-            config, folder, client, self.lookout, self.report, self.switch.is_disabled
-        )
-        self.finding_counts = collections.Counter(self.store.finding_counts())
-        self._policy = Policy(config.actions)
-        self._lock = threading.RLock()
-        self._unstored: collections.deque[Finding] = collections.deque()
 
     def _open_folder(self) -> None:
-        folder = self.folder
-        try:
-            folder.create()
-            credentials.make_private_folder(folder)
-            lock = self._resources.enter_context((folder.private / "lock").open("w"))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.admin_token = credentials.Token(folder, credentials.ADMIN)
-            self.webhook_token = credentials.Token(folder, credentials.WEBHOOK)
-            self.store = Store(folder.private / "kvwatch.db")
-            self._resources.callback(self.store.close)
-            self.switch = Switch(folder, self.store, self.config.deployment)
-            if self.config.mode:
-                self.switch.set_mode(self.config.mode, "start-up settings")
-        except BlockingIOError:
-            raise InputError(f"another agent is already running on {folder.root}") from None
-        except STORAGE_ERRORS as error:
-            raise InputError(f"cannot use {folder.root} (KVWATCH_DIR): {error}") from error
+        folder, config = self.folder, self.config
+        folder.create()
+        credentials.make_private_folder(folder)
+        lock = self._resources.enter_context((folder.private / "lock").open("w"))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.reserve = Reserve(folder)
+        self.reserve.release_if_full()
+        self.node = Node.of(folder, config.node)
+        self.store = Store(folder.private / "kvwatch.db")
+        self._resources.callback(self.store.close)
+        waits = bool(config.fleet and config.fleet.refuse_until_known)
+        self.switch = Switch(
+            folder, self.store, config.deployment, self.node, self.clock, refuse_until_known=waits
+        )
+
+    def _join_parts(self) -> None:
+        config, folder, store, switch = self.config, self.folder, self.store, self.switch
+        node, clock = self.node, self.clock
+        # With a transport of its own, the client sends no key to a proxy.
+        http = httpx.Client(transport=self.transport or httpx.HTTPTransport())
+        self.http = self._resources.enter_context(http)
+        self.ranks = Ranks(folder, self.steady_clock)
+        self.lookout = Lookout(config, self.client)
+        self.lookout.removed = self._removed_workers
+        self.local = LocalEngines(self.ranks, self.lookout)
+        switch.stays_out = self.local.unless_verified
+        self.vetting = Vetting(config, store, self.mode_of, clock)
+        self.fleet = (
+            SharedFleet(switch, node, config.fleet) if config.fleet else Fleet(switch, node)
+        )
+        self._resources.callback(self.fleet.close)
+
+        self.outbox = Outbox(store, clock)
+        self.pager = Pager(self.outbox, switch, self.fleet, node, clock)
+        self.sender = Sender(
+            self.outbox, lambda: self.config, node.name, self.address, self.record, clock
+        )
+        self.policy = Policy(config.actions)
+        self.intake = Intake(
+            folder,
+            store,
+            self.policy,
+            switch,
+            self.pager,
+            self.outbox,
+            self.local,
+            self.mode_of,
+            clock,
+        )
+        self.readiness_checks = Checks(self.steady_clock)
+        self.actions = Runner(switch, store, node.name, self.steady_clock)
+        self.canary = CanarySchedule(
+            config, folder, self.client, self.lookout, self.report, switch.is_disabled
+        )
+        self.canary.may_run = self.fleet.claim_canary
+
+        self.triage = Triage(self)
+        self.comeback = Comeback(self)
+        self.drills = Drills(self)
+        self.evidence = Evidence(self)
+        self.fleet.answerers = {
+            "latch": self.comeback.answer,
+            "drill": self.drills.answer,
+            "drill_heard": self.drills.note,
+            "findings": self.evidence.answer_findings,
+            "history": self.evidence.answer_history,
+        }
+        self._apply(config, sets_mode=True)
 
     def close(self) -> None:
         self._resources.close()
+
+    def reload(self) -> None:
+        """On any error the old settings stay in force."""
+        try:
+            old, new = self.config, self.read_config()
+            if fixed := [
+                name for name in FIXED_AT_START if getattr(old, name) != getattr(new, name)
+            ]:
+                raise InputError(f"a change to {', '.join(fixed)} needs a restart")
+            self._apply(new, sets_mode=new.mode is not old.mode)
+        except InputError as error:
+            self.reload_problem = str(error)
+            log.error("The settings were not reloaded, and the old ones stay: %s", error)
+            raise
+        self.reload_problem = None
+        log.info("Reloaded the settings")
+
+    def _apply(self, config: Config, *, sets_mode: bool) -> None:
+        keyring = credentials.Keyring(self.folder, config)
+        if sets_mode and config.mode:
+            # Not shared, or each restart of any node would undo the fleet's `kvwatch mode`.
+            chosen = self._with_mode(self.switch.state.settings, config.mode, "the settings", False)
+            self.switch.merge_settings(chosen)
+        self.keyring = keyring
+        self.config = self.lookout.config = self.vetting.config = config
+        self.policy.configure(config.actions)
+        self.actions.page_after_s = config.switch.page_after_s
+        self.actions.actions = list(assemble.actions(self))
+        self.outbox.retry_all()
+
+    @property
+    def finding_counts(self) -> collections.Counter[str]:
+        return self.intake.counts
 
     def mode_of(self, model: str | None = None) -> Mode:
         """Until a mode is set, the engines' own counts, so starting an agent tightens nothing."""
@@ -85,80 +208,87 @@ class Agent:
     def models(self) -> list[str]:
         names = {rank.report.facts.model for rank in self.ranks.all()}
         names |= {engine.model for engine in self.lookout.survey.engines}
-        names |= {*self.switch.control.latches, *list(self.canary.latest)}
-        return sorted(names | self.store.switched_models())
+        names |= {engine.model for peer in self.fleet.peers() for engine in peer.member.engines}
+        return sorted({*names, *self.switch.state.models, *list(self.canary.latest)})
+
+    def member(self) -> Member:
+        return introduction.introduce(self)
+
+    def address(self) -> str:
+        """Where a responder finds this agent."""
+        host = split_address(self.config.listen)[0]
+        return self.config.url or self._url(socket.gethostname() if host in _WILDCARDS else host)
+
+    def own_address(self) -> str:
+        host = split_address(self.config.listen)[0]
+        return self._url(_WILDCARDS.get(host, host))
+
+    def listens_on_loopback(self) -> bool:
+        return is_loopback(split_address(self.config.listen)[0])
 
     def report(self, finding: Finding) -> None:
-        """Take a finding that has no file behind it. It waits in memory until it is stored."""
-        self._unstored.append(finding)
-        self.take_findings()
+        self.intake.report(finding)
 
     def take_findings(self) -> None:
-        """A finding that cannot be stored stays where it is, and holds up no other."""
-        failure: Exception | None = None
-        with self._lock:
-            for path, item in inbox.spooled(self.folder):
-                try:
-                    if isinstance(item, Finding):
-                        self._handle(item)
-                        path.unlink()
-                    else:
-                        self._handle(blindness(path.name, f"cannot read {path.name}: {item}"))
-                        path.rename(path.with_suffix(".unreadable"))
-                except STORAGE_ERRORS as error:
-                    failure = error
-            for finding in list(self._unstored):
-                try:
-                    self._handle(finding)
-                    self._unstored.remove(finding)
-                except STORAGE_ERRORS as error:
-                    failure = error
-        if failure:
-            raise failure
+        self.intake.take_findings()
+
+    def record(self, event: Event) -> None:
+        """For history that nothing depends on."""
+        with contextlib.suppress(*STORAGE_ERRORS):
+            self.store.add_event(event)
 
     def look_around(self) -> None:
         """Read and vet the engines, and see that the control file still says what it should."""
-        findings = self.ranks.refresh()
+        standing = self.ranks.refresh() + self.triage.blindness_to_the_fleet()
+        try:
+            standing += self.vetting.step(self.lookout.latest, self.ranks.live())
+        finally:
+            self.intake.note_standing(standing)
         self.folder.create()
         if self.switch.persist():
             detail = "the control file was missing or wrong, and has been rewritten"
-            findings.append(blindness(f"control {time.time() // 600}", detail))
-        findings += self.vetting.step(self.lookout.latest, self.ranks.live())
-        with self._lock:
-            for finding in findings:
-                self._handle(finding)
+            self.report(blindness(f"control {self.clock() // 600}", detail))
+
+    def tend_disk(self) -> None:
+        self.reserve.step()
+        self.switch.file.keep_a_spare()
+
+    def prune(self) -> None:
+        retention = self.config.retention
+        while self.store.prune(retention.findings, self.clock() - retention.days * 86_400):
+            time.sleep(0.01)  # lets a finding have the database
+
+    def run_canary(self) -> None:
+        self.canary.step()
+        self.fleet.release_idle_canaries()
 
     def set_mode(self, mode: Mode, by: str) -> None:
-        with self._lock:
-            self.take_findings()  # these were found under the old mode
-            self.switch.set_mode(mode, by)
+        self.take_findings()  # these were found under the old mode
+        self.fleet.update_settings(lambda now: self._with_mode(now, mode, by, self.fleet.is_shared))
 
-    def enable(self, model: str, by: str, reason: str, *, forced: bool) -> bool:
-        with self._lock:
-            self.take_findings()  # or one from before this enable would undo it
-            self._policy.forget(model)
-            return self.switch.enable(model, by, reason, forced=forced)
+    def _with_mode(self, settings: Settings, mode: Mode, by: str, is_shared: bool) -> Settings:
+        last = settings.mode
+        # A node that has left its fleet must still be able to outrank the fleet's last choice.
+        is_shared |= bool(last and last.shared and not self.fleet.is_shared)
+        if last and (last.mode, last.shared) == (mode, is_shared):
+            return settings
+        choice = ModeChoice(
+            mode=mode,
+            shared=is_shared,
+            serial=last.serial + 1 if last else 1,
+            time=self.clock(),
+            node=self.node.name,
+            by=by,
+        )
+        return changed(settings, mode=choice)
 
-    def _handle(self, finding: Finding) -> None:
-        with contextlib.suppress(*STORAGE_ERRORS):  # a broken database must not delay a latch
-            if self.store.has(finding.id):
-                return
-        mode = self.switch.control.mode or finding.mode or self.mode_of(finding.model)
-        decision = self._policy.decide(finding, mode)
-        summary = f"{finding.kind.value}: {finding.detail}"
-        if scope := _SCOPES.get(decision.action):
-            self.switch.disable(finding.model, "policy", summary, finding.id, scope)
-        new = self.store.add(finding, decision, disabled=self.switch.is_disabled(finding.model))
-        self.finding_counts[finding.kind.value] += 1
-        if new:
-            level = logging.WARNING if decision.action is Action.WARN else logging.ERROR
-            log.log(
-                level,
-                "Incident on %r, action %s. %s",
-                finding.model,
-                decision.action.value,
-                summary,
-            )
+    def _removed_workers(self) -> list[str]:
+        held = (state for state in self.switch.state.models.values() if state.is_out_everywhere)
+        return [worker.url for state in held for worker in state.workers.values() if worker.out]
+
+    def _url(self, host: str) -> str:
+        scheme, port = "https" if self.config.tls else "http", split_address(self.config.listen)[1]
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _mode_from_environment() -> Mode:

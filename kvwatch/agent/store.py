@@ -1,55 +1,57 @@
-"""The agent's SQLite database: findings, incidents, the switch, and engines held back."""
+"""The agent's SQLite database: findings, incidents, the switch, the outbox and held engines."""
 
 import dataclasses
 import json
 import sqlite3
 import threading
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvwatch.agent.policy import Decision, problem_class
-from kvwatch.core import records
-from kvwatch.core.control import Control
+from kvwatch.agent import history, wire
+from kvwatch.agent.history import Event
+from kvwatch.agent.policy import LEAK, Action, Decision, problem_class
+from kvwatch.agent.state import Replica
 from kvwatch.core.errors import FormatError
-from kvwatch.core.findings import Finding
+from kvwatch.core.findings import Finding, Kind
 
 SCHEMA_VERSION = 1
-# A problem that stays quiet this long, on a model that is serving, is over.
-INCIDENT_QUIET_S = 600.0
+STORAGE_ERRORS = (OSError, sqlite3.Error)
+# Retention spares all findings of a leak, and this many of any other incident.
+EVIDENCE_FINDINGS = 20
+_PRUNED_AT_ONCE = 2000
+_LAST = 2**63 - 1
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE incidents (
     id INTEGER PRIMARY KEY, model TEXT NOT NULL, class TEXT NOT NULL, opened REAL NOT NULL,
-    last_seen REAL NOT NULL, findings INTEGER NOT NULL, closed REAL
+    last_seen REAL NOT NULL, findings INTEGER NOT NULL, closed REAL,
+    quiet_at REAL NOT NULL, pages INTEGER NOT NULL
 );
-CREATE INDEX incidents_by_problem ON incidents (model, class);
+CREATE UNIQUE INDEX open_incidents ON incidents (model, class) WHERE closed IS NULL;
 CREATE TABLE findings (
     sequence INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL,
-    model TEXT NOT NULL, incident INTEGER NOT NULL REFERENCES incidents, record TEXT NOT NULL
+    model TEXT NOT NULL, time REAL NOT NULL, incident INTEGER NOT NULL REFERENCES incidents,
+    evidence INTEGER NOT NULL, record TEXT NOT NULL
 );
+CREATE INDEX prunable_findings ON findings (sequence, time) WHERE NOT evidence;
+CREATE TABLE totals (kind TEXT PRIMARY KEY, findings INTEGER NOT NULL);
 CREATE TABLE events (
     id INTEGER PRIMARY KEY, time REAL NOT NULL, action TEXT NOT NULL, model TEXT,
-    actor TEXT NOT NULL, reason TEXT NOT NULL, forced INTEGER NOT NULL
+    node TEXT NOT NULL, actor TEXT NOT NULL, reason TEXT NOT NULL, forced INTEGER NOT NULL
 );
-CREATE TABLE control (only INTEGER PRIMARY KEY CHECK (only = 1), record BLOB NOT NULL);
+CREATE UNIQUE INDEX distinct_events
+    ON events (time, action, ifnull(model, ''), node, actor, reason);
+CREATE TABLE records (
+    shelf TEXT NOT NULL, key TEXT NOT NULL, record BLOB NOT NULL, PRIMARY KEY (shelf, key)
+);
 CREATE TABLE arrivals (
     engine TEXT PRIMARY KEY, instance TEXT NOT NULL, new_until REAL NOT NULL, held INTEGER NOT NULL
 );
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
-
-
-@dataclasses.dataclass(frozen=True)
-class Event:
-    """One use of the switch."""
-
-    time: float
-    action: str
-    model: str | None
-    actor: str
-    reason: str
-    forced: bool = False
+_INCIDENT = "id, model, class, opened, last_seen, findings, closed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,90 +87,150 @@ class Store:
     def has(self, finding_id: str) -> bool:
         return bool(self._query("SELECT 1 FROM findings WHERE id = ?", finding_id))
 
-    def add(self, finding: Finding, decision: Decision, *, disabled: bool) -> bool:
-        """Store a finding in its incident. Returns whether that incident is new."""
-        problem = (finding.model, problem_class(finding.kind))
-        record = dataclasses.asdict(finding) | dataclasses.asdict(decision)
+    def add(self, finding: Finding, decision: Decision, quiet_at: float) -> bool:
+        """Store a finding in its incident, which lasts at least until `quiet_at`.
+
+        Returns whether that incident is new.
+        """
+        problem = problem_class(finding.kind)
+        record = json.dumps(dataclasses.asdict(finding) | dataclasses.asdict(decision))
+        pages = decision.action is not Action.WARN
         with self._lock, self._db:
-            last = self._db.execute(
-                "SELECT id, last_seen FROM incidents"
-                " WHERE model = ? AND class = ? AND closed IS NULL",
-                problem,
-            ).fetchone()
-            ongoing = last and (disabled or finding.time - last["last_seen"] <= INCIDENT_QUIET_S)
-            if ongoing:
-                incident = last["id"]
-                self._db.execute(
-                    "UPDATE incidents SET last_seen = max(last_seen, ?), findings = findings + 1"
-                    " WHERE id = ?",
-                    (finding.time, incident),
-                )
-            else:
-                if last:
-                    self._db.execute(
-                        "UPDATE incidents SET closed = last_seen WHERE id = ?", (last["id"],)
-                    )
-                incident = self._db.execute(
-                    "INSERT INTO incidents (model, class, opened, last_seen, findings)"
-                    " VALUES (?, ?, ?, ?, 1)",
-                    (*problem, finding.time, finding.time),
-                ).lastrowid
             self._db.execute(
-                "INSERT INTO findings (id, kind, model, incident, record) VALUES (?, ?, ?, ?, ?)",
-                (finding.id, finding.kind.value, finding.model, incident, json.dumps(record)),
+                "INSERT INTO incidents (model, class, opened, last_seen, findings, quiet_at, pages)"
+                " VALUES (?, ?, ?, ?, 1, ?, ?) ON CONFLICT (model, class) WHERE closed IS NULL"
+                " DO UPDATE SET findings = findings + 1, pages = pages OR excluded.pages,"
+                " opened = min(opened, excluded.opened),"
+                " last_seen = max(last_seen, excluded.last_seen),"
+                " quiet_at = max(quiet_at, excluded.quiet_at)",
+                (finding.model, problem, finding.time, finding.time, quiet_at, pages),
             )
-        return not ongoing
+            incident, count = self._db.execute(
+                "SELECT id, findings FROM incidents"
+                " WHERE model = ? AND class = ? AND closed IS NULL",
+                (finding.model, problem),
+            ).fetchone()
+            latches = decision.action in (Action.DISABLE, Action.REMOVE_NODE)
+            evidence = latches or problem == LEAK or count <= EVIDENCE_FINDINGS
+            kind = finding.kind.value
+            self._db.execute(
+                "INSERT INTO findings (id, kind, model, time, incident, evidence, record)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (finding.id, kind, finding.model, finding.time, incident, evidence, record),
+            )
+            self._db.execute(
+                "INSERT INTO totals VALUES (?, 1)"
+                " ON CONFLICT (kind) DO UPDATE SET findings = findings + 1",
+                (kind,),
+            )
+        return bool(count == 1)
 
     def findings(
-        self, limit: int, before: int | None, kind: str | None, model: str | None
+        self,
+        limit: int,
+        before: int | None = None,
+        kind: str | None = None,
+        model: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
     ) -> list[dict[str, Any]]:
         """Newest first."""
         rows = self._query(
             "SELECT sequence, incident, record FROM findings WHERE sequence < ?"
             " AND kind = coalesce(?, kind) AND model = coalesce(?, model)"
+            " AND time BETWEEN coalesce(?, time) AND coalesce(?, time)"
             " ORDER BY sequence DESC LIMIT ?",
-            *(before or 2**63 - 1, kind, model, limit),
+            *(before or _LAST, kind, model, since, until, limit),
         )
         return [json.loads(row.pop("record")) | row for row in rows]
 
     def finding_counts(self) -> dict[str, int]:
-        rows = self._query("SELECT kind, count(*) AS findings FROM findings GROUP BY kind")
-        return {row["kind"]: row["findings"] for row in rows}
+        return {row["kind"]: row["findings"] for row in self._query("SELECT * FROM totals")}
 
-    def incidents(self, limit: int) -> list[dict[str, Any]]:
-        return self._query("SELECT * FROM incidents ORDER BY id DESC LIMIT ?", limit)
-
-    def control(self) -> Control | None:
-        rows = self._query("SELECT record FROM control")
-        return Control.decode(rows[0]["record"]) if rows else None
-
-    def save_control(self, control: Control, event: Event | None) -> None:
+    def prune(self, keep: int, older_than: float) -> bool:
+        """Delete a batch of findings that are not evidence. Returns whether there may be more."""
         with self._lock, self._db:
-            self._db.execute("REPLACE INTO control VALUES (1, ?)", (records.encode(control),))
-            if event is None:
-                return
-            self._db.execute(
-                "INSERT INTO events (time, action, model, actor, reason, forced)"
-                " VALUES (?, ?, ?, ?, ?, ?)",
-                dataclasses.astuple(event),
+            deleted = self._db.execute(
+                "DELETE FROM findings WHERE sequence IN ("
+                " SELECT sequence FROM findings WHERE NOT evidence AND (time < ? OR sequence <= ("
+                "  SELECT sequence FROM findings WHERE NOT evidence"
+                "  ORDER BY sequence DESC LIMIT 1 OFFSET ?)) LIMIT ?)",
+                (older_than, keep, _PRUNED_AT_ONCE),
             )
-            if event.action == "enable":
-                self._db.execute(
-                    "UPDATE incidents SET closed = ? WHERE model = ? AND closed IS NULL",
-                    (event.time, event.model),
-                )
+        return deleted.rowcount == _PRUNED_AT_ONCE
 
-    def events(self, limit: int) -> list[dict[str, Any]]:
-        rows = self._query("SELECT * FROM events ORDER BY id DESC LIMIT ?", limit)
+    def incidents(self, limit: int, model: str | None = None) -> list[dict[str, Any]]:
+        return self._query(
+            f"SELECT {_INCIDENT} FROM incidents WHERE model = coalesce(?, model)"
+            " ORDER BY id DESC LIMIT ?",
+            *(model, limit),
+        )
+
+    def incident(self, number: int) -> dict[str, Any] | None:
+        rows = self._query(f"SELECT {_INCIDENT} FROM incidents WHERE id = ?", number)
+        return rows[0] if rows else None
+
+    def open_incidents(self) -> list[dict[str, Any]]:
+        return self._query("SELECT * FROM incidents WHERE closed IS NULL")
+
+    def close_incident(self, number: int, time: float) -> None:
+        self._change("UPDATE incidents SET closed = ? WHERE id = ?", time, number)
+
+    def reopen_incident_of(self, finding_id: str) -> None:
+        """Unless its problem has a newer one that is open."""
+        self._change(
+            "UPDATE OR IGNORE incidents SET closed = NULL WHERE closed IS NOT NULL"
+            " AND id = (SELECT incident FROM findings WHERE id = ?)",
+            finding_id,
+        )
+
+    def state(self) -> Replica | None:
+        content = self.records("switch").get("state")
+        return wire.decode(Replica, content) if content else None
+
+    def save_state(self, state: Replica, events: Sequence[Event]) -> None:
+        with self._lock, self._db:
+            self._db.execute(
+                "REPLACE INTO records VALUES ('switch', 'state', ?)", (state.encode(),)
+            )
+            for event in events:
+                is_new = self._insert(event)
+                returns = event.model and not state.model(event.model).is_out_everywhere
+                if is_new and event.action == history.ENABLE and returns:
+                    # An enable says nothing of a bad setting or of a silent engine.
+                    self._db.execute(
+                        "UPDATE incidents SET closed = max(?, last_seen)"
+                        " WHERE model = ? AND closed IS NULL AND class NOT IN (?, ?)",
+                        (event.time, event.model, Kind.BLIND.value, Kind.UNSAFE_CONFIG.value),
+                    )
+
+    def add_event(self, event: Event) -> None:
+        with self._lock, self._db:
+            self._insert(event)
+
+    def events(
+        self, limit: int, model: str | None = None, actions: Collection[str] = ()
+    ) -> list[dict[str, Any]]:
+        """Newest first. Those of a model include the ones that concern every model."""
+        rows = self._query(
+            "SELECT time, action, model, node, actor, reason, forced FROM events"
+            " WHERE coalesce(model = ?, 1)"
+            + (f" AND action IN ({', '.join('?' * len(actions))})" if actions else "")
+            + " ORDER BY id DESC LIMIT ?",
+            *(model, *actions, limit),
+        )
         return [row | {"forced": bool(row["forced"])} for row in rows]
 
-    def switched_models(self) -> set[str]:
-        rows = self._query("SELECT DISTINCT model FROM events WHERE model IS NOT NULL")
-        return {row["model"] for row in rows}
+    def records(self, shelf: str) -> dict[str, bytes]:
+        rows = self._query("SELECT key, record FROM records WHERE shelf = ?", shelf)
+        return {row["key"]: row["record"] for row in rows}
 
-    def last_enabled(self, model: str) -> float:
-        sql = "SELECT max(time) AS time FROM events WHERE action = 'enable' AND model = ?"
-        return float(self._query(sql, model)[0]["time"] or 0)
+    def save_record(self, shelf: str, key: str, record: wire.Record | None) -> None:
+        """None deletes it."""
+        if record is None:
+            self._change("DELETE FROM records WHERE shelf = ? AND key = ?", shelf, key)
+        else:
+            self._change("REPLACE INTO records VALUES (?, ?, ?)", shelf, key, record.encode())
 
     def arrivals(self) -> dict[str, Arrival]:
         return {
@@ -180,6 +242,18 @@ class Store:
         rows = [(engine, *dataclasses.astuple(arrival)) for engine, arrival in arrivals.items()]
         with self._lock, self._db:
             self._db.executemany("REPLACE INTO arrivals VALUES (?, ?, ?, ?)", rows)
+
+    def _insert(self, event: Event) -> bool:
+        inserted = self._db.execute(
+            "INSERT OR IGNORE INTO events (time, action, model, node, actor, reason, forced)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?)",
+            dataclasses.astuple(event),
+        )
+        return inserted.rowcount == 1
+
+    def _change(self, sql: str, *parameters: object) -> None:
+        with self._lock, self._db:
+            self._db.execute(sql, parameters)
 
     def _query(self, sql: str, *parameters: object) -> list[dict[str, Any]]:
         with self._lock:

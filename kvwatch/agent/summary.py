@@ -24,7 +24,81 @@ def headline(status: dict[str, Any]) -> str:
     return f"Node {status['node']}, deployment {status['deployment']}, mode {status['mode']}"
 
 
+def warnings(status: dict[str, Any]) -> list[str]:
+    found, fleet = [], status["fleet"]
+    if fleet and fleet["problem"]:
+        found.append(
+            f"etcd is unreachable, so this node protects only itself, and what it shows of the"
+            f" others may be old: {fleet['problem']}"
+        )
+    if fleet and not fleet["joined"]:
+        effect = "refuses all of them" if fleet["refusing_all"] else "may be serving one"
+        found.append(f"This node does not know which models the fleet has disabled, and {effect}.")
+    if problem := status["storage_problem"]:
+        found.append(f"Storage is failing: {problem}")
+    if problem := status["reload_problem"]:
+        found.append(f"The last reload was refused: {problem}")
+    if stuck := [event for event in status["paging"]["waiting"] if event["problem"]]:
+        found.append(f"{len(stuck)} events wait for PagerDuty: {stuck[0]['problem']}")
+    return found
+
+
+def silences(status: dict[str, Any]) -> Section:
+    return Section(
+        "Silences",
+        ("Silence", "Model", "Class", "Node", "Until", "Why"),
+        [
+            (
+                s["id"],
+                *(s[name] or "any" for name in ("model", "problem", "node")),
+                moment(s["until"]),
+                f"{s['reason']} ({s['by']})",
+            )
+            for s in status["silences"]
+        ],
+        "No silence is in force.",
+    )
+
+
 def sections(status: dict[str, Any]) -> list[Section]:
+    models, *rest = _usual_sections(status)
+    actions = Section(
+        "Actions",
+        ("Model", "Action", "State", "Detail"),
+        [
+            (model["name"], job["action"], job["state"], job["detail"])
+            for model in status["models"]
+            for job in model["actions"]
+        ],
+        "",
+    )
+    nodes = Section(
+        "Nodes",
+        ("Node", "Agent", "Mode", "Engines", "Latches", "Open incidents"),
+        [_node(node) for node in (status["fleet"] or {}).get("nodes", ())],
+        "",
+    )
+    return [models, *(s for s in (actions, nodes, silences(status)) if s.rows), *rest]
+
+
+def _node(node: dict[str, Any]) -> tuple[str, ...]:
+    latches = []
+    for name, model in node["models"].items():
+        if model["latched"]:
+            failed = [f"{action} failed" for action, s in model["actions"].items() if s == "failed"]
+            state = "confirmed" if model["confirmed"] else "not confirmed"
+            latches.append(f"{name}: {', '.join([state, *failed])}")
+    return (
+        node["name"],
+        node["state"],
+        node["mode"],
+        ", ".join(f"{e['name']} ({e['role']}, {e['state']})" for e in node["engines"]),
+        "; ".join(latches),
+        ", ".join(f"{incident['class']} on {incident['model']}" for incident in node["incidents"]),
+    )
+
+
+def _usual_sections(status: dict[str, Any]) -> list[Section]:
     idle = status["canary_idle_because"]
     unreadable = [
         (url, "", "unreadable", "", why) for url, why in status["unreadable_engines"].items()
@@ -33,7 +107,7 @@ def sections(status: dict[str, Any]) -> list[Section]:
         Section(
             "Models",
             ("Model", "State", "Why", "Canary"),
-            [_model(model, idle) for model in status["models"]],
+            [_model(model, idle, status) for model in status["models"]],
             "No model is known.",
         ),
         Section(
@@ -64,19 +138,30 @@ def sections(status: dict[str, Any]) -> list[Section]:
     ]
 
 
-def _model(model: dict[str, Any], idle: str | None) -> tuple[str, ...]:
-    why = ""
+def _model(model: dict[str, Any], idle: str | None, status: dict[str, Any]) -> tuple[str, ...]:
+    why = []
     if latch := model["latch"]:
-        why = f"{latch['reason']} ({latch['by']}, {moment(latch['since'])}); "
-        why += f"{model['refusing_ranks']} of {model['hooked_ranks']} hooked ranks refuse"
+        why.append(f"{latch['reason']} ({latch['by']}, {moment(latch['since'])})")
+        why.append(f"{model['refusing_ranks']} of {model['hooked_ranks']} hooked ranks refuse")
     elif held := model["held_engines"]:
-        why = f"/readyz holds back {', '.join(held)}: see the preflight results"
+        why.append(f"/readyz holds back {', '.join(held)}: see the preflight results")
+    if status["fleet"] and latch and latch["scope"] == "model":
+        done, late = len(model["confirmed_nodes"]), model["unconfirmed_nodes"]
+        why.append(f"{done} of {done + len(late)} nodes have confirmed")
+        why += [f"not confirmed: {', '.join(late)}"] if late else []
+    why += [f"{node} is out: {reason}" for node, reason in model["nodes_out"].items()]
+    if model["workers_out"] and not latch:
+        why.append(f"off the router: {', '.join(model['workers_out'])}")
+    if model["enabling"]:
+        why.append(f"an enable is {model['enabling']}")
     if not model["hooked_ranks"]:
-        why = "; ".join(filter(None, [why, "no hooks report on it here"]))
+        why.append("no hooks report on it here")
     canary = f"not running: {idle}" if idle else "no round yet"
     if last := model["canary"]:
         canary = f"{last['verdict']} at {moment(last['time'])}"
-    return model["name"], model["state"], why, canary
+    if model["canary_node"] not in (None, status["node"]):
+        canary = f"runs on {model['canary_node']}"
+    return model["name"], model["state"], "; ".join(why), canary
 
 
 def _engine(engine: dict[str, Any]) -> tuple[str, ...]:

@@ -1,130 +1,278 @@
 """The one thing that acts: it latches models off, and only a person's `enable` clears a latch.
 
-The state is kept twice: in the control file, which the engines read, and in the database. A
-latch in either one counts, so a crash between the two writes can only leave a model disabled.
+The state is kept twice: in the control file, which the engines read, and in the database. A change
+that tightens counts at once, and goes to the file first. One that loosens counts only when both
+copies have it. So neither a crash nor a failing disk can return a model to service.
 """
 
-import contextlib
-import dataclasses
+import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from kvwatch.agent.store import Event, Store
-from kvwatch.core import records
+from kvwatch.agent import history
+from kvwatch.agent.control_file import ControlFile
+from kvwatch.agent.history import Event
+from kvwatch.agent.identity import Node, new_id
+from kvwatch.agent.state import Enable, ModeChoice, ModelState, Replica, Scope, Settings, Trip
+from kvwatch.agent.store import Store
+from kvwatch.agent.wire import changed
 from kvwatch.core.control import Control, Latch
 from kvwatch.core.errors import FormatError
-from kvwatch.core.files import write_atomically
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
+from kvwatch.core.text import printable
 
 log = logging.getLogger("kvwatch")
+
+_DISK_PATIENCE_S = 0.5
+# Given a model, its enable, and whether it was latched here: this node's engines, if it stays out.
+StaysOut = Callable[[str, Enable, bool], Sequence[str]]
 
 
 class Switch:
     def __init__(
-        self, folder: Folder, store: Store, deployment: str, clock: Callable[[], float] = time.time
+        self,
+        folder: Folder,
+        store: Store,
+        deployment: str,
+        node: Node,
+        clock: Callable[[], float] = time.time,
+        *,
+        refuse_until_known: bool = False,
     ) -> None:
-        self._path = folder.control
+        self.file = ControlFile(folder)
+        # Each is set after every change, once the disk has had its turn.
+        self.listeners: list[threading.Event] = []
+        self.stays_out: StaysOut = lambda *_: ()
         self._store = store
-        self._deployment = deployment
+        self._node = node
         self._clock = clock
+        self._refuse_until_known = refuse_until_known
         self._lock = threading.Lock()
-        # Replaced whole and never changed in place, so readers need no lock.
-        self.control = self._recover()
-        # What the database has yet to take. None is a change of state with no event.
-        self._unsaved: list[Event | None] = [None]
+        # Origins are new with each run, so no lost or restored database can repeat a serial.
+        self._run = new_id()
+        self._serials = itertools.count(1)
+        # Both are replaced whole and never changed in place, so readers need no lock.
+        self.state = self._recover(deployment)
+        self.control = self._control_for(self.state)
+        # What the database has yet to take. None while it is up to date.
+        self._unsaved: list[Event] | None = _events(Replica(deployment=deployment), self.state)
         self.persist()
 
     def is_disabled(self, model: str) -> bool:
         return model in self.control.latches
 
+    def on_disk(self) -> Replica:
+        """The state, after any write that is under way. A hung disk delays this only briefly."""
+        locked = self._lock.acquire(timeout=_DISK_PATIENCE_S)
+        state = self.state
+        if locked:
+            self._lock.release()
+        return state
+
     def disable(
-        self, model: str, by: str, reason: str, finding_id: str | None = None, scope: str = "model"
+        self,
+        model: str,
+        by: str,
+        reason: str,
+        *,
+        scope: Scope = "model",
+        finding_id: str | None = None,
+        page: str | None = None,
+        engines: Sequence[str] = (),
+        trigger: str | None = None,
     ) -> bool:
-        """Returns whether anything changed. If the disk fails, the latch still holds in memory."""
-        with self._lock:
-            held = self.control.latches.get(model)
-            if held and (held.scope == "model" or scope == "node"):
-                self._persist()
-                return False
-            now = self._clock()
-            latch = Latch(
-                deployment=self._deployment,
-                scope=scope,
-                since=now,
-                by=by,
-                reason=reason,
-                finding_id=finding_id,
-            )
-            self.control = Control(self.control.mode, self.control.latches | {model: latch})
-            log.critical("Disabled %r (%s): %s", model, by, reason)
-            self._unsaved.append(Event(now, "disable", model, by, reason))
-            self._persist()
-            return True
+        """Returns whether the latch is new or wider. If the disk fails, it holds in memory.
 
-    def enable(self, model: str, by: str, reason: str, *, forced: bool) -> bool:
+        Even on a disabled model this is a new trip, which an enable under way has not seen. The
+        exception is a `trigger` that is known: each counts once in the whole fleet.
+        """
         with self._lock:
-            if not self.is_disabled(model):
-                return False
-            latches = {name: held for name, held in self.control.latches.items() if name != model}
-            event = Event(self._clock(), "enable", model, by, reason, forced)
-            self._commit(dataclasses.replace(self.control, latches=latches), event)
-            log.warning("Enabled %r (%s): %s", model, by, reason)
-            return True
+            old, held = self.state.model(model), self.control.latches.get(model)
+            origin = trigger or (f"{self._run}-{page}" if page else new_id())
+            serial = 1 if trigger else next(self._serials)
+            trip = self._trip(serial, scope, by, reason, engines, finding_id=finding_id, page=page)
+            if first := old.trips.get(origin):
+                trip = changed(first, serial=serial)
+            new = old.merge(ModelState(name=model, trips={origin: trip}))
+            self._adopt(self.state.with_model(new))
+            return bool(new.trips) and (held is None or (held.scope, scope) == ("node", "model"))
 
-    def set_mode(self, mode: Mode, by: str) -> None:
+    def merge(self, other: ModelState) -> None:
+        """Take in an enable, saved workers, or another node's copy."""
         with self._lock:
-            if mode is not self.control.mode:
-                event = Event(self._clock(), "mode", None, by, mode.value)
-                self._commit(dataclasses.replace(self.control, mode=mode), event)
-                log.warning("The mode is now %s (%s)", mode.value, by)
+            old = self.state.model(other.name)
+            new = old.merge(other)
+            if new == old:
+                return
+            latched = self.is_disabled(new.name)
+            # A node that was cut off for a whole outage has not been verified either.
+            missed_it = self.state.joined and new.outage > old.outage
+            returns = (latched or missed_it) and not new.holding(self._node.id)
+            if (
+                returns
+                and new.enable
+                and (engines := self.stays_out(new.name, new.enable, latched))
+            ):
+                reason = "the last enable did not verify all of this node's engines"
+                trip = self._trip(1, "node", "kvwatch", reason, engines)
+                new = new.merge(ModelState(name=new.name, trips={new_id(): trip}))
+            self._adopt(self.state.with_model(new))
+
+    def merge_settings(self, other: Settings) -> None:
+        with self._lock:
+            if (merged := self.state.settings.merge(other)) != self.state.settings:
+                self._adopt(changed(self.state, settings=merged))
+
+    def mark_joined(self) -> None:
+        with self._lock:
+            if not self.state.joined:
+                self._adopt(changed(self.state, joined=True))
 
     def persist(self) -> bool:
         """Bring both copies up to date. Returns whether the control file had to be rewritten."""
         with self._lock:
             return self._persist()
 
+    def flush(self) -> None:
+        """Raise if a change is still not stored."""
+        if self._unsaved is not None:
+            self.persist()
+
+    def rewrite(self) -> None:
+        """Write the control file as it stands, to show that a latch could be written."""
+        with self._lock:
+            self.file.write(self.control)
+
+    def _trip(
+        self,
+        serial: int,
+        scope: Scope,
+        by: str,
+        reason: str,
+        engines: Sequence[str],
+        **more: str | None,
+    ) -> Trip:
+        return Trip(
+            serial=serial,
+            scope=scope,
+            node_id=self._node.id,
+            node=self._node.name,
+            since=self._clock(),
+            by=by,
+            reason=printable(reason, 1000),
+            engines=tuple(engines) if scope == "node" else (),
+            **more,
+        )
+
+    def _adopt(self, state: Replica) -> None:
+        control, old = self._control_for(state), self.control
+        events = _events(self.state, state)
+        loosens = (
+            old.latches.keys() - control.latches.keys()
+            or old.mode is not control.mode
+            or old.refuse_all != control.refuse_all
+        )
+        if loosens:
+            self._persist()
+            self._unsaved = []  # puts the database back, should the file fail
+            self._store.save_state(state, [])
+            self.file.write(control)
+        self.state, self.control = state, control
+        self._unsaved = [*(self._unsaved or ()), *events]
+        try:
+            self._persist()
+        finally:
+            for listener in self.listeners:
+                listener.set()
+            for event in events:
+                _announce(event)
+
     def _persist(self) -> bool:
         try:
-            return self._write_if_different()
+            is_stale = not self.file.holds(self.control)
+            if is_stale:
+                self.file.write(self.control)
+            return is_stale
         finally:
-            while self._unsaved:
-                self._store.save_control(self.control, self._unsaved[0])
-                del self._unsaved[0]
+            if self._unsaved is not None:
+                self._store.save_state(self.state, self._unsaved)
+                self._unsaved = None
 
-    def _commit(self, control: Control, event: Event) -> None:
-        """For changes that may loosen protection: they count only once both copies have them."""
-        self._persist()
-        self._unsaved.append(None)  # puts the database back, should the file fail
-        self._store.save_control(control, None)
-        self._write(control)
-        self.control, self._unsaved = control, [event]
-        self._persist()
+    def _control_for(self, state: Replica) -> Control:
+        latches = {}
+        for name, model in state.models.items():
+            if holding := model.holding(self._node.id):
+                origin, trip = holding
+                latches[name] = Latch(
+                    deployment=state.deployment,
+                    scope=trip.scope,
+                    since=trip.since,
+                    by=trip.by,
+                    reason=trip.reason,
+                    finding_id=trip.finding_id,
+                    origin=origin,
+                    serial=trip.serial,
+                )
+        mode = state.settings.mode
+        return Control(
+            mode.mode if mode else None, latches, self._refuse_until_known and not state.joined
+        )
 
-    def _write_if_different(self) -> bool:
-        with contextlib.suppress(OSError):
-            if self._path.read_bytes() == records.encode(self.control):
-                return False
-        self._write(self.control)
-        return True
-
-    def _write(self, control: Control) -> None:
-        write_atomically(self._path, records.encode(control), durable=True)
-
-    def _recover(self) -> Control:
-        stored = self._store.control()
+    def _recover(self, deployment: str) -> Replica:
+        stored = self._store.state()
         try:
-            on_file = Control.decode(self._path.read_bytes())
-        except FileNotFoundError:
-            return stored or Control()
+            on_file = self.file.read()
         except (OSError, FormatError) as error:
-            if stored is None:
-                raise FormatError(
-                    f"cannot read {self._path} ({error}), and it may hold a latch;"
-                    " repair it, or delete it to enable every model"
-                ) from error
-            log.error("Cannot read %s (%s); restoring it from the database", self._path, error)
-            return stored
-        return Control(on_file.mode, (stored.latches if stored else {}) | on_file.latches)
+            if not isinstance(error, FileNotFoundError):
+                if stored is None:
+                    raise FormatError(
+                        f"cannot read {self.file.path} ({error}), and it may hold a latch;"
+                        " repair it, or delete it to enable every model"
+                    ) from error
+                log.error(
+                    "Cannot read %s (%s); restoring it from the database", self.file.path, error
+                )
+            on_file = self._control_for(stored) if stored else Control()
+        state = (
+            stored if stored and stored.deployment == deployment else Replica(deployment=deployment)
+        )
+        if on_file.mode and state.settings.mode is None:
+            choice = ModeChoice(
+                mode=on_file.mode,
+                shared=False,
+                serial=0,
+                time=self._clock(),
+                node=self._node.name,
+                by="the control file",
+            )
+            state = changed(state, settings=changed(state.settings, mode=choice))
+        for name, latch in on_file.latches.items():
+            # Another deployment's latch still holds here, but must not spread to this fleet.
+            is_wide = latch.scope == "model" and latch.deployment == deployment
+            model, origin = state.model(name), latch.origin or new_id()
+            trip = model.trips.get(origin) or changed(
+                self._trip(0, "model" if is_wide else "node", latch.by, latch.reason, ()),
+                since=latch.since,
+                finding_id=latch.finding_id,
+            )
+            found = ModelState(name=name, trips={origin: changed(trip, serial=latch.serial)})
+            state = state.with_model(model.merge(found))
+        return state
+
+
+def _events(old: Replica, new: Replica) -> list[Event]:
+    events = list(history.of_settings(old.settings, new.settings))
+    for name, model in new.models.items():
+        if model is not old.models.get(name):
+            events += history.of_model(old.model(name), model)
+    return events
+
+
+def _announce(event: Event) -> None:
+    level = logging.CRITICAL if event.action == history.DISABLE else logging.WARNING
+    subject = f"{event.action} {event.model!r}" if event.model else event.action
+    log.log(
+        level, "%s, by %s on %s: %s", subject, event.actor, event.node or "a node", event.reason
+    )

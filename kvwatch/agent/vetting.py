@@ -38,7 +38,7 @@ class Vetting:
         self.engines: list[Engine] = []
         self.results: list[Result] = []
         self.held: list[Engine] = []
-        self._config = config
+        self.config = config
         self._store = store
         self._mode_of = mode_of
         self._clock = clock
@@ -48,7 +48,7 @@ class Vetting:
 
     def step(self, survey: Survey | None, reports: list[EngineReport]) -> list[Finding]:
         """`reports` are this host's. The findings' ids repeat for as long as a fault does."""
-        config, found, now = self._config, survey or Survey(), self._clock()
+        config, found, now = self.config, survey or Survey(), self._clock()
         engines = [
             versions.assume(engine, config.preflight.assume_version)
             for engine in hooked.merge(found.engines, reports)

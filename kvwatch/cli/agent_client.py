@@ -1,67 +1,109 @@
 """Calls a running agent on behalf of a command."""
 
+import contextlib
 import getpass
 import os
+import ssl
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
+import typer
 
 from kvwatch.agent import credentials
 from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.core.folder import Folder
 from kvwatch.survey.client import base_url
 
-_TIMEOUT_S = 30.0
+DEFAULT_AGENT = "http://127.0.0.1:19710"
+AgentUrl = Annotated[str, typer.Option(metavar="URL", envvar="KVWATCH_AGENT", help="The agent.")]
+TokenFile = Annotated[
+    Path | None, typer.Option(help="Default: KVWATCH_TOKEN, then the token in KVWATCH_DIR.")
+]
+_CONNECT_S = 10.0
+_TIMEOUT_S = 60.0
 
 
-def read(agent: str, path: str, **query: object) -> Any:
-    return _call("GET", agent, path, params={k: v for k, v in query.items() if v is not None})
+class AgentClient:
+    def __init__(self, url: str, token_file: Path | None) -> None:
+        self._url = base_url(url if "://" in url else f"http://{url}")
+        self._token_file = token_file
 
+    def read(self, path: str, **query: object) -> Any:
+        """The token is sent only if the agent asks for one."""
+        given = {name: value for name, value in query.items() if value is not None}
+        response = self._send("GET", path, params=given)
+        if response.status_code == 401:
+            response = self._send("GET", path, params=given, headers=self._authorization())
+        return self._body(response)
 
-def change(agent: str, path: str, token_file: Path | None, **body: object) -> Any:
-    headers = {"Authorization": f"Bearer {_token(token_file)}"}
-    return _call("POST", agent, path, json={"by": _user(), **body}, headers=headers)
+    def change(
+        self, path: str, body: dict[str, object], timeout_s: float | None = _TIMEOUT_S
+    ) -> Any:
+        given = {"by": _user()} | {name: value for name, value in body.items() if value is not None}
+        return self._body(
+            self._send("POST", path, timeout_s, json=given, headers=self._authorization())
+        )
 
-
-def _call(method: str, agent: str, path: str, **options: Any) -> Any:
-    agent = base_url(agent if "://" in agent else f"http://{agent}")
-    try:
+    def _send(
+        self, method: str, path: str, timeout_s: float | None = _TIMEOUT_S, **options: Any
+    ) -> httpx.Response:
         # With a transport of its own, the client sends the token to no proxy.
-        with httpx.Client(transport=httpx.HTTPTransport(), timeout=_TIMEOUT_S) as client:
-            response = client.request(method, agent + path, **options)
-        body = response.json()
-    except httpx.HTTPError as error:
-        raise KvwatchError(f"no agent answers at {agent} ({error}); see --agent") from error
-    except UnicodeEncodeError as error:
-        raise InputError("an argument is not valid UTF-8") from error
-    except ValueError:
-        body = None
-    if not isinstance(body, dict):
-        raise KvwatchError(f"{agent} did not answer as a kvwatch agent does")
-    if response.is_success:
-        return body
-    detail = body.get("detail", "no reason given")
-    if response.status_code in (413, 422):
-        raise InputError(str(detail))
-    raise KvwatchError(f"refused ({response.status_code}): {detail}")
-
-
-def _token(file: Path | None) -> str:
-    token = "" if file else os.environ.get("KVWATCH_TOKEN", "").strip()
-    if not token:
-        path = file or credentials.token_path(Folder.from_environment(), credentials.ADMIN)
+        transport = httpx.HTTPTransport(verify=_trust() if self._url.startswith("https") else False)
+        timeout = httpx.Timeout(timeout_s, connect=_CONNECT_S)
         try:
-            token = path.read_text(encoding="utf-8-sig", errors="replace").strip()
-        except OSError as error:
-            kind = InputError if file else KvwatchError
-            raise kind(
-                f"cannot read the admin token in {path}: {error.strerror};"
-                " set KVWATCH_DIR, KVWATCH_TOKEN or --token-file"
+            with httpx.Client(transport=transport, timeout=timeout) as client:
+                return client.request(method, self._url + path, **options)
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            advice = "set KVWATCH_CA_FILE" if "CERTIFICATE" in str(error) else "see --agent"
+            raise KvwatchError(f"no agent answers at {self._url} ({error}); {advice}") from error
+        except httpx.HTTPError as error:
+            raise KvwatchError(
+                f"{self._url} gave no answer ({type(error).__name__}). If it serves TLS, use"
+                " https://. Otherwise it may still be at work: see `kvwatch status`"
             ) from error
-    if not (token and token.isascii() and token.isprintable()):
-        raise InputError("the admin token must be one line of ASCII")
-    return token
+        except UnicodeEncodeError as error:
+            raise InputError("an argument is not valid UTF-8") from error
+
+    def _body(self, response: httpx.Response) -> Any:
+        body = None
+        with contextlib.suppress(ValueError):
+            body = response.json()
+        if not isinstance(body, dict):
+            raise KvwatchError(
+                f"{self._url} did not answer as a kvwatch agent does (HTTP {response.status_code})"
+            )
+        if response.is_success:
+            return body
+        detail = body.get("detail", "no reason given")
+        if response.status_code in (413, 422):
+            raise InputError(str(detail))
+        raise KvwatchError(f"refused ({response.status_code}): {detail}")
+
+    def _authorization(self) -> dict[str, str]:
+        file = self._token_file
+        token = "" if file else os.environ.get("KVWATCH_TOKEN", "").strip()
+        if not token:
+            path = file or credentials.token_path(Folder.from_environment(), credentials.ADMIN)
+            try:
+                token = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+            except OSError as error:
+                kind = InputError if file else KvwatchError
+                raise kind(
+                    f"cannot read the token in {path}: {error.strerror};"
+                    " set KVWATCH_DIR, KVWATCH_TOKEN or --token-file"
+                ) from error
+        if not (token and token.isascii() and token.isprintable()):
+            raise InputError("the token must be one line of ASCII")
+        return {"Authorization": f"Bearer {token}"}
+
+
+def _trust() -> ssl.SSLContext:
+    path = os.environ.get("KVWATCH_CA_FILE") or None
+    try:
+        return ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise InputError(f"KVWATCH_CA_FILE: cannot read a PEM certificate from {path}") from error
 
 
 def _user() -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import kvwatch
-from kvwatch.cli import audit, check, lab, operate, output, probe, run
+from kvwatch.cli import audit, check, inspect, lab, operate, output, probe, run
 from kvwatch.core.errors import InputError, KvwatchError
 
 app = typer.Typer(
@@ -16,7 +16,15 @@ app = typer.Typer(
     # Its tracebacks can show local variables, and so tokens.
     pretty_exceptions_enable=False,
 )
-for command in (run.run, check.check, probe.probe, audit.audit, *operate.COMMANDS, lab.demo):
+for command in (
+    run.run,
+    check.check,
+    probe.probe,
+    audit.audit,
+    *inspect.COMMANDS,
+    *operate.COMMANDS,
+    lab.demo,
+):
     app.command()(command)
 app.add_typer(lab.app, name="lab")
 

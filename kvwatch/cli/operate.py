@@ -1,121 +1,185 @@
-"""The commands that operate a running agent."""
+"""The commands that change something through a running agent."""
 
-from pathlib import Path
-from typing import Annotated, Any
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import typer
 
 from kvwatch.agent import summary
-from kvwatch.cli import agent_client, output
-from kvwatch.core.errors import InputError
-from kvwatch.core.findings import Kind
+from kvwatch.cli import inspect, output
+from kvwatch.cli.agent_client import DEFAULT_AGENT, AgentClient, AgentUrl, TokenFile
+from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.core.modes import Mode
 
-_DEFAULT_AGENT = "http://127.0.0.1:19710"
-_Agent = Annotated[str, typer.Option(metavar="URL", envvar="KVWATCH_AGENT", help="The agent.")]
-_TokenFile = Annotated[
-    Path | None, typer.Option(help="Default: KVWATCH_TOKEN, then the token in KVWATCH_DIR.")
-]
 _Model = Annotated[str, typer.Argument(help="The served model name.")]
 _Reason = Annotated[str, typer.Option(help="Why. It is kept in the switch's history.")]
-
-
-def status(agent: _Agent = _DEFAULT_AGENT, as_json: output.AsJson = False) -> None:
-    """Show each model's state, what is watched, and recent incidents."""
-    now = agent_client.read(agent, "/v1/status")
-    if as_json:
-        output.as_json(now)
-        return
-    output.say(summary.headline(now))
-    for section in summary.sections(now):
-        if section.rows:
-            output.table(section.columns, section.rows)
-        else:
-            output.say(section.if_empty)
-
-
-def findings(
-    kind: Annotated[Kind | None, typer.Option(metavar="KIND", help="Only this kind.")] = None,
-    model: Annotated[str | None, typer.Option(help="Only this model.")] = None,
-    limit: Annotated[int, typer.Option(help="How many, up to 1000.")] = 50,
-    before: Annotated[int | None, typer.Option(help="Continue from an earlier page.")] = None,
-    agent: _Agent = _DEFAULT_AGENT,
-    as_json: output.AsJson = False,
-) -> None:
-    """List findings, newest first."""
-    query = {"kind": kind and kind.value, "model": model, "limit": limit, "before": before}
-    page = agent_client.read(agent, "/v1/findings", **query)
-    if as_json:
-        output.as_json(page)
-    elif not page["findings"]:
-        output.say("No findings.")
-    else:
-        columns = ["Time", "Incident", "Kind", "Model", "Request", "Blocked", "Action", "Detail"]
-        output.table(columns, map(_finding_row, page["findings"]))
-        if page["next"]:
-            output.say(f"There are more: add --before {page['next']}")
-
-
-def _finding_row(finding: dict[str, Any]) -> list[object]:
-    action = finding["action"]
-    if action != finding["action_if_enforced"]:
-        action += f" (enforce: {finding['action_if_enforced']})"
-    return [
-        summary.moment(finding["time"]),
-        *(finding[name] for name in ("incident", "kind", "model")),
-        finding["request_id"] or "",
-        "yes" if finding["blocked"] else "no",
-        action,
-        finding["detail"],
-    ]
+_UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) *([smhd]) *")
+_PROGRESS_S = 1.0
 
 
 def mode(
     new: Annotated[Mode | None, typer.Argument(help="Leave it out to see the mode.")] = None,
-    agent: _Agent = _DEFAULT_AGENT,
-    token_file: _TokenFile = None,
+    agent: AgentUrl = DEFAULT_AGENT,
+    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Show or set the mode. Engines follow it without a restart."""
-    if new is None:
-        current = agent_client.read(agent, "/v1/status")["mode"]
-    else:
-        current = agent_client.change(agent, "/v1/mode", token_file, mode=new.value)["mode"]
+    """Show or set the mode of the whole fleet. Engines follow it without a restart."""
+    client = AgentClient(agent, token_file)
+    answer = client.change("/v1/mode", {"mode": new.value}) if new else client.read("/v1/status")
     if as_json:
-        output.as_json({"mode": current})
+        output.as_json({"mode": answer["mode"]})
     else:
-        output.say(current)
+        output.say(answer["mode"])
 
 
 def disable(
     model: _Model,
     reason: _Reason,
-    agent: _Agent = _DEFAULT_AGENT,
-    token_file: _TokenFile = None,
+    agent: AgentUrl = DEFAULT_AGENT,
+    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Take a model out of service on the agent's node, until someone enables it."""
-    state = agent_client.change(agent, _route(model, "disable"), token_file, reason=reason)
+    """Take a model out of service on every node, until someone enables it."""
+    state = AgentClient(agent, token_file).change(_route(model, "disable"), {"reason": reason})
     _show_switch(state, as_json)
-    if not state["hooked_ranks"]:
+    if not state["published"]:
+        output.note("Warning: etcd has not taken it yet, so other nodes may still be serving.")
+    if not state["has_engines"]:
         output.note(
-            f"Warning: no hooks report on {model} at this agent, so only /readyz refuses it."
-            " Check the name with `kvwatch status`."
+            f"Warning: no engine of {model} is known. Check the name with `kvwatch status`."
         )
 
 
 def enable(
     model: _Model,
     reason: _Reason,
-    force: Annotated[bool, typer.Option("--force", help="Record this as an override.")] = False,
-    agent: _Agent = _DEFAULT_AGENT,
-    token_file: _TokenFile = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Skip the checks. It is recorded.")
+    ] = False,
+    agent: AgentUrl = DEFAULT_AGENT,
+    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Return a model to service. It does not check that the fault is mended."""
-    route = _route(model, "enable")
-    _show_switch(agent_client.change(agent, route, token_file, reason=reason, force=force), as_json)
+    """Check a model with the preflight checks and the canary, then return it to service."""
+    client, route = AgentClient(agent, token_file), _route(model, "enable")
+    with _showing_progress(client, model):
+        state = client.change(route, {"reason": reason, "force": force}, timeout_s=None)
+    _show_switch(state, as_json)
+    unsettled = (job for job in state["actions"] if job["state"] in ("pending", "failed"))
+    for warning in (
+        *(f"{engine} stays out: {why}" for engine, why in state["kept_out"].items()),
+        *(f"{node} stays out: {why}" for node, why in state["nodes_out"].items()),
+        *(f"{job['action']} is not done yet: {job['detail']}" for job in unsettled),
+        *state["warnings"],
+    ):
+        output.note(f"Warning: {warning}")
+
+
+@contextlib.contextmanager
+def _showing_progress(client: AgentClient, model: str) -> Iterator[None]:
+    done = threading.Event()
+
+    def show() -> None:
+        last = None
+        while not done.wait(_PROGRESS_S):
+            with contextlib.suppress(KvwatchError):
+                stages = {m["name"]: m["enabling"] for m in client.read("/v1/status")["models"]}
+                if (stage := stages.get(model)) and stage != last and not done.is_set():
+                    output.note(f"The agent is {stage}.")
+                    last = stage
+
+    threading.Thread(target=show, daemon=True).start()
+    try:
+        yield
+    except KeyboardInterrupt:
+        output.note("The agent carries on. To stop it, disable the model again.")
+        raise
+    finally:
+        done.set()
+
+
+def silence(
+    duration: Annotated[
+        str | None, typer.Argument(help="Such as 30m or 1h30m. Leave it out to list them.")
+    ] = None,
+    reason: Annotated[str | None, typer.Option(help="Why.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only this model.")] = None,
+    node: Annotated[str | None, typer.Option(help="Only this node.")] = None,
+    problem: Annotated[
+        str | None, typer.Option("--class", help="Only this, such as blind.")
+    ] = None,
+    end: Annotated[str | None, typer.Option(metavar="ID", help="End this silence.")] = None,
+    agent: AgentUrl = DEFAULT_AGENT,
+    token_file: TokenFile = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """Hold back pages during maintenance, on every node. A leak always pages."""
+    client = AgentClient(agent, token_file)
+    scope: dict[str, object] = {"reason": reason, "model": model, "node": node, "problem": problem}
+    if end and duration:
+        raise InputError("give a duration or --end, not both")
+    if end:
+        found = client.change(f"/v1/silences/{quote(end, safe='')}/end", {})
+        said = f"Silence {end} has ended."
+    elif duration:
+        found = client.change("/v1/silences", scope | {"seconds": _seconds(duration)})
+        said = f"Silence {found['id']} lasts until {summary.moment(found['until'])}."
+    elif any(scope.values()):
+        raise InputError("say how long the silence is to last, such as 30m")
+    else:
+        found, said = {"silences": client.read("/v1/status")["silences"]}, ""
+    if as_json:
+        output.as_json(found)
+    elif said:
+        output.say(said)
+    else:
+        inspect.show(summary.silences(found))
+
+
+def drill(
+    model: Annotated[str | None, typer.Argument(help="Needed if there are several.")] = None,
+    severity: Annotated[
+        Literal["info", "warning", "error", "critical"], typer.Option(help="Of the test page.")
+    ] = "info",
+    wait: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Wait for a responder, such as 5m.")
+    ] = None,
+    agent: AgentUrl = DEFAULT_AGENT,
+    token_file: TokenFile = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """Try every step that a leak would take, on every node, and disable nothing."""
+    body: dict[str, object] = {"model": model, "severity": severity}
+    if wait:
+        body["wait_s"] = _seconds(wait)
+        output.note("On the drill's incident, add the note `kvwatch disable` or press the button.")
+    result = AgentClient(agent, token_file).change("/v1/drill", body, timeout_s=None)
+    if as_json:
+        output.as_json(result)
+    else:
+        columns = ("node", "step", "state", "detail")
+        rows = ([step[name] for name in columns] for step in result["steps"])
+        output.table([name.title() for name in columns], rows)
+        output.say(f"The drill {'passed' if result['passed'] else 'failed'}.")
+    raise typer.Exit(0 if result["passed"] else 1)
+
+
+def reload(agent: AgentUrl = DEFAULT_AGENT, token_file: TokenFile = None) -> None:
+    """Make one agent read its settings again. On an error it keeps the old ones."""
+    AgentClient(agent, token_file).change("/v1/reload", {})
+    output.say("The settings are reloaded.")
+
+
+def _seconds(duration: str) -> float:
+    text = duration.strip().lower()
+    if not text or _PART.sub("", text):
+        raise InputError(f"{duration!r} is not a duration such as 90s, 30m, 1h30m or 2d")
+    return sum(float(number) * _UNIT_S[unit] for number, unit in _PART.findall(text))
 
 
 def _route(model: str, action: str) -> str:
@@ -127,10 +191,12 @@ def _route(model: str, action: str) -> str:
 def _show_switch(state: dict[str, Any], as_json: bool) -> None:
     if as_json:
         output.as_json(state)
+    elif state["latch"] and state["latch"]["scope"] == "node":
+        output.say(f"{state['name']} is enabled, but not on this agent's node.")
     else:
         output.say(
             f"{state['name']} {'is now' if state['changed'] else 'was already'} {state['state']}."
         )
 
 
-COMMANDS = (status, findings, mode, disable, enable)
+COMMANDS = (mode, disable, enable, silence, drill, reload)

@@ -14,7 +14,9 @@ from rich.text import Text
 from kvwatch.core.text import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_STYLES = dict.fromkeys(["disabled", "silent", "leak", "anomaly", "fail"], "bold red")
+_STYLES = dict.fromkeys(
+    ["disabled", "silent", "leak", "anomaly", "fail", "failed", "lost"], "bold red"
+)
 _PIPE_WIDTH = 200
 
 

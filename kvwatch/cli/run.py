@@ -1,11 +1,14 @@
 """`kvwatch run`."""
 
+import functools
 import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kvwatch.cli import output
+from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
 
@@ -16,21 +19,40 @@ def run(
         list[str] | None, typer.Option(metavar="URL", help="An engine to read limits from.")
     ] = None,
     router: Annotated[
-        str | None, typer.Option(metavar="URL", help="The router that the canary goes through.")
+        str | None, typer.Option(metavar="URL", help="The router, for the canary and the switch.")
     ] = None,
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:19710.")
     ] = None,
     mode: Annotated[Mode | None, typer.Option(help="Default: the mode last set.")] = None,
     no_canary: Annotated[bool, typer.Option("--no-canary", help="Send no probes.")] = False,
+    check_config: Annotated[
+        bool, typer.Option("--check-config", help="Check the settings, start nothing, and exit.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="With --check-config, print the settings as read.")
+    ] = False,
 ) -> None:
-    """Run the agent on the folder KVWATCH_DIR."""
+    """Run the agent on the folder KVWATCH_DIR. SIGHUP reloads its settings."""
     # Imported here so that `kvwatch disable` does not wait for the server's libraries.
-    from kvwatch.agent import daemon
     from kvwatch.agent.config import load
 
     flags = {"engines": engine, "router": router, "listen": listen, "mode": mode}
-    settings = load(config, flags, no_canary=no_canary)
+    read_config = functools.partial(load, config and config.absolute(), flags, no_canary=no_canary)
+    if check_config:
+        # A webhook's address may be a secret. Other secrets show only where they come from.
+        shown = read_config().model_dump(
+            mode="json", exclude={"switch": {"webhooks": {"__all__": {"url"}}}}
+        )
+        if as_json:
+            output.as_json(shown)
+        else:
+            output.say("The settings are valid.")
+        return
+    if as_json:
+        raise InputError("--json goes with --check-config")
+    from kvwatch.agent import daemon
+
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("kvwatch").setLevel(logging.INFO)
-    daemon.run(settings, Folder.from_environment())
+    daemon.run(read_config, Folder.from_environment())

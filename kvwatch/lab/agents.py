@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,27 @@ import httpx
 from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
 from kvwatch.lab.tools import run
 
-_START_TIMEOUT_S = 60
+_START_TIMEOUT_S = 120
 
 
 class LabAgent:
     """A context manager. `python` is an interpreter that has kvwatch installed."""
 
-    def __init__(self, shared: Path, *options: str, python: str | Path = sys.executable) -> None:
+    def __init__(
+        self,
+        shared: Path,
+        *options: str,
+        python: str | Path = sys.executable,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         self.shared = shared
+        # Of `kvwatch run`. A change counts from the next start.
+        self.options = options
         self._address = f"{HOST}:{free_port()}"
         self.url = f"http://{self._address}"
         self._kvwatch = [python, "-I", "-m", "kvwatch"]
-        self._options = options
         self._env = inherited_env() | {"KVWATCH_DIR": str(shared), "KVWATCH_AGENT": self.url}
+        self._env |= env or {}
 
     def __enter__(self) -> "LabAgent":
         self.start()
@@ -32,9 +41,15 @@ class LabAgent:
         self.process.kill()
 
     def start(self) -> None:
-        command = [*self._kvwatch, "run", "--listen", self._address, *self._options]
+        self.launch()
+        self.wait_until_up()
+
+    def launch(self) -> None:
+        command = [*self._kvwatch, "run", "--listen", self._address, *self.options]
         log = self.shared.with_name(f"{self.shared.name}-agent.log")
         self.process = Process("the agent", command, self._env, log)
+
+    def wait_until_up(self) -> None:
         try:
             wait_until(self._answers, "the agent to start", _START_TIMEOUT_S)
         except BaseException:
@@ -42,7 +57,8 @@ class LabAgent:
             raise
 
     def get(self, path: str) -> httpx.Response:
-        return httpx.get(self.url + path, trust_env=False, timeout=30)
+        # It is plain HTTP, and loading the system's authorities would take longer than the call.
+        return httpx.get(self.url + path, trust_env=False, verify=False, timeout=30)
 
     def status(self) -> Any:
         return self.get("/v1/status").json()

@@ -26,7 +26,7 @@ def provide(folder: Path, progress: Progress, required: Mapping[str, str] = REQU
         packages = [required[library] for library in missing]
         progress(f"Unpacking {', '.join(packages)} into {folder} (the system is not changed)")
         try:
-            _unpack(packages, folder)
+            unpack(packages, folder)
             cause = "they do not load after unpacking"
         except LabError as error:
             cause = str(error)
@@ -34,17 +34,17 @@ def provide(folder: Path, progress: Progress, required: Mapping[str, str] = REQU
     if missing:
         names = ", ".join(f"{library} (Debian: {required[library]})" for library in missing)
         raise LabError(f"install these system libraries: {names}; {cause}")
-    return _search_path(folder)
+    return search_path(folder)
 
 
-def _search_path(folder: Path) -> str:
+def search_path(folder: Path) -> str:
     unpacked = [*folder.glob("lib/*-linux-gnu"), *folder.glob("usr/lib/*-linux-gnu")]
     return ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *map(str, unpacked)]))
 
 
 def _missing(folder: Path, required: Mapping[str, str]) -> list[str]:
     # The loader reads its search path once, at start, so each trial needs a new process.
-    env = {**os.environ, "LD_LIBRARY_PATH": _search_path(folder)}
+    env = {**os.environ, "LD_LIBRARY_PATH": search_path(folder)}
     load = [sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])"]
     return [
         library
@@ -53,7 +53,8 @@ def _missing(folder: Path, required: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _unpack(packages: list[str], folder: Path) -> None:
+def unpack(packages: list[str], folder: Path) -> None:
+    """Extract Debian packages, with whatever they need that the system lacks."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("lists", "archives"):

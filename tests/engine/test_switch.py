@@ -23,7 +23,7 @@ def test_a_disabled_node_refuses_with_503_stays_healthy_and_comes_back(deploymen
     assert customers.complete(deployment.router, "Hello", timeout_s=60).status >= 500
     assert httpx.get(f"{url}/health", timeout=60, trust_env=False).status_code == 200
 
-    deployment.agents[role].command("enable", MODEL, "--reason", "test")
+    deployment.agents[role].command("enable", MODEL, "--reason", "test", "--force")
     deployment.agents[role].wait_for_ranks(disabled=False)
     assert customers.complete(deployment.router, "Hello", 2).status == 200
     assert deployment.findings() == []
@@ -82,7 +82,7 @@ def test_protection_outlives_the_agent_and_the_latch_outlives_both(deployment):
         agent.start()
     assert deployment.is_disabled()
 
-    agent.command("enable", MODEL, "--reason", "test")
+    agent.command("enable", MODEL, "--reason", "test", "--force")
     agent.wait_for_ranks(disabled=False)
     assert customers.complete(deployment.router, "Hello", 2).status == 200
     assert {f["kind"] for f in deployment.findings()} == {"unwritten_pages"}

@@ -32,10 +32,11 @@ def test_any_model_name_can_be_disabled_and_enabled(agent, kvwatch, model):
 
     status, out, err = kvwatch("disable", model, "--reason", "it leaks")
     assert (status, out, state()) == (0, f"{model} is now disabled.\n", "disabled")
-    assert "no hooks report on" in err
+    assert "no engine of" in err
     assert f" {model} " in kvwatch("status")[1]
 
-    assert kvwatch("enable", model, "--reason", "mended")[:2] == (0, f"{model} is now serving.\n")
+    status, out, _ = kvwatch("enable", model, "--reason", "mended", "--force")
+    assert (status, out) == (0, f"{model} is now serving.\n")
     assert state() == "serving"
 
 
@@ -55,6 +56,24 @@ def test_findings_are_listed_with_no_escape_code_from_a_request_id(agent, kvwatc
     assert json.loads(kvwatch("findings", "--json")[1])["findings"][0]["kind"] == "unwritten_pages"
 
 
+def test_a_silence_is_made_listed_and_ended(agent, kvwatch):
+    made = json.loads(kvwatch("silence", "1h30m", "--reason", "new racks", "--json")[1])
+
+    assert made["until"] - made["since"] == pytest.approx(5400)
+    assert "new racks" in kvwatch("silence")[1]
+    assert kvwatch("silence", "--end", made["id"])[0] == 0
+    assert kvwatch("silence")[1] == "No silence is in force.\n"
+
+
+def test_an_enable_that_can_check_nothing_is_refused_and_is_in_the_report(agent, kvwatch):
+    kvwatch("disable", "reported", "--reason", "it leaks")
+
+    status, _, err = kvwatch("enable", "reported", "--reason", "mended")
+
+    assert (status, "no engine of it answers" in err) == (1, True)
+    assert "| enable refused |" in kvwatch("report", "reported")[1]
+
+
 def test_a_refusal_exits_1(agent, kvwatch, monkeypatch):
     assert kvwatch("enable", "no such model", "--reason", "r")[0] == 1
     assert kvwatch("status", "--agent", f"127.0.0.1:{free_port()}")[0] == 1
@@ -71,9 +90,15 @@ def test_a_refusal_exits_1(agent, kvwatch, monkeypatch):
         ("frobnicate", "No such command"),
         ("disable m", "--reason"),
         ("disable m --reason=", "reason"),
-        ("disable m --reason=r --token-file=/nonexistent", "cannot read the admin token"),
+        ("disable m --reason=r --token-file=/nonexistent", "cannot read the token"),
         ("mode loud", "'loud' is not one of"),
         ("findings --limit=5000", "limit"),
+        ("silence 30 --reason=r", "not a duration"),
+        ("silence 8d --reason=r", "604800"),
+        ("silence 1h", "reason"),
+        ("silence --reason=r", "how long"),
+        ("silence 1h --reason=r --class=leak", "leak can never be silenced"),
+        ("run --check-config --config=/nonexistent", "No such file"),
         ("check", "name the engines"),
         ("check --prefill=/nonexistent", "No such file"),
         ("check --prefill=/", "Is a directory"),

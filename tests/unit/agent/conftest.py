@@ -1,24 +1,60 @@
+import time
+
+import httpx
 import pytest
 from fastapi.testclient import TestClient
 
 from kvwatch.agent import credentials
+from kvwatch.agent.actions.router import Router
 from kvwatch.agent.api import create_app
 from kvwatch.agent.config import Config
 from kvwatch.agent.service import Agent
-from tests.unit.agent.node import PAGERDUTY_SECRET
+from tests.unit.agent.node import PAGERDUTY_SECRET, ROUTING_KEY
+from tests.unit.agent.site import Pages, Site
+from tests.unit.samples import Clock
 from tests.unit.servers import Deployment
+
+PAGERDUTY = {
+    "url": "https://127.0.0.1:9",
+    "routing_key": {"env": "ROUTING_KEY"},
+    "webhook_secret": {"env": "SIGNING_SECRET"},
+}
 
 
 @pytest.fixture
-def start(folder):
-    """Starts an agent on the folder, in place of the last one."""
-    running = []
+def pages():
+    return Pages()
+
+
+@pytest.fixture
+def site():
+    return Site()
+
+
+@pytest.fixture
+def start(folder, pages, monkeypatch):
+    """Starts an agent on the folder, in place of the last one. It has no threads of its own."""
+    running, clock = [], Clock(time.time())
+    monkeypatch.setenv("ROUTING_KEY", ROUTING_KEY)
+    monkeypatch.setenv("SIGNING_SECRET", PAGERDUTY_SECRET)
+    monkeypatch.setattr(Router, "sleep", lambda *_: None)
 
     def start(deployment=None, **settings):
         if running:
             running.pop().close()
-        running.append(Agent(Config(**settings), folder, (deployment or Deployment()).client()))
-        return running[0]
+        deployment = deployment or Deployment()
+        agent = Agent(
+            Config(**{"pagerduty": PAGERDUTY} | settings),
+            folder,
+            deployment.client(),
+            transport=httpx.MockTransport(deployment.handle),
+            clock=clock,
+            steady_clock=clock,
+        )
+        agent.actions.spawn = lambda work: work()
+        agent.sender.enqueue = pages
+        running.append(agent)
+        return agent
 
     yield start
     for agent in running:
@@ -31,12 +67,17 @@ def agent(start):
 
 
 @pytest.fixture
-def api(agent):
-    return TestClient(create_app(agent, PAGERDUTY_SECRET))
+def connect():
+    return lambda agent: TestClient(create_app(agent), base_url="http://127.0.0.1:19710")
 
 
 @pytest.fixture
-def bearer(agent, folder):
+def api(agent, connect):
+    return connect(agent)
+
+
+@pytest.fixture
+def bearer(folder):
     def bearer(name=credentials.ADMIN):
         token = credentials.token_path(folder, name).read_text().strip()
         return {"Authorization": f"Bearer {token}"}

@@ -2,18 +2,19 @@
 
 from kvwatch.core import records
 from kvwatch.core.control import Control
+from kvwatch.core.files import write_atomically
 from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.reporter import Reporter
-from tests.unit.samples import facts
+from tests.unit.samples import MODEL, facts
 
 PAGERDUTY_SECRET = "signing secret"
+ROUTING_KEY = "0123456789abcdef" * 2
 
 
 def spool(folder, *findings):
     for finding in findings:
-        (folder.spool / f"{finding.time:020.6f}-{finding.id}.json").write_bytes(
-            records.encode(finding)
-        )
+        path = folder.spool / f"{finding.time:020.6f}-{finding.id}.json"
+        write_atomically(path, records.encode(finding), durable=False)
 
 
 def rank(folder, mode=Mode.ENFORCE, **changes):
@@ -28,4 +29,24 @@ def latched(folder):
 
 
 def stored(agent):
-    return agent.store.findings(1000, None, None, None)[::-1]
+    return agent.store.findings(1000)[::-1]
+
+
+def force(agent, model=MODEL):
+    agent.take_findings()
+    return agent.comeback.enable(model, "me", "mended", forced=True)
+
+
+def tick(agent, seconds=0):
+    """Let time pass, then run each of the daemon's loops once."""
+    agent.clock.now += seconds
+    agent.look_around()
+    agent.take_findings()
+    agent.actions.step()
+    agent.triage.step()
+    for leaks in (True, False):
+        agent.sender.step(leaks=leaks)
+
+
+def disk_error(*_, **__):
+    raise OSError(28, "No space left on device")

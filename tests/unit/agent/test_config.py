@@ -67,7 +67,7 @@ def test_flags_override_the_file(file):
         ("engines: [node-1]", "line 1: engines.0: 'node-1' is not an address"),
         ("1: 2", "line 1: 1: no such setting"),
         ("- mode", "must hold settings"),
-        ("mode: [", "not valid YAML"),
+        ("mode: [", "line 1: not valid YAML"),
         ("mode: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("#" * (2**20 + 1), "limit of 1 MiB"),
     ],

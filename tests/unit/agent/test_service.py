@@ -4,19 +4,16 @@ import stat
 
 import pytest
 
-from kvwatch.agent import credentials, switch
+from kvwatch.agent import credentials
 from kvwatch.agent.config import Config
+from kvwatch.agent.intake import QUIET_S
 from kvwatch.agent.service import Agent
 from kvwatch.core.errors import FormatError, InputError
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
-from tests.unit.agent.node import latched, rank, spool, stored
+from tests.unit.agent.node import disk_error, force, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, finding
 from tests.unit.servers import Deployment
-
-
-def disk_error(*_, **__):
-    raise OSError(28, "No space left on device")
 
 
 def test_a_spooled_leak_latches_its_model_and_no_other(agent, folder):
@@ -34,7 +31,7 @@ def test_a_spooled_leak_latches_its_model_and_no_other(agent, folder):
 
 def test_a_finding_that_is_delivered_again_counts_once_and_undoes_no_enable(agent, folder):
     spool(folder, leak := finding())
-    agent.enable(MODEL, "me", "mended", forced=False)
+    force(agent)
 
     spool(folder, leak)
     agent.take_findings()
@@ -45,15 +42,16 @@ def test_a_finding_that_is_delivered_again_counts_once_and_undoes_no_enable(agen
 def test_retries_and_other_signs_of_one_leak_make_one_incident(agent, folder):
     spool(folder, *(finding(time=at) for at in range(5)), finding(Kind.CANARY_LEAK, time=9000))
     spool(folder, finding(Kind.BLIND, time=9001), finding(Kind.BLIND, time=9700))
-    agent.enable(MODEL, "me", "mended", forced=False)
+    force(agent)
     agent.report(finding(time=9701))
 
     assert [f["incident"] for f in stored(agent)] == [1, 1, 1, 1, 1, 1, 2, 2, 3]
 
 
 def test_on_a_serving_model_a_quiet_spell_ends_an_incident(agent):
-    for at in (0, 600, 1201):
-        agent.report(finding(Kind.BLIND, time=at))
+    for pause_s in (0, QUIET_S - 1, QUIET_S):
+        tick(agent, pause_s)
+        agent.report(finding(Kind.BLIND))
 
     assert [f["incident"] for f in stored(agent)] == [1, 1, 2]
 
@@ -138,7 +136,7 @@ def test_a_broken_database_holds_up_no_latch_and_loses_no_finding(agent, folder,
     spool(folder, finding())
     with monkeypatch.context() as broken:
         broken.setattr(agent.store, "_query", disk_error)
-        broken.setattr(agent.store, "save_control", disk_error)
+        broken.setattr(agent.store, "save_state", disk_error)
         broken.setattr(agent.store, "add", disk_error)
         with pytest.raises(OSError, match="No space"):
             agent.take_findings()
@@ -147,23 +145,23 @@ def test_a_broken_database_holds_up_no_latch_and_loses_no_finding(agent, folder,
     agent.take_findings()
 
     assert len(stored(agent)) == 1
-    assert set(agent.store.control().latches) == {MODEL}
+    assert agent.store.state().model(MODEL).trips
     assert [event["action"] for event in agent.store.events(10)] == ["disable"]
 
 
 def test_on_a_full_disk_a_disable_holds_and_an_enable_fails(agent, folder, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr(switch, "write_atomically", disk_error)
+        broken.setattr(agent.switch.file, "write", disk_error)
         with pytest.raises(OSError, match="No space"):
             agent.report(finding())
         with pytest.raises(OSError, match="No space"):
-            agent.switch.enable(MODEL, "me", "mended", forced=False)
+            force(agent)
         assert agent.switch.is_disabled(MODEL)
 
     agent.take_findings()
 
     assert (latched(folder), len(stored(agent))) == ({MODEL}, 1)
-    assert set(agent.store.control().latches) == {MODEL}
+    assert agent.store.state().model(MODEL).trips
     assert [event["action"] for event in agent.store.events(10)] == ["disable"]
 
 
@@ -188,7 +186,7 @@ def test_the_admin_token_is_made_once_and_only_its_owner_can_read_it(start, fold
     start()
     token = path.read_text().strip()
 
-    assert start().admin_token.opens(f"Bearer {token}")
+    assert start().keyring.find(token.encode()).name == "admin"
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert stat.S_IMODE(folder.private.stat().st_mode) & 0o777 == 0o700
 

@@ -1,0 +1,54 @@
+"""The load balancer's check. `/readyz` fails by itself; this sees that someone is asking."""
+
+from collections.abc import Callable
+
+from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
+from kvwatch.agent.identity import Node
+from kvwatch.agent.state import ModelState
+
+_RECENT_S = 60.0
+_MAX_MODELS = 1000
+
+
+class Checks:
+    """The last answer that `/readyz` gave for each model."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._last: dict[str, tuple[float, bool]] = {}
+
+    def note(self, model: str, *, is_ready: bool) -> None:
+        self._last.pop(model, None)
+        self._last[model] = (self._clock(), is_ready)
+        if len(self._last) > _MAX_MODELS:
+            del self._last[next(iter(self._last))]
+
+    def recent(self, model: str) -> bool | None:
+        at, is_ready = self._last.get(model, (float("-inf"), None))
+        return is_ready if self._clock() - at < _RECENT_S else None
+
+
+class LoadBalancer(Action):
+    def __init__(
+        self, deployment: str, node: Node, checks: Checks, is_expected: Callable[[str], bool]
+    ) -> None:
+        super().__init__("load_balancer", deployment, node)
+        self._checks = checks
+        # One stray request for /readyz must not make a page of the silence after it.
+        self._is_expected = is_expected
+
+    def take_out(self, state: ModelState) -> Outcome:
+        if self._checks.recent(state.name) is False:
+            return Outcome("a check of /readyz has been refused")
+        return self._unasked(state.name)
+
+    def rehearse(self, model: str, drill: str) -> Outcome:
+        if self._checks.recent(model) is None:
+            return self._unasked(model)
+        return Outcome("/readyz was checked within the last minute")
+
+    def _unasked(self, model: str) -> Outcome:
+        detail = "no load balancer has checked /readyz for it"
+        if self._is_expected(model):
+            raise ActionError(detail)
+        return Outcome(detail, SKIPPED)

@@ -1,0 +1,162 @@
+"""Keeps every action in step with the switch. Each attempt has a thread of its own."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kvwatch.agent import wire
+from kvwatch.agent.actions.base import CONFIRMED, FAILED, PENDING, Action, ActionError
+from kvwatch.agent.history import Event
+from kvwatch.agent.state import ModelState
+from kvwatch.agent.store import STORAGE_ERRORS, Store
+from kvwatch.agent.switch import Switch
+from kvwatch.core.text import printable
+
+log = logging.getLogger("kvwatch")
+
+OUT, BACK = "out", "back"
+_LONGEST_PAUSE_S = 5.0
+_RECHECK_BACK_S = 10.0
+_SHELF = "actions"
+
+
+class _Done(wire.Record):
+    """An action that has taken a model out, and owes it the way back."""
+
+    action: str
+    model: str
+
+
+@dataclass
+class Job:
+    action: str
+    model: str
+    goal: str
+    # Since when it has been unconfirmed.
+    since: float
+    state: str = PENDING
+    detail: str = "not tried yet"
+    attempts: int = 0
+    failures: int = 0
+    was_confirmed: bool = False
+    due: float = float("-inf")
+    # What is to be out: the model, or certain nodes. A change makes the job due at once.
+    extent: object = None
+
+
+def _in_a_thread(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, daemon=True).start()
+
+
+class Runner:
+    def __init__(
+        self, switch: Switch, store: Store, node: str, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.actions: Sequence[Action] = ()
+        self.page_after_s = 30.0
+        self.spawn = _in_a_thread
+        self.wake = threading.Event()
+        switch.listeners.append(self.wake)
+        self._switch = switch
+        self._store = store
+        self._node = node
+        self._clock = clock
+        self._lock = threading.RLock()
+        self._jobs: dict[tuple[str, str], Job] = {}
+        self._running: set[tuple[str, str]] = set()
+        done = (wire.decode(_Done, content) for content in store.records(_SHELF).values())
+        self._owing = {(entry.action, entry.model) for entry in done}
+
+    def jobs(self, model: str | None = None) -> list[Job]:
+        return [job for job in list(self._jobs.values()) if model in (None, job.model)]
+
+    def step(self) -> None:
+        with self._lock:
+            jobs, models = {}, self._switch.on_disk().models
+            for action in self.actions:
+                for model, state in models.items():
+                    if job := self._job(action, state):
+                        jobs[action.name, model] = job
+                        self._advance(action, state, job)
+            self._jobs = jobs
+
+    def settle(self, model: str, timeout_s: float) -> None:
+        """Wait until each of the model's actions has had one attempt at its present goal."""
+        deadline = time.monotonic() + timeout_s
+        self.step()
+        while any(not job.attempts for job in self.jobs(model)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+            self.step()
+
+    def _job(self, action: Action, state: ModelState) -> Job | None:
+        key = (action.name, state.name)
+        if action.covers(state):
+            goal = OUT
+        elif key in self._owing or action.is_unfinished(state):
+            goal = BACK
+        else:
+            return None
+        job = self._jobs.get(key)
+        if job is None or job.goal != goal:
+            job = Job(action.name, state.name, goal, self._clock())
+        nodes = {trip.node_id for trip in state.trips.values() if trip.scope == "node"}
+        extent = (state.is_out_everywhere or nodes, state.enable)
+        if job.extent != extent and key not in self._running:
+            job.extent, job.due, job.attempts = extent, float("-inf"), 0
+        return job
+
+    def _advance(self, action: Action, state: ModelState, job: Job) -> None:
+        key, now = (job.action, job.model), self._clock()
+        if job.state == PENDING and now - job.since >= self.page_after_s:
+            job.state = FAILED
+            log.error("The action %s has failed for %r: %s", job.action, job.model, job.detail)
+            self.spawn(lambda: self._record(job))
+        if now >= job.due and key not in self._running:
+            self._running.add(key)
+            if job.goal == OUT and action.has_undo:
+                self._owing.add(key)
+            self.spawn(lambda: self._attempt(action, state, job))
+
+    def _attempt(self, action: Action, state: ModelState, job: Job) -> None:
+        before, key = job.state, (job.action, job.model)
+        try:
+            if job.goal == OUT and action.has_undo:
+                self._save_debt(key, owes=True)
+            outcome = action.take_out(state) if job.goal == OUT else action.bring_back(state)
+            if job.goal == BACK and key in self._owing:
+                self._owing.discard(key)
+                self._save_debt(key, owes=False)
+        except Exception as error:
+            is_known = isinstance(error, ActionError)
+            if not is_known:
+                log.exception("The action %s broke", job.action)
+            job.detail = printable(error, 500) if is_known else f"it broke: {type(error).__name__}"
+            if before not in (PENDING, FAILED):
+                job.since, job.state = self._clock(), PENDING
+            job.failures += 1
+            job.due = self._clock() + min(0.1 * 2 ** min(job.failures, 10), _LONGEST_PAUSE_S)
+        else:
+            job.state, job.detail, job.failures = outcome.state, outcome.detail, 0
+            job.due = self._clock() + (action.repeat_s if job.goal == OUT else _RECHECK_BACK_S)
+            if outcome.state == CONFIRMED and not (job.was_confirmed and before != FAILED):
+                job.was_confirmed = True
+                log.info("The action %s for %r: %s", job.action, job.model, job.detail)
+                self._record(job)
+        finally:
+            job.attempts += 1
+            self._running.discard(key)
+
+    def _save_debt(self, key: tuple[str, str], *, owes: bool) -> None:
+        with contextlib.suppress(*STORAGE_ERRORS):
+            done = _Done(action=key[0], model=key[1]) if owes else None
+            self._store.save_record(_SHELF, " ".join(key), done)
+
+    def _record(self, job: Job) -> None:
+        what = f"action_{job.state}"
+        with contextlib.suppress(*STORAGE_ERRORS):
+            self._store.add_event(
+                Event(time.time(), what, job.model, self._node, job.action, job.detail)
+            )

@@ -1,0 +1,220 @@
+"""`enable`: checks a model while customers are still refused, and only then lets it return."""
+
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import httpx
+
+from kvwatch.agent import engine_finder
+from kvwatch.agent.config_values import revealed
+from kvwatch.agent.fleet.base import Message
+from kvwatch.agent.history import Event
+from kvwatch.agent.state import Admitted, Enable, ModelState
+from kvwatch.agent.store import STORAGE_ERRORS
+from kvwatch.canary.rounds import Verdict
+from kvwatch.core.errors import KvwatchError
+from kvwatch.core.text import printable
+from kvwatch.preflight import suite
+from kvwatch.preflight.results import Deployment
+from kvwatch.survey.engines import DECODE, PREFILL, UNIFIED, Engine
+
+if TYPE_CHECKING:
+    from kvwatch.agent.service import Agent
+
+_ASK_S = 3.0
+_FLUSH_S = 10
+_SETTLE_S = 15.0
+_OVERTAKEN = "it was disabled again while the checks ran"
+
+
+class RefusalError(KvwatchError):
+    """The request is sound, and the state of things forbids it."""
+
+
+@dataclass
+class Return:
+    changed: bool = False
+    admitted: list[str] = field(default_factory=list)
+    # Engine -> why.
+    kept_out: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Comeback:
+    def __init__(self, agent: "Agent") -> None:
+        # Model -> what its enable is doing now.
+        self.stages: dict[str, str] = {}
+        self._agent = agent
+        self._lock = threading.Lock()
+
+    def enable(self, model: str, by: str, reason: str, *, forced: bool) -> Return:
+        agent = self._agent
+        with self._alone(model):
+            try:
+                result = self._enable(model, by, reason, forced)
+            except RefusalError as refusal:
+                why = printable(refusal, 1000)
+                agent.record(
+                    Event(agent.clock(), "enable_refused", model, agent.node.name, by, why)
+                )
+                raise
+            self.stages[model] = "restoring the router's workers"
+            agent.actions.settle(model, _SETTLE_S)
+            return result
+
+    def answer(self, question: Message) -> Message:
+        """This node's state of a model, once it has taken every finding that waits here."""
+        with contextlib.suppress(*STORAGE_ERRORS):  # they are acted on all the same
+            self._agent.take_findings()
+        return {"state": self._agent.switch.state.model(question["model"]).model_dump(mode="json")}
+
+    @contextlib.contextmanager
+    def _alone(self, model: str) -> Iterator[None]:
+        with self._lock:
+            if stage := self.stages.get(model):
+                raise RefusalError(f"another enable of it is {stage}")
+            self.stages[model] = "looking for the engines"
+        try:
+            yield
+        finally:
+            del self.stages[model]
+
+    def _enable(self, model: str, by: str, reason: str, forced: bool) -> Return:
+        agent = self._agent
+        if problem := agent.fleet.problem:
+            raise RefusalError(
+                f"an enable is for the whole fleet, and etcd is unreachable: {problem}"
+            )
+        # Whoever asked cannot have known of a disable that arrives from here on.
+        began, seen = agent.clock(), agent.switch.state.model(model)
+        result = Return(warnings=self._gather(model))
+        _unless_overtaken(agent.switch.state.model(model), seen)
+        if not (seen.trips or any(worker.out for worker in seen.workers.values())):
+            return result
+        found = engine_finder.find(agent, model)
+        engines, result.kept_out = found.engines, dict(found.unreadable)
+        if not forced:
+            engines = self._verified(model, engines, result.kept_out)
+
+        self.stages[model] = "clearing the prefix caches"
+        uncleared = self._flush([engine for engine in engines if _is_out(seen, engine)])
+        if forced:
+            result.warnings += [f"{source}: {why}" for source, why in uncleared.items()]
+        else:
+            result.kept_out |= uncleared
+            engines = [engine for engine in engines if engine.source not in uncleared]
+            roles = {engine.role for engine in engines}
+            if not (UNIFIED in roles or roles >= {PREFILL, DECODE}):
+                raise RefusalError(
+                    f"too few engines are left to serve it: {_list(result.kept_out)}"
+                )
+            self._gather(model)
+
+        def change(now: ModelState) -> ModelState:
+            _unless_overtaken(now, seen)
+            admitted = {
+                e.source: Admitted(url=e.source, name=e.name, instance=e.instance) for e in engines
+            }
+            if now.enable and not seen.is_out_everywhere:
+                admitted = {known.url: known for known in now.enable.admitted} | admitted
+            enable = Enable(
+                serial=now.enable.serial + 1 if now.enable else 1,
+                outage=max(now.outage, seen.outage + seen.is_out_everywhere),
+                began=began,
+                time=agent.clock(),
+                node=agent.node.name,
+                by=by,
+                reason=reason,
+                forced=forced,
+                admitted=tuple(admitted.values()),
+            )
+            return now.enabled(seen, enable)
+
+        agent.fleet.update_model(model, change)
+        if agent.switch.state.model(model).is_out_everywhere:
+            raise RefusalError(_OVERTAKEN)
+        result.changed, result.admitted = True, [engine.source for engine in engines]
+        return result
+
+    def _gather(self, model: str) -> list[str]:
+        """Returns a warning for each node that did not answer."""
+        answers = self._agent.fleet.ask("latch", {"model": model}, _ASK_S)
+        for answer in answers.given:
+            self._agent.switch.merge(ModelState.model_validate(answer["state"]))
+        return [f"{node['node']} was not asked: {node['why']}" for node in answers.missing]
+
+    def _verified(
+        self, model: str, engines: list[Engine], kept_out: dict[str, str]
+    ) -> list[Engine]:
+        agent, preflight = self._agent, self._agent.config.preflight
+        if not engines:
+            known = f" ({_list(kept_out)})" if kept_out else ""
+            raise RefusalError(f"no engine of it answers{known}, so nothing can be checked")
+        self.stages[model] = "running the preflight checks"
+        deployment = Deployment(
+            engines=engines, backports=frozenset(preflight.backports), link_gbit=preflight.link_gbit
+        )
+        against = [
+            f"{result.check} on {result.subject}: {result.detail}; {result.fix}"
+            for result in suite.run(deployment, {})
+            if suite.counts_against(result, strict=False) is not suite.Verdict.SAFE
+        ]
+        if against:
+            more = f" ({len(against) - 3} more)" if len(against) > 3 else ""
+            raise RefusalError(f"the preflight checks fail. {'. '.join(against[:3])}{more}")
+
+        self.stages[model] = "running a canary round"
+        try:
+            found = agent.canary.verify(model, engines)
+        except KvwatchError as error:
+            raise RefusalError(f"the canary could not run: {error}") from error
+        if found.verdict is not Verdict.CLEAN:
+            raise RefusalError(f"the canary's verdict is {found.verdict.value}: {found.detail}")
+        for engine in engines:
+            if engine.source not in found.passed:
+                kept_out[engine.source] = "the canary could not verify it"
+        return [engine for engine in engines if engine.source in found.passed]
+
+    def _flush(self, engines: list[Engine]) -> dict[str, str]:
+        """What was cached during the fault may be another customer's. Returns the failures."""
+        config = self._agent.config
+        key = revealed(config.admin_api_key or config.api_key)
+
+        def flush(engine: Engine) -> str | None:
+            try:
+                response = self._agent.http.post(
+                    f"{engine.source}/flush_cache",
+                    params={"timeout": _FLUSH_S},
+                    headers={"Authorization": f"Bearer {key}"} if key else {},
+                    timeout=2 * _FLUSH_S,
+                )
+            except httpx.HTTPError as error:
+                return type(error).__name__
+            advice = "; set admin_api_key" if response.status_code in (401, 403) else ""
+            return None if response.is_success else f"HTTP {response.status_code}{advice}"
+
+        with concurrent.futures.ThreadPoolExecutor(16) as pool:
+            causes = zip(engines, pool.map(flush, engines), strict=True)
+        return {e.source: f"its prefix cache was not cleared ({why})" for e, why in causes if why}
+
+
+def _unless_overtaken(now: ModelState, seen: ModelState) -> None:
+    if now.has_trips_beyond(seen):
+        newest = max(now.trips.values(), key=lambda trip: trip.since)
+        raise RefusalError(f"{_OVERTAKEN}: {newest.reason} ({newest.by} on {newest.node})")
+
+
+def _is_out(state: ModelState, engine: Engine) -> bool:
+    return (
+        state.is_out_everywhere
+        or any(engine.name in trip.engines for trip in state.trips.values())
+        or any(worker.out and worker.url == engine.source for worker in state.workers.values())
+    )
+
+
+def _list(causes: dict[str, str]) -> str:
+    return "; ".join(f"{source}: {why}" for source, why in list(causes.items())[:5])

@@ -1,0 +1,1 @@
+"""Shares the switch among the agents of one deployment."""

@@ -1,0 +1,83 @@
+"""What the agent asks of a fleet. This class is the fleet of one node, which needs no etcd."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvwatch.agent.fleet.members import LIVE, Member, Peer
+from kvwatch.agent.identity import Node
+from kvwatch.agent.state import ModelState, Settings
+from kvwatch.agent.switch import Switch
+
+Message = dict[str, Any]
+Answerer = Callable[[Message], Message]
+
+
+@dataclass
+class Answers:
+    # Each is the node's own answer, with its `node_id` and `node`.
+    given: list[Message] = field(default_factory=list)
+    # Each has a `node`, its `state`, and `why`.
+    missing: list[dict[str, str]] = field(default_factory=list)
+
+
+class Fleet:
+    is_shared = False
+
+    def __init__(self, switch: Switch, node: Node) -> None:
+        # Topic -> how this node answers a question about it.
+        self.answerers: Mapping[str, Answerer] = {}
+        self._switch = switch
+        self._node = node
+
+    @property
+    def problem(self) -> str | None:
+        """Why this node cannot hear the others, or be heard."""
+        return None
+
+    def peers(self) -> list[Peer]:
+        """The other nodes."""
+        return []
+
+    def unreadable(self) -> dict[str, str]:
+        return {}
+
+    def has_published(self, model: str) -> bool:
+        return True
+
+    def leads(self) -> bool:
+        """True on one connected node, which does the chores that need only one."""
+        others = (peer.member.id for peer in self.peers() if peer.state == LIVE)
+        return not self.problem and all(self._node.id < other for other in others)
+
+    def update_model(self, model: str, change: Callable[[ModelState], ModelState]) -> None:
+        """Apply `change` to the fleet's latest state, or raise. It may be called several times."""
+        self._switch.merge(change(self._switch.state.model(model)))
+
+    def update_settings(self, change: Callable[[Settings], Settings]) -> None:
+        self._switch.merge_settings(change(self._switch.state.settings))
+
+    def ask(self, topic: str, question: Message, timeout_s: float) -> Answers:
+        """Put a question to every node, this one included."""
+        own = self.answerers[topic](question)
+        return Answers([own | {"node_id": self._node.id, "node": self._node.name}])
+
+    def claim_canary(self, model: str) -> bool:
+        return True
+
+    def canary_runner(self, model: str) -> str | None:
+        """The name of the node that holds the claim. None where no claim is needed."""
+        return None
+
+    def release_idle_canaries(self) -> None:
+        """Give up each claim that was not made again since the last call."""
+
+    def departed(self) -> list[Member]:
+        """Nodes that have been gone long enough to be forgotten."""
+        return []
+
+    def forget(self, member: Member) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,58 @@
+"""What each agent tells the others about itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kvwatch.agent.paging.problems import Problem
+from kvwatch.agent.wire import Record
+
+# An agent that was asked to stop has left. One whose lease ran out is lost.
+LIVE, LEFT, LOST = "live", "left", "lost"
+
+
+class ModelHere(Record):
+    latched: bool
+    # The latch is on disk, and every hooked rank here refuses.
+    confirmed: bool
+    outage: int
+    actions: dict[str, str]
+
+
+class EngineHere(Record):
+    name: str
+    model: str
+    role: str
+    state: str
+    url: str | None
+
+
+class PageHere(Record):
+    problem: Problem
+    delivered: bool
+
+
+class Member(Record):
+    id: str
+    name: str
+    host: str
+    version: str
+    mode: str
+    left: bool = False
+    models: dict[str, ModelHere] = {}
+    engines: tuple[EngineHere, ...] = ()
+    pages: tuple[PageHere, ...] = ()
+    incidents: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Peer:
+    member: Member
+    state: str
+
+    def has_latched(self, model: str, outage: int) -> bool:
+        """What a lost agent said of an earlier outage does not count."""
+        here = self.member.models.get(model)
+        return bool(here and here.latched and here.outage == outage)
+
+    def serves(self, model: str) -> bool:
+        return any(engine.model == model for engine in self.member.engines)

@@ -1,0 +1,119 @@
+"""Questions to every node, carried by etcd, so that agents need no way to reach each other."""
+
+import contextlib
+import json
+import logging
+import threading
+import time
+import zlib
+from collections.abc import Callable
+
+from kvwatch.agent.fleet.base import Answers, Message
+from kvwatch.agent.fleet.etcd import EtcdError
+from kvwatch.agent.fleet.members import LEFT, LIVE, LOST
+from kvwatch.agent.fleet.mirror import Mirror
+from kvwatch.agent.fleet.presence import Presence
+from kvwatch.agent.identity import Node, new_id
+from kvwatch.agent.wire import Record
+from kvwatch.core import records
+from kvwatch.core.errors import FormatError
+
+log = logging.getLogger("kvwatch")
+
+_POLL_S = 0.05
+_MAX_ANSWER_BYTES = 64 << 20
+_WHY = {LIVE: "it did not answer in time", LEFT: "its agent has stopped", LOST: "its agent is lost"}
+
+
+class _Question(Record):
+    asker: str
+    topic: str
+    body: Message
+
+
+class Questions:
+    def __init__(
+        self,
+        mirror: Mirror,
+        answers_prefix: str,
+        presence: Presence,
+        node: Node,
+        answer: Callable[[str, Message], Message],
+    ) -> None:
+        self._mirror = mirror
+        # Outside the mirror, because only the asker needs them.
+        self._answers = answers_prefix
+        self._presence = presence
+        self._node = node
+        self._answer = answer
+        self._heard: set[str] = set()
+
+    def ask(
+        self, topic: str, body: Message, timeout_s: float, own: Callable[[], Answers]
+    ) -> Answers:
+        etcd, number, peers = self._mirror.etcd, new_id(), self._presence.peers()
+        key, folder = f"{self._mirror.prefix}questions/{number}", f"{self._answers}{number}/"
+        deadline, given = time.monotonic() + timeout_s, dict[str, Message]()
+        awaited = {peer.member.id for peer in peers if peer.state == LIVE}
+        problem, answers = self._mirror.problem, None
+        if awaited and not problem:
+            question = _Question(asker=self._node.id, topic=topic, body=body)
+            try:
+                etcd.put(key, question.encode(), self._presence.lease)
+                try:
+                    answers = own()
+                    while awaited - given.keys() and time.monotonic() < deadline:
+                        time.sleep(_POLL_S)
+                        for entry in etcd.read(folder)[0]:
+                            if (node := entry.key.removeprefix(folder)) not in given:
+                                given[node] = _unpack(entry.value or b"")
+                finally:
+                    etcd.delete(key)
+                    etcd.delete_under(folder)
+            except EtcdError as error:
+                problem = str(error)
+        answers = answers or own()
+        for peer in peers:
+            member, why = peer.member, "etcd is unreachable" if problem else _WHY[peer.state]
+            answer = given.get(member.id, {"error": why})
+            if "error" in answer:
+                answers.missing.append(
+                    {"node": member.name, "state": peer.state, "why": answer["error"]}
+                )
+            else:
+                answers.given.append(answer | {"node_id": member.id, "node": member.name})
+        if problem and not peers:
+            answers.missing.append(
+                {"node": "every other node", "state": LOST, "why": "etcd is unreachable"}
+            )
+        return answers
+
+    def hear(self, name: str) -> None:
+        entry, question = self._mirror.entry(name), self._mirror.read(name, _Question)
+        if entry is None:
+            self._heard.discard(name)
+        elif question and question.asker != self._node.id and name not in self._heard:
+            self._heard.add(name)
+            key = f"{self._answers}{name.removeprefix('questions/')}/{self._node.id}"
+            threading.Thread(target=self._reply, args=(question, key), daemon=True).start()
+
+    def _reply(self, question: _Question, key: str) -> None:
+        try:
+            answer = self._answer(question.topic, question.body)
+        except Exception as error:
+            log.exception("Could not answer a question about %r", question.topic)
+            answer = {"error": f"it failed with {type(error).__name__}"}
+        content = zlib.compress(json.dumps({"format": records.FORMAT_VERSION, **answer}).encode())
+        etcd = self._mirror.etcd
+        with contextlib.suppress(EtcdError):
+            etcd.put(key, content, self._presence.lease)
+            name = f"questions/{key.removeprefix(self._answers).partition('/')[0]}"
+            if self._mirror.entry(name) is None:  # too late: nobody else will delete it
+                etcd.delete(key)
+
+
+def _unpack(content: bytes) -> Message:
+    try:
+        return records.decode(zlib.decompressobj().decompress(content, _MAX_ANSWER_BYTES))
+    except (zlib.error, FormatError) as error:
+        return {"error": f"its answer is unreadable: {error}"}

@@ -1,0 +1,179 @@
+"""The fleet over etcd: each node merges what etcd holds, and writes back what etcd lacks.
+
+Every node keeps a whole copy. So an etcd that is down, emptied or restored from an old backup
+loses no latch and undoes no enable.
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+from urllib.parse import quote
+
+from kvwatch.agent import wire
+from kvwatch.agent.fleet.base import Answers, Fleet, Message
+from kvwatch.agent.fleet.config import FleetConfig
+from kvwatch.agent.fleet.etcd import Etcd, EtcdError
+from kvwatch.agent.fleet.members import Member, Peer
+from kvwatch.agent.fleet.mirror import CONNECTING, Mirror
+from kvwatch.agent.fleet.presence import Presence
+from kvwatch.agent.fleet.questions import Questions
+from kvwatch.agent.identity import Node
+from kvwatch.agent.state import ModelState, Settings
+from kvwatch.agent.store import STORAGE_ERRORS
+from kvwatch.agent.switch import Switch
+
+log = logging.getLogger("kvwatch")
+
+_SETTINGS = "settings"
+_SWAP_TRIES = 50
+Shared = TypeVar("Shared", ModelState, Settings)
+
+
+class SharedFleet(Fleet):
+    is_shared = True
+
+    def __init__(self, switch: Switch, node: Node, config: FleetConfig) -> None:
+        super().__init__(switch, node)
+        # Set when there may be something to publish.
+        self.wake = threading.Event()
+        switch.listeners.append(self.wake)
+        root = f"{config.prefix.rstrip('/')}/{quote(switch.state.deployment, safe='')}/"
+        self._etcd = Etcd(config)
+        self._mirror = Mirror(self._etcd, f"{root}shared/", self._on_change)
+        self._presence = Presence(self._mirror, node, config.lease_s)
+        self._questions = Questions(
+            self._mirror, f"{root}answers/", self._presence, node, self._answer
+        )
+        self._was_connected: bool | None = None
+
+    @property
+    def problem(self) -> str | None:
+        if not (self._mirror.problem or self._presence.problem or self._presence.lease):
+            return CONNECTING
+        return self._mirror.problem or self._presence.problem
+
+    def follow(self) -> bool:
+        """Blocks while changes come. Returns whether etcd answered."""
+        return self._mirror.follow()
+
+    def publish(self) -> None:
+        """Write what etcd lacks, and take in whatever a failing disk kept out before."""
+        if self._mirror.problem:
+            return
+        state = self._switch.on_disk()
+        # A key that cannot be written holds up no other, and is tried again on the next step.
+        for model in state.models:
+            with contextlib.suppress(EtcdError, *STORAGE_ERRORS):
+                if not self.has_published(model):
+                    self.update_model(model, _same)
+        with contextlib.suppress(EtcdError, *STORAGE_ERRORS):
+            shared = self._mirror.read(_SETTINGS, Settings) or Settings()
+            if shared.merge(state.settings.to_share()) != shared:
+                self.update_settings(_same)
+        for name in (*self._mirror.under("models/"), _SETTINGS):
+            self._on_change(name)
+        self._switch.mark_joined()
+
+    def announce(self, member: Member) -> None:
+        if not self._mirror.problem:
+            self._presence.announce(member)
+        problem = self.problem
+        if problem != CONNECTING and self._was_connected != (problem is None):
+            self._was_connected = problem is None
+            if problem:
+                log.error("etcd is unreachable, so this node protects only itself: %s", problem)
+            else:
+                log.info("Connected to etcd")
+
+    def leave(self, member: Member) -> None:
+        if not self.problem:
+            with contextlib.suppress(*STORAGE_ERRORS):
+                self.publish()
+            self._presence.leave(member)
+
+    def close(self) -> None:
+        self._etcd.close()
+
+    def peers(self) -> list[Peer]:
+        return self._presence.peers()
+
+    def unreadable(self) -> dict[str, str]:
+        found = self._mirror.unreadable().items()
+        return {name: why for name, why in found if name.startswith(("models/", _SETTINGS))}
+
+    def has_published(self, model: str) -> bool:
+        shared = self._mirror.read(_key(model), ModelState) or ModelState(name=model)
+        return shared.merge(self._switch.state.model(model)) == shared
+
+    def update_model(self, model: str, change: Callable[[ModelState], ModelState]) -> None:
+        self._switch.merge(self._swap(_key(model), lambda: self._switch.state.model(model), change))
+
+    def update_settings(self, change: Callable[[Settings], Settings]) -> None:
+        self._switch.merge_settings(
+            self._swap(_SETTINGS, lambda: self._switch.state.settings.to_share(), change)
+        )
+
+    def ask(self, topic: str, question: Message, timeout_s: float) -> Answers:
+        return self._questions.ask(
+            topic, question, timeout_s, lambda: Fleet.ask(self, topic, question, timeout_s)
+        )
+
+    def claim_canary(self, model: str) -> bool:
+        return self._presence.claim_canary(model)
+
+    def canary_runner(self, model: str) -> str | None:
+        return self._presence.canary_runner(model)
+
+    def release_idle_canaries(self) -> None:
+        self._presence.release_idle_canaries()
+
+    def departed(self) -> list[Member]:
+        return self._presence.departed()
+
+    def forget(self, member: Member) -> None:
+        self._presence.forget(member)
+
+    def _answer(self, topic: str, question: Message) -> Message:
+        return self.answerers[topic](question)
+
+    def _swap(
+        self, name: str, own: Callable[[], Shared], change: Callable[[Shared], Shared]
+    ) -> Shared:
+        mirror = self._mirror
+        if mirror.problem:
+            raise EtcdError(mirror.problem)
+        for _ in range(_SWAP_TRIES):
+            entry, current = mirror.entry(name), own()
+            if entry and wire.is_from_a_later_release(entry.value or b""):
+                raise EtcdError(f"{name} was written by a later release; upgrade this agent")
+            if shared := mirror.read(name, type(current)):
+                current = shared.merge(current)
+            new = change(current)
+            if new == shared:
+                return new
+            revision = entry.revision if entry else 0
+            is_written, now = self._etcd.swap(mirror.prefix + name, revision, new.encode())
+            mirror.take(now)
+            if is_written:
+                return new
+        raise EtcdError(f"{name} keeps changing")
+
+    def _on_change(self, name: str) -> None:
+        # A latch holds in memory whatever the disk does, and the agent reports that elsewhere.
+        with contextlib.suppress(*STORAGE_ERRORS):
+            if name.startswith("models/") and (state := self._mirror.read(name, ModelState)):
+                self._switch.merge(state)
+            elif name == _SETTINGS and (settings := self._mirror.read(name, Settings)):
+                self._switch.merge_settings(settings)
+            elif name.startswith("questions/"):
+                self._questions.hear(name)
+
+
+def _key(model: str) -> str:
+    return f"models/{quote(model, safe='')}"
+
+
+def _same(state: Shared) -> Shared:
+    return state

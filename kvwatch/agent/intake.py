@@ -1,0 +1,172 @@
+"""The path of a finding: to the policy, the switch, the outbox and the store, in that order.
+
+Its file is deleted last, and each step is harmless to repeat, so a crash loses nothing.
+"""
+
+import collections
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterable
+
+from kvwatch.agent.local_engines import LocalEngines
+from kvwatch.agent.paging.outbox import Outbox
+from kvwatch.agent.paging.pager import Pager, page_class
+from kvwatch.agent.policy import LEAK, Action, Decision, Policy, problem_class
+from kvwatch.agent.ranks import blindness
+from kvwatch.agent.state import Scope
+from kvwatch.agent.store import STORAGE_ERRORS, Store
+from kvwatch.agent.switch import Switch
+from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.folder import Folder
+from kvwatch.core.modes import Mode
+from kvwatch.survey import inbox
+
+log = logging.getLogger("kvwatch")
+
+# An incident is over after this long without a finding. Hooks repeat `blind` every ten minutes.
+QUIET_S = 900.0
+# The canary may look only once in a quarter of an hour.
+_LONGER_QUIET_S = dict.fromkeys([LEAK, Kind.CANARY_ANOMALY.value], 3600.0)
+_SCOPES: dict[Action, Scope] = {Action.DISABLE: "model", Action.REMOVE_NODE: "node"}
+
+
+class Intake:
+    def __init__(
+        self,
+        folder: Folder,
+        store: Store,
+        policy: Policy,
+        switch: Switch,
+        pager: Pager,
+        outbox: Outbox,
+        local: LocalEngines,
+        mode_of: Callable[[str], Mode],
+        clock: Callable[[], float],
+    ) -> None:
+        self.lock = threading.RLock()
+        self.counts = collections.Counter(store.finding_counts())
+        # Why a finding is still waiting.
+        self.failure: Exception | None = None
+        # Model and class -> when the agent last saw for itself that the problem was still there.
+        self.standing: dict[tuple[str, str], float] = {}
+        self._folder = folder
+        self._store = store
+        self._policy = policy
+        self._switch = switch
+        self._pager = pager
+        self._outbox = outbox
+        self._local = local
+        self._mode_of = mode_of
+        self._clock = clock
+        self._unstored: collections.deque[Finding] = collections.deque()
+        # Those that were acted on and could not be stored. Acting again would defeat an enable.
+        self._acted_on: dict[str, Decision] = {}
+        self._tripped: set[tuple[str, str | None]] = set()
+        self._enables: dict[str, object] = {}
+
+    def report(self, finding: Finding) -> None:
+        """Take a finding that has no file behind it. It waits in memory until it is stored."""
+        self._unstored.append(finding)
+        self.take_findings()
+
+    def take_findings(self) -> None:
+        """A finding that cannot be stored stays where it is, and holds up no other."""
+        failure: Exception | None = None
+        with self.lock:
+            unstored = list(self._unstored)
+            self._tripped = set()
+            for path, item in inbox.spooled(self._folder):
+                try:
+                    if isinstance(item, Finding):
+                        self._handle(item)
+                        path.unlink()
+                    else:
+                        self._handle(blindness(path.name, f"cannot read {path.name}: {item}"))
+                        path.rename(path.with_suffix(".unreadable"))
+                except STORAGE_ERRORS as error:
+                    failure = error
+            for finding in unstored:
+                try:
+                    self._handle(finding)
+                    self._unstored.remove(finding)
+                except STORAGE_ERRORS as error:
+                    failure = error
+            self.failure = failure
+        if failure:
+            raise failure
+
+    def note_standing(self, findings: Iterable[Finding]) -> None:
+        """For findings whose ids repeat while their cause lasts. They end soon after it does."""
+        failure: Exception | None = None
+        with self.lock:
+            self._tripped = set()
+            for finding in findings:
+                problem = (finding.model, problem_class(finding.kind))
+                is_back = problem not in self.standing
+                self.standing[problem] = self._clock()
+                try:
+                    if not self._handle(finding, quiet_s=0):
+                        # Its page may have been silenced, or resolved while the cause was unseen.
+                        decision = self._decide(finding)
+                        if decision.action is Action.PAGE:
+                            self._pager.page_finding(finding, decision, is_news=False)
+                        if is_back:
+                            self._store.reopen_incident_of(finding.id)
+                except STORAGE_ERRORS as error:
+                    failure = error
+        if failure:
+            raise failure
+
+    def _handle(self, finding: Finding, quiet_s: float | None = None) -> bool:
+        """Returns whether it was new."""
+        with contextlib.suppress(*STORAGE_ERRORS):  # a broken database must not delay a latch
+            if self._store.has(finding.id):
+                return False
+        decision = self._acted_on.get(finding.id)
+        if decision is None:
+            decision = self._acted_on[finding.id] = self._decide(finding)
+            self._act(finding, decision)
+        if decision.action in _SCOPES:
+            self._switch.persist()
+        self._outbox.persist()
+        if quiet_s is None:
+            quiet_s = _LONGER_QUIET_S.get(problem_class(finding.kind), QUIET_S)
+        if self._store.add(finding, decision, self._clock() + quiet_s):
+            level = logging.WARNING if decision.action is Action.WARN else logging.ERROR
+            action = decision.action.value
+            log.log(
+                level, "Incident on %r, action %s. %s", finding.model, action, _summary(finding)
+            )
+        self.counts[finding.kind.value] += 1
+        del self._acted_on[finding.id]
+        return True
+
+    def _decide(self, finding: Finding) -> Decision:
+        enable = self._switch.state.model(finding.model).enable
+        if self._enables.get(finding.model) != enable:
+            self._enables[finding.model] = enable
+            self._policy.forget(finding.model)
+        mode = self._switch.control.mode or finding.mode or self._mode_of(finding.model)
+        return self._policy.decide(finding, mode)
+
+    def _act(self, finding: Finding, decision: Decision) -> None:
+        page, scope = page_class(finding, decision), _SCOPES.get(decision.action)
+        # One trip speaks for every finding that was already waiting when it was made.
+        if scope and (finding.model, page) not in self._tripped:
+            self._tripped.add((finding.model, page))
+            with contextlib.suppress(*STORAGE_ERRORS):  # the caller's `persist` reports it
+                self._switch.disable(
+                    finding.model,
+                    "policy",
+                    _summary(finding),
+                    scope=scope,
+                    finding_id=finding.id,
+                    page=page,
+                    engines=self._local.names(finding.model),
+                )
+        self._pager.page_finding(finding, decision, is_news=True)
+
+
+def _summary(finding: Finding) -> str:
+    return f"{finding.kind.value}: {finding.detail}"

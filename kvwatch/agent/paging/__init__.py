@@ -1,0 +1,1 @@
+"""Turns problems into PagerDuty incidents, and resolves them."""

@@ -1,0 +1,190 @@
+"""The pages that are open, and what PagerDuty has yet to be told of each. It outlives a crash.
+
+Memory comes first and the database second, so a full disk does not keep a page from going out.
+"""
+
+import contextlib
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from kvwatch.agent import wire
+from kvwatch.agent.paging.problems import Problem
+from kvwatch.agent.policy import LEAK
+from kvwatch.agent.store import STORAGE_ERRORS, Store
+from kvwatch.agent.wire import Record, changed
+from kvwatch.core.errors import FormatError
+
+log = logging.getLogger("kvwatch")
+
+TRIGGER, RESOLVE = "trigger", "resolve"
+# New evidence is sent this often at most. It reopens an incident that a responder has resolved.
+REPEAT_LEAK_S, REPEAT_S = 60.0, 300.0
+# Another node's trigger may cross this node's resolve. It shows in etcd well within this time.
+LINGER_S = 30.0
+_LONGEST_PAUSE_S = {True: 10.0, False: 60.0}
+_SHELF = "pages"
+
+
+class Page(Record):
+    problem: Problem
+    is_open: bool = True
+    # When the trigger that is still to be sent fell due.
+    owed_since: float | None = None
+    triggered: float | None = None
+    ended: float | None = None
+    resolved: float | None = None
+
+    @property
+    def is_leak(self) -> bool:
+        return self.problem.name == LEAK
+
+
+@dataclass(frozen=True)
+class Delivery:
+    page: Page
+    action: str
+    since: float
+
+
+@dataclass(frozen=True)
+class _Failure:
+    count: int
+    retry_at: float
+    cause: str
+
+
+class Outbox:
+    def __init__(self, store: Store, clock: Callable[[], float] = time.time) -> None:
+        # Whether another node has the problem open. None while that cannot be known.
+        self.is_open_elsewhere: Callable[[Problem], bool | None] = lambda _: False
+        # One for the sender of leaks, and one for the sender of the rest.
+        self.wakes = {True: threading.Event(), False: threading.Event()}
+        self._store = store
+        self._clock = clock
+        self._lock = threading.RLock()
+        self._pages: dict[str, Page] = {}
+        self._unsaved: set[str] = set()
+        self._failures: dict[str, _Failure] = {}
+        for key, content in store.records(_SHELF).items():
+            try:
+                self._pages[key] = wire.decode(Page, content)
+            except FormatError as error:
+                log.error("Cannot read the stored page %s: %s", key, error)
+
+    def pages(self) -> list[Page]:
+        return list(self._pages.values())
+
+    def get(self, key: str) -> Page | None:
+        return self._pages.get(key)
+
+    def failure(self, key: str) -> str | None:
+        failure = self._failures.get(key)
+        return failure.cause if failure else None
+
+    def is_rejected(self, key: str) -> bool:
+        failure = self._failures.get(key)
+        return failure is not None and failure.retry_at == float("inf")
+
+    def open(self, problem: Problem, *, is_news: bool = False) -> None:
+        """Harmless to repeat. `is_news` marks fresh evidence of a problem that may be known."""
+        with self._lock:
+            now, page = self._clock(), self._pages.get(problem.key)
+            if page and page.owed_since is not None:
+                self._put(changed(page, is_open=True, ended=None))
+                return
+            every_s = REPEAT_LEAK_S if problem.name == LEAK else REPEAT_S
+            if page is None or not page.is_open:
+                self._put(Page(problem=problem, owed_since=now))
+            elif is_news and abs(now - (page.triggered or 0)) >= every_s:
+                self._put(changed(page, problem=problem, owed_since=now))
+
+    def adopt(self, problem: Problem) -> None:
+        """Take on resolving what another node has triggered."""
+        with self._lock:
+            if problem.key not in self._pages:
+                self._put(Page(problem=problem, triggered=self._clock()))
+
+    def end_all_but(self, keys: Collection[str], *, can_send: bool) -> None:
+        with self._lock:
+            now = self._clock()
+            for key, page in list(self._pages.items()):
+                if page.is_open and key not in keys:
+                    self._put(changed(page, is_open=False, ended=now))
+                elif page.resolved is not None and self.is_open_elsewhere(page.problem):
+                    self._put(changed(page, resolved=None, owed_since=now))
+                elif not page.is_open and (
+                    not can_send or (page.resolved is not None and now - page.resolved >= LINGER_S)
+                ):
+                    del self._pages[key]
+                    self._failures.pop(key, None)
+                    self._unsaved.add(key)
+            self.persist()
+
+    def waiting(self) -> list[Delivery]:
+        """Most urgent first."""
+        found = []
+        for page in self.pages():
+            if page.owed_since is not None:
+                found.append(Delivery(page, TRIGGER, page.owed_since))
+            elif page.ended is not None and page.resolved is None:  # noqa: SIM102
+                if self.is_open_elsewhere(page.problem) is False:
+                    found.append(Delivery(page, RESOLVE, page.ended))
+        return sorted(found, key=lambda d: (d.action != TRIGGER, not d.page.is_leak, d.since))
+
+    def next(self, *, leaks: bool) -> Delivery | None:
+        """While a leak waits, nothing else may use up the rate limit."""
+        now = self._clock()
+        for delivery in self.waiting():
+            page, failure = delivery.page, self._failures.get(delivery.page.problem.key)
+            if self.is_rejected(page.problem.key):
+                continue
+            if page.is_leak and not leaks and delivery.action == TRIGGER:
+                return None
+            # The second test is for a clock that has been set back.
+            is_due = not failure or now >= failure.retry_at or failure.retry_at - now > REPEAT_S
+            if page.is_leak is leaks and is_due:
+                return delivery
+        return None
+
+    def delivered(self, delivery: Delivery) -> None:
+        with self._lock:
+            key, now = delivery.page.problem.key, self._clock()
+            self._failures.pop(key, None)
+            page = self._pages.get(key)
+            if page and delivery.action == TRIGGER:
+                self._put(changed(page, owed_since=None, triggered=now))
+            elif page and page.owed_since is None:  # or it came back meanwhile, and is owed
+                self._put(changed(page, resolved=now))
+
+    def failed(self, delivery: Delivery, cause: str, retry_after_s: float = 0) -> None:
+        key = delivery.page.problem.key
+        count = self._failures[key].count + 1 if key in self._failures else 1
+        pause = min(0.25 * 2 ** min(count, 10), _LONGEST_PAUSE_S[delivery.page.is_leak])
+        pause = max(pause * random.uniform(0.8, 1), min(retry_after_s, REPEAT_S))
+        self._failures[key] = _Failure(count, self._clock() + pause, cause)
+
+    def rejected(self, delivery: Delivery, cause: str) -> None:
+        """It is kept, and tried again only when the settings are reloaded or the agent restarts."""
+        self._failures[delivery.page.problem.key] = _Failure(1, float("inf"), cause)
+
+    def retry_all(self) -> None:
+        self._failures = {}
+
+    def persist(self) -> None:
+        with self._lock:
+            for key in list(self._unsaved):
+                self._store.save_record(_SHELF, key, self._pages.get(key))
+                self._unsaved.discard(key)
+
+    def _put(self, page: Page) -> None:
+        if page != self._pages.get(page.problem.key):
+            self._pages[page.problem.key] = page
+            self._unsaved.add(page.problem.key)
+            for wake in self.wakes.values():
+                wake.set()
+        with contextlib.suppress(*STORAGE_ERRORS):  # the next `persist` reports it
+            self.persist()

@@ -1,0 +1,121 @@
+"""Carries the outbox to PagerDuty's Events API v2."""
+
+import collections
+import datetime
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+from kvwatch.agent.config import Config
+from kvwatch.agent.config_values import tls_context
+from kvwatch.agent.history import Event
+from kvwatch.agent.paging.config import PagerDutyConfig
+from kvwatch.agent.paging.outbox import RESOLVE, TRIGGER, Delivery, Outbox
+from kvwatch.core.errors import KvwatchError
+
+log = logging.getLogger("kvwatch")
+
+SENT, FAILED, REJECTED = "sent", "failed", "rejected"
+
+
+class DeliveryError(KvwatchError):
+    def __init__(self, cause: str, status: int | None = None, retry_after_s: float = 0) -> None:
+        super().__init__(cause)
+        self.is_final = status == 400
+        self.retry_after_s = retry_after_s
+
+
+def enqueue(config: PagerDutyConfig, action: str, key: str, properties: dict[str, Any]) -> None:
+    """One attempt. The client's own errors can quote the key, so none is passed on."""
+    # Imported here, as most agents never page and it takes time and memory.
+    import pagerduty
+
+    class OneAttempt(pagerduty.EventsApiV2Client):
+        max_network_attempts = 0
+
+        def postprocess(self, response: Any, suffix: str | None = None) -> None:
+            """Raising here comes before the client's retries, which sleep without limit."""
+            if not response.is_success:
+                wait = response.headers.get("retry-after", "")
+                status, wait_s = response.status_code, int(wait[:6]) if wait.isdecimal() else 0
+                raise DeliveryError(f"PagerDuty answered {status}", status, wait_s)
+
+    key_text = config.routing_key.value if config.routing_key else ""
+    with OneAttempt(key_text, base_url=config.url, verify=tls_context(config.ca_file)) as client:
+        client.timeout = math.ceil(config.timeout_s)
+        try:
+            client.send_event(action, dedup_key=key, **properties)
+        except pagerduty.Error as error:
+            cause = type(error.__cause__ or error).__name__
+            raise DeliveryError(f"no proper answer from {config.url}: {cause}") from None
+
+
+class Sender:
+    def __init__(
+        self,
+        outbox: Outbox,
+        config: Callable[[], Config],
+        node: str,
+        address: Callable[[], str],
+        record: Callable[[Event], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self.attempts: collections.Counter[str] = collections.Counter()
+        self.enqueue = enqueue
+        self._outbox = outbox
+        self._config = config
+        self._node = node
+        self._address = address
+        self._record = record
+        self._clock = clock
+
+    def step(self, *, leaks: bool) -> None:
+        """Send what is due. Leaks have a thread of their own, which no other page can hold up."""
+        while self._config().pagerduty.routing_key and (delivery := self._outbox.next(leaks=leaks)):
+            self._send(delivery)
+
+    def _send(self, delivery: Delivery) -> None:
+        problem, action = delivery.page.problem, delivery.action
+        try:
+            properties = self._properties(delivery) if action == TRIGGER else {}
+            self.enqueue(self._config().pagerduty, action, problem.key, properties)
+        except Exception as error:
+            known = (
+                error if isinstance(error, DeliveryError) else DeliveryError(type(error).__name__)
+            )
+            log.error("Could not %s the page %s: %s", action, problem.key, known)
+            self.attempts[REJECTED if known.is_final else FAILED] += 1
+            if known.is_final:
+                self._outbox.rejected(delivery, f"{known}: check pagerduty.routing_key")
+            else:
+                self._outbox.failed(delivery, str(known), known.retry_after_s)
+            return
+        self.attempts[SENT] += 1
+        self._outbox.delivered(delivery)
+        if action == RESOLVE or delivery.page.triggered is None:
+            done = "paged" if action == TRIGGER else "page_resolved"
+            self._record(
+                Event(self._clock(), done, problem.model, self._node, "kvwatch", problem.name)
+            )
+
+    def _properties(self, delivery: Delivery) -> dict[str, Any]:
+        config, problem, address = self._config(), delivery.page.problem, self._address()
+        runbook = config.pagerduty.runbook_url or f"{address}/runbooks/{{class}}"
+        at = datetime.datetime.fromtimestamp(delivery.since, datetime.timezone.utc)
+        payload = {
+            "summary": problem.summary[:1024],
+            "source": self._node,
+            "severity": problem.severity,
+            "timestamp": at.isoformat(timespec="milliseconds"),
+            "component": problem.model,
+            "group": config.deployment,
+            "class": problem.name,
+            "custom_details": problem.details,
+        }
+        return {
+            "payload": {name: value for name, value in payload.items() if value is not None},
+            "client": "kvwatch",
+            "client_url": address,
+            "links": [{"href": runbook.replace("{class}", problem.name), "text": "Runbook"}],
+        }

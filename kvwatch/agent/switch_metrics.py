@@ -1,0 +1,89 @@
+"""Prometheus metrics of the actions, the fleet, paging, storage and the settings."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from kvwatch.agent.actions.base import STATES
+from kvwatch.agent.fleet.members import LEFT, LIVE, LOST
+from kvwatch.agent.paging import problems, sender
+from kvwatch.agent.service import Agent
+
+
+def collect(agent: Agent) -> Iterator[Metric]:
+    yield _labelled(
+        "action_state",
+        "1 for the state of an action that holds a model out, or is bringing it back.",
+        ["model", "action", "state"],
+        {(j.model, j.action, s): j.state == s for j in agent.actions.jobs() for s in STATES},
+    )
+    yield from _fleet(agent)
+    yield from _paging(agent)
+    yield _one(
+        "storage_ok", "0 while the folder is full or failing.", not agent.triage.storage_problem
+    )
+    yield _one("config_reload_ok", "0 if the last reload was refused.", not agent.reload_problem)
+
+
+def _fleet(agent: Agent) -> Iterator[Metric]:
+    fleet, state = agent.fleet, agent.switch.state
+    yield _labelled(
+        "nodes_out",
+        "Nodes that are taken out, or kept out, on their own.",
+        ["model"],
+        {
+            (name,): len({t.node_id for t in state.model(name).trips.values() if t.scope == "node"})
+            for name in agent.models()
+        },
+    )
+    if fleet.is_shared:
+        states = collections.Counter([LIVE, *(peer.state for peer in fleet.peers())])
+        unpublished = sum(not fleet.has_published(name) for name in state.models)
+        yield _one("fleet_connected", "1 while etcd can be read and written.", not fleet.problem)
+        yield _one(
+            "fleet_joined", "1 once this node has ever read the fleet's state.", state.joined
+        )
+        yield _one("fleet_unpublished_models", "Models with changes that etcd lacks.", unpublished)
+        counts = {(name,): states[name] for name in (LIVE, LEFT, LOST)}
+        yield _labelled("fleet_nodes", "Agents that this one knows of.", ["state"], counts)
+
+
+def _paging(agent: Agent) -> Iterator[Metric]:
+    is_on = bool(agent.config.pagerduty.routing_key)
+    waiting = agent.outbox.waiting() if is_on else []
+    pages = collections.Counter(p.problem.name for p in agent.outbox.pages() if p.is_open)
+    silences = agent.pager.silences().values()
+    yield _one("paging_configured", "1 if this agent has a PagerDuty routing key.", is_on)
+    yield _one("outbox_depth", "Events that PagerDuty has yet to accept.", len(waiting))
+    yield _one(
+        "outbox_oldest_timestamp_seconds",
+        "When the oldest of them fell due; 0 if there is none.",
+        min((delivery.since for delivery in waiting), default=0),
+    )
+    counts = {(name,): pages[name] for name in problems.CLASSES}
+    yield _labelled("pages_open", "Problems that call for a page.", ["class"], counts)
+    attempts = CounterMetricFamily(
+        "kvwatch_page_attempts", "Events offered to PagerDuty, by result.", labels=["result"]
+    )
+    for result in (sender.SENT, sender.FAILED, sender.REJECTED):
+        attempts.add_metric([result], agent.sender.attempts[result])
+    yield attempts
+    yield _one("silences_active", "Silences in force.", len(silences))
+    yield _one(
+        "silences_end_timestamp_seconds",
+        "When the last of them ends; 0 if there is none.",
+        max((silence.until for silence in silences), default=0),
+    )
+
+
+def _one(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"kvwatch_{name}", text, value=value)
+
+
+def _labelled(name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(f"kvwatch_{name}", text, labels=labels)
+    for names, value in values.items():
+        family.add_metric(names, value)
+    return family

@@ -1,0 +1,127 @@
+"""Looks over all that can be wrong, pages for what is, and ends the incidents of what is not."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from kvwatch.agent.actions.base import FAILED, PENDING
+from kvwatch.agent.actions.runner import OUT
+from kvwatch.agent.paging import problems
+from kvwatch.agent.policy import LEAK
+from kvwatch.agent.ranks import blindness
+from kvwatch.agent.store import STORAGE_ERRORS
+from kvwatch.core.findings import Finding, Kind
+
+if TYPE_CHECKING:
+    from kvwatch.agent.service import Agent
+
+log = logging.getLogger("kvwatch")
+
+# Longer than a restarted agent needs to notice a silent rank again.
+STANDING_FOR_S = 45.0
+_FIRST_CONTACT_S = 5.0
+
+
+class Triage:
+    def __init__(self, agent: "Agent") -> None:
+        self.storage_problem: str | None = None
+        self._agent = agent
+        self._started = agent.clock()
+        self._cut_off_since: float | None = None
+        self._own_failure: Exception | None = None
+
+    def step(self) -> None:
+        agent = self._agent
+        agent.pager.inherit()
+        # Or a page that a finding has just opened could be ended before its incident is stored.
+        with agent.intake.lock:
+            keys = agent.pager.page_latches() | self._fleet() | self._actions() | self._storage()
+            try:
+                keys |= self._incidents() | agent.drills.page_keys()
+                if agent.intake.failure:
+                    keys |= {page.problem.key for page in agent.outbox.pages() if page.is_open}
+                agent.outbox.end_all_but(keys, can_send=bool(agent.config.pagerduty.routing_key))
+                agent.switch.flush()
+                self._own_failure = None
+            except STORAGE_ERRORS as error:
+                self._own_failure = error
+
+    def blindness_to_the_fleet(self) -> list[Finding]:
+        agent, findings = self._agent, []
+        if agent.config.fleet and not agent.switch.state.joined:
+            patience_s = min(_FIRST_CONTACT_S, agent.config.fleet.page_after_s)
+            if agent.fleet.problem and agent.clock() - self._started >= patience_s:
+                detail = (
+                    "this node has never reached etcd, and cannot know which models are disabled"
+                )
+                findings.append(blindness(f"{agent.node.id} has not joined", detail))
+        for name, why in agent.fleet.unreadable().items():
+            findings.append(blindness(f"{name} {why}", f"cannot read {name} in etcd: {why}"))
+        return findings
+
+    def _fleet(self) -> set[str]:
+        agent, now = self._agent, self._agent.clock()
+        cause, config = agent.fleet.problem, agent.config.fleet
+        if not (cause and config):
+            self._cut_off_since = None
+            return set()
+        self._cut_off_since = self._cut_off_since or now
+        summary = f"{agent.node.name} cannot reach etcd, and protects only itself"
+        problem = agent.pager.problem(problems.FLEET_UNREACHABLE, None, summary, {"cause": cause})
+        # A node that has never joined reports `blind` instead.
+        if agent.switch.state.joined and now - self._cut_off_since >= config.page_after_s:
+            agent.pager.page(problem)
+        return {problem.key}
+
+    def _actions(self) -> set[str]:
+        agent, keys = self._agent, set()
+        for job in agent.actions.jobs():
+            if job.state in (PENDING, FAILED):
+                aim = "take the model out" if job.goal == OUT else "bring the model back"
+                problem = agent.pager.problem(
+                    problems.ACTION_FAILED,
+                    job.model,
+                    f"{job.action} could not {aim}: {job.detail}",
+                    {"action": job.action, "node": agent.node.name, "cause": job.detail},
+                    part=job.action,
+                )
+                keys.add(problem.key)
+                if job.state == FAILED:
+                    agent.pager.page(problem)
+        return keys
+
+    def _storage(self) -> set[str]:
+        agent = self._agent
+        error = agent.intake.failure or self._own_failure
+        cause = agent.reserve.problem or (
+            f"cannot write to {agent.folder.root}: {error}" if error else None
+        )
+        if cause and not self.storage_problem:
+            log.critical("The agent's storage is failing: %s", cause)
+        self.storage_problem = cause
+        if cause is None:
+            return set()
+        summary = f"findings and latches on {agent.node.name} may not be stored: {cause}"
+        problem = agent.pager.problem(problems.STORAGE, None, summary, {"node": agent.node.name})
+        agent.pager.page(problem)
+        return {problem.key}
+
+    def _incidents(self) -> set[str]:
+        agent, now, keys = self._agent, self._agent.clock(), set()
+        standing = agent.intake.standing
+        for problem in [p for p, seen in standing.items() if now - seen >= STANDING_FOR_S]:
+            del standing[problem]
+        for incident in agent.store.open_incidents():
+            model, name = incident["model"], incident["class"]
+            is_quiet = now >= max(incident["quiet_at"], self._started + STANDING_FOR_S)
+            if is_quiet and (model, name) not in standing and not self._lasts(model, name):
+                agent.store.close_incident(incident["id"], max(now, incident["last_seen"]))
+            elif incident["pages"]:
+                keys.add(agent.pager.problem(name, model).key)
+        return keys
+
+    def _lasts(self, model: str, name: str) -> bool:
+        """For causes that are reported only once."""
+        if name == LEAK:
+            return self._agent.switch.state.model(model).is_out_everywhere
+        reports = (report for report in self._agent.ranks.live() if report.facts.model == model)
+        return name == Kind.BLIND.value and not all(all(r.hooks.values()) for r in reports)

@@ -1,0 +1,101 @@
+"""The commands that read from a running agent."""
+
+from typing import Annotated, Any
+
+import typer
+
+from kvwatch.agent import report_text, summary
+from kvwatch.cli import output
+from kvwatch.cli.agent_client import DEFAULT_AGENT, AgentClient, AgentUrl, TokenFile
+from kvwatch.core.findings import Kind
+
+
+def status(
+    agent: AgentUrl = DEFAULT_AGENT, token_file: TokenFile = None, as_json: output.AsJson = False
+) -> None:
+    """Show each model's state, which nodes have confirmed it, and recent incidents."""
+    now = AgentClient(agent, token_file).read("/v1/status")
+    if as_json:
+        output.as_json(now)
+        return
+    output.say(summary.headline(now))
+    for warning in summary.warnings(now):
+        output.say(f"Warning: {warning}")
+    for section in summary.sections(now):
+        show(section)
+
+
+def show(section: summary.Section) -> None:
+    if section.rows:
+        output.table(section.columns, section.rows)
+    else:
+        output.say(section.if_empty)
+
+
+def findings(
+    kind: Annotated[Kind | None, typer.Option(metavar="KIND", help="Only this kind.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only this model.")] = None,
+    limit: Annotated[int, typer.Option(help="How many, up to 1000.")] = 50,
+    local: Annotated[bool, typer.Option("--local", help="Only this agent's.")] = False,
+    before: Annotated[int | None, typer.Option(help="Continue one agent's list.")] = None,
+    until: Annotated[float | None, typer.Option(help="Continue a fleet's list.")] = None,
+    agent: AgentUrl = DEFAULT_AGENT,
+    token_file: TokenFile = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """List the findings of every node, newest first."""
+    query = {"kind": kind and kind.value, "model": model, "before": before, "until": until}
+    page = AgentClient(agent, token_file).read(
+        "/v1/findings", **query, limit=limit, fleet=not (local or before)
+    )
+    if as_json:
+        output.as_json(page)
+    elif not page["findings"]:
+        output.say("No findings.")
+    else:
+        columns = ["Time", "Incident", "Kind", "Model", "Request", "Blocked", "Action", "Detail"]
+        output.table(columns, map(_finding_row, page["findings"]))
+        if page["next"]:
+            output.say(f"There are more: add --before {page['next']}")
+        elif page.get("until"):
+            output.say(f"There are more: add --until {page['until']!r}")
+    for node in page.get("unanswered", ()):
+        output.note(f"Warning: nothing from {node['node']}: {node['why']}.")
+
+
+def _finding_row(finding: dict[str, Any]) -> list[object]:
+    action = finding["action"]
+    if action != finding["action_if_enforced"]:
+        action += f" (enforce: {finding['action_if_enforced']})"
+    return [
+        summary.moment(finding["time"]),
+        f"{finding['incident']} on {finding['agent']}"
+        if "agent" in finding
+        else finding["incident"],
+        finding["kind"],
+        finding["model"],
+        finding["request_id"] or "",
+        "yes" if finding["blocked"] else "no",
+        action,
+        finding["detail"],
+    ]
+
+
+def report(
+    model: Annotated[str | None, typer.Argument(help="Default: the last one hit.")] = None,
+    incident: Annotated[
+        int | None, typer.Option(help="Its number at this agent. Default: the latest.")
+    ] = None,
+    agent: AgentUrl = DEFAULT_AGENT,
+    token_file: TokenFile = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """Write up an incident from every node's records, as Markdown."""
+    found = AgentClient(agent, token_file).read("/v1/report", model=model, incident=incident)
+    if as_json:
+        output.as_json(found)
+    else:
+        output.say(report_text.markdown(found))
+
+
+COMMANDS = (status, findings, report)
