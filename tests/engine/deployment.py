@@ -6,6 +6,8 @@ import json
 import subprocess
 import time
 
+import httpx
+
 from kvwatch.core.reports import Counters
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import MODEL, Lab
@@ -44,11 +46,13 @@ class Deployment:
     def prepare(self, hooks):
         """Restart the engines whose hooks differ, and undo what the last test left behind."""
         self.lab.inject(None)
+        if not (self.lab.spec.single_node or self.workers()):
+            self.lab.start()  # an agent has emptied the router
         if self._baseline is None and not any(self._hooks.values()):
             self._baseline = traffic.greedy_outputs(self.lab)
         for role, agent in self.agents.items():
             if any(model["state"] == "disabled" for model in agent.status()["models"]):
-                agent.command("enable", MODEL, "--reason", "next test")
+                agent.command("enable", MODEL, "--reason", "next test", "--force")
             if agent.status()["mode"] != "enforce":
                 agent.command("mode", "enforce")
             if self._hooks[role]:
@@ -81,6 +85,11 @@ class Deployment:
         for agent in self.agents.values():
             agent.command("mode", mode)
             agent.wait_for_ranks(mode=mode)
+
+    def workers(self):
+        """Address -> what the router knows of that worker."""
+        listed = httpx.get(f"{self.router}/workers", trust_env=False, timeout=30).json()
+        return {worker["url"]: worker for worker in listed["workers"]}
 
     def ranks(self, role=None):
         engines = self.agents[role or self.reader].status()["engines"]
