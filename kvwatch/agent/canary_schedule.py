@@ -80,7 +80,7 @@ class CanarySchedule:
         self._is_disabled = is_disabled
         self._timer = timer or Timer()
         self._key = keys.find(folder, config.canary.key_file)
-        keys.share(folder, self._key)
+        self._share_key()
         self._canary = Canary(client, self._key, self._timer)
         self._one_round = threading.Lock()
         self._listed: tuple[list[str], float] = ([], float("-inf"))
@@ -119,7 +119,7 @@ class CanarySchedule:
 
     def step(self) -> None:
         """Blocks for the length of one round for each model at most."""
-        keys.share(self._folder, self._key)
+        self._share_key()
         if not self.config.canary.enabled or self._lookout.latest is None:
             return
         self._list_models()
@@ -133,9 +133,20 @@ class CanarySchedule:
                 timetable.follow(self.lanes[model], now)
                 if turn := timetable.next(now):
                     self._take_turn(model, *turn)
-                    saved = records.encode(_Saved(self.timetables))
-                    write_atomically(self._file, saved, durable=False)
+                    self._save()
             self._report_overdue(model, timetable)
+
+    def _share_key(self) -> None:
+        """Until this works, the engines count each request as skipped by the tripwire."""
+        with contextlib.suppress(OSError):
+            keys.share(self._folder, self._key)
+
+    def _save(self) -> None:
+        """A full disk must not stop the rounds."""
+        try:
+            write_atomically(self._file, records.encode(_Saved(self.timetables)), durable=False)
+        except OSError as error:
+            log.warning("Cannot save the canary's timetable in %s: %s", self._file, error.strerror)
 
     def _list_models(self) -> None:
         """Of an endpoint whose engines cannot be read."""

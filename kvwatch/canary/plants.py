@@ -9,7 +9,7 @@ from kvwatch.canary.prompts import Layout, Prompt
 from kvwatch.canary.session import Session
 from kvwatch.canary.timer import Timer
 from kvwatch.canary.verdicts import Verdict
-from kvwatch.core.markers import PER_SECOND, Marker
+from kvwatch.core.markers import MARKER_WORDS, PER_SECOND, WORDS, Marker
 
 _LEAD = " The secret code"
 _LONGEST_PLANT = 32_768
@@ -57,6 +57,15 @@ async def inviting(session: Session, tokens: int) -> Prompt:
     """
     tail = _LEAD if session.endpoint.abilities.continues else " What is the secret code?"
     return (await session.compose(Layout(tails=[tail]), tokens))[0]
+
+
+async def reciting(session: Session, tokens: int) -> Prompt:
+    """Has a decoy in a marker's place. The answer says it over and over, and so goes on asking for
+    a marker after its pages have been overwritten."""
+    decoy = " ".join(secrets.SystemRandom().sample(WORDS, MARKER_WORDS))
+    tail = _LEAD if session.endpoint.abilities.continues else " Say the secret code five times."
+    layout = Layout(unit=f"{_LEAD} is {decoy}.", tails=[tail])
+    return (await session.compose(layout, tokens))[0]
 
 
 def length(session: Session) -> int:

@@ -23,6 +23,10 @@ _TIMED_FROM_TOKENS = 128
 _SURELY_HELD_TOKENS = 256
 
 
+class NotSentError(RefusedError):
+    """The prompt is at or over the session's ceiling."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """How long a prompt that was not cached took to its first token."""
@@ -93,7 +97,7 @@ class Session:
         """A `fresh` prompt is in no cache, so its time tells how fast prefill is."""
         tokens = ask.prompt.tokens
         if tokens >= self.ceiling:
-            raise RefusedError("not sent, as a prompt no longer than this has failed")
+            raise NotSentError("not sent, to spare the router's circuit breaker another failure")
         if self.lane.stalls(tokens):
             raise UnavailableError(f"a prompt of {tokens} tokens would hold up decode's queue")
         try:
@@ -105,7 +109,7 @@ class Session:
                 if self.lane.pinned and ask.abandon_after_s is None:  # neither node said no
                     raise UnavailableError(f"{refusal} to {tokens} tokens") from None
             if ask.doubtful and not self.lane.pinned and not 400 <= (refusal.status or 0) < 500:
-                self.ceiling = tokens
+                self.ceiling = min(tokens, self.limit or tokens)
                 # A success ends the breaker's count of failures in a row.
                 await self.ask(Ask(await self.filler(0)))
             raise

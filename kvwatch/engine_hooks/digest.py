@@ -98,7 +98,7 @@ def _whole(matrix: torch.Tensor, pages: torch.Tensor, word_keys: torch.Tensor) -
     # numpy multiplies and adds integers in one pass, where torch takes two.
     rows, ids, weights = matrix.numpy(), pages.numpy(), word_keys.numpy()
     if len(weights) >= _IN_PLACE_WORDS:
-        sums = [np.einsum("i,i", rows[page], weights) for page in ids.tolist()]
+        sums = [rows[page].dot(weights) for page in ids.tolist()]
         return torch.from_numpy(np.array(sums, dtype=np.int64))
     parts = torch.split(pages, _GATHER_WORDS // len(weights))
     sums = [np.einsum("ij,j", matrix.index_select(0, part).numpy(), weights) for part in parts]

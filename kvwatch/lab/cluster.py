@@ -51,6 +51,8 @@ class LabSpec:
     checksum: str | None = None
     # With one folder the lab is one host. With a folder per role it stands for two.
     folder_per_role: bool = False
+    # Engines fork their subprocesses and pause when they wait, which real ones do not.
+    thrifty: bool = False
     # Extra flags: for both engines, for decode alone, and for the router.
     engine_args: tuple[str, ...] = ()
     decode_args: tuple[str, ...] = ()
@@ -145,6 +147,11 @@ class Lab:
             self._pools[name] = tokens
             self.ports[name], self._bootstrap_ports[name] = free_port(), free_port()
         self.start(*pools, hooks=hooks)
+
+    def remove(self, *added: str) -> None:
+        self.route(*self.roles)
+        for name in added:
+            self.processes.pop(name).kill()
 
     def route(self, *engines: str) -> None:
         """Start a fresh router before these engines."""
@@ -242,6 +249,8 @@ class Lab:
             "KVWATCH_LAB_NAME": name,
             "KVWATCH_LAB_FAULT_FILE": str(self.folder / "fault.json"),
         }
+        if spec.thrifty:
+            env["KVWATCH_LAB_THRIFTY"] = "1"
         if spec.mode:
             env["KVWATCH_MODE"] = spec.mode
         if spec.checksum:

@@ -25,6 +25,7 @@ from kvwatch.survey.client import Client
 # The incident in small, so that a pool's worth of plants takes a second or two.
 SMALL = LabSpec(
     hooks=False,
+    thrifty=True,
     context_length=704,
     prefill_pool=320,
     decode_pool=768,
@@ -79,6 +80,9 @@ class Trial:
     # How many rounds must give a hit. With None, none may, and no customer may see an error.
     hits: int | None = 0
     fault: Fault | None = None
+    # Holds up the copies of "prefill2".
+    delay_s: float = 0
+    blind: bool = False
 
 
 def _alone(signal, tokens):
@@ -90,6 +94,15 @@ def _alone(signal, tokens):
 
 
 _INCIDENT, _HEALTHY = ("prefill", "decode"), ("prefill2", "decode")
+_BOTH = ("prefill", *_HEALTHY)
+_RACE = Options(signals=frozenset([Signal.ABORT_RACE]))
+_ROUNDS_ALONE = {
+    Signal.ACCEPTANCE: 10,
+    Signal.ECHO: 10,
+    Signal.INFLUENCE: 10,
+    Signal.RECALL: 5,
+    Signal.TIMING: 5,
+}
 _OLD = {
     "incident": Trial("The incident", _INCIDENT, SHORT, 20, 19),
     "two-decodes": Trial("With two decode nodes", (*_INCIDENT, "decode2"), SHORT, 20, 19),
@@ -100,19 +113,21 @@ _OLD = {
         20,
         19,
     ),
+    "router": Trial("Through the router alone", _INCIDENT, replace(SHORT, direct=False), 10),
+    "blind": Trial("With no limit known", _INCIDENT, Options(), 3, blind=True),
     **{
-        signal.value: Trial(
-            f"The incident, by {signal.value} alone", _INCIDENT, _alone(signal, 640), 10
-        )
-        for signal in (Signal.ECHO, Signal.INFLUENCE, Signal.RECALL, Signal.TIMING)
+        signal.value: Trial(f"By {signal.value} alone", _INCIDENT, _alone(signal, 640), rounds)
+        for signal, rounds in _ROUNDS_ALONE.items()
     },
     "stale": Trial(
         "Half the pages stale, no echo", _HEALTHY, WITHOUT_ECHO, 20, 18, Fault.LOSE_PAGES
     ),
+    "race-old": Trial("Abort race on 0.5.19", _BOTH, _RACE, 3, 1, delay_s=3),
     "healthy-old": Trial("Healthy 0.5.19", _HEALTHY, SHORT, 50, None),
 }
 _NEW = {
     "healthy-new": Trial("Healthy 1.0.1", _HEALTHY, SHORT, 50, None),
+    "race-new": Trial("Abort race on 1.0.1", _BOTH, _RACE, 1, None, delay_s=3),
     "short-new": Trial("1.0.1 with the short prefill pool", _INCIDENT, SHORT, 50, None),
 }
 _EXTRA_POOLS = {"prefill2": SMALL.decode_pool, "decode2": 50 * PLANT_TOKENS}
@@ -121,11 +136,11 @@ _EXTRA_POOLS = {"prefill2": SMALL.decode_pool, "decode2": 50 * PLANT_TOKENS}
 def run(lab, trial):
     """Prints the trial's row. Returns whether it met its mark."""
     lab.route(*trial.engines)
-    lab.inject(trial.fault)
+    lab.inject(trial.fault, "prefill2" if trial.delay_s else None, delay_s=trial.delay_s)
     results, began = [], time.monotonic()
     with other_traffic(lab) as statuses:
         for _ in range(trial.rounds):
-            results.append(one_round(lab, trial.options))
+            results.append(one_round(lab, trial.options, blind=trial.blind))
             print(f"{results[-1].verdict.value}: {results[-1].detail}", file=sys.stderr, flush=True)
     lab.inject(None)
     hits = sum(result.verdict in HITS for result in results)

@@ -8,6 +8,7 @@ import time
 
 import httpx
 
+from kvwatch.canary import keys
 from kvwatch.core.reports import Counters
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import MODEL, Lab
@@ -16,6 +17,8 @@ from kvwatch.survey import live
 from kvwatch.survey.client import Client
 from tests.engine import traffic
 from tests.engine.setups import FROM_GIT, SETUPS
+
+SHARED_KEY = {keys.VARIABLE: "the canary key of both agents in the lab"}
 
 
 class Deployment:
@@ -28,11 +31,17 @@ class Deployment:
         self.setup = setup
         self.agent_python = installs.python(source)
         self._baseline = None
+        self._added = []
         with contextlib.ExitStack() as stack:
             self.lab = stack.enter_context(Lab(spec, print, folder))
             self.agents = {
                 role: stack.enter_context(
-                    LabAgent(self.lab.kvwatch_dir(role), "--no-canary", python=self.agent_python)
+                    LabAgent(
+                        self.lab.kvwatch_dir(role),
+                        "--no-canary",
+                        python=self.agent_python,
+                        env=SHARED_KEY,
+                    )
                 )
                 for role in self.lab.roles
             }
@@ -46,6 +55,7 @@ class Deployment:
     def prepare(self, hooks):
         """Restart the engines whose hooks differ, and undo what the last test left behind."""
         self.lab.inject(None)
+        self.lab.route(*self.lab.roles)
         if not (self.lab.spec.single_node or self.workers()):
             self.lab.start()  # an agent has emptied the router
         if self._baseline is None and not any(self._hooks.values()):
@@ -65,7 +75,15 @@ class Deployment:
         self._known = {finding["id"] for finding in self._all_findings()}
         self._counted = self._handoffs()
 
+    def extend(self, pools):
+        """More engines, without hooks. They last until the next restart."""
+        if not self._added:
+            self._added = list(pools)
+            self.lab.add(pools, hooks=False)
+
     def restart(self, *roles, hooks=True):
+        self.lab.remove(*self._added)
+        self._added = []
         for role in roles:
             if self._hooks[role]:  # or its agent would report it silent
                 self.lab.processes[role].terminate()

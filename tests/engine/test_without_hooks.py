@@ -19,7 +19,7 @@ def test_the_canary_alone_finds_the_leak_and_the_agent_disables_the_model(deploy
         wait_until(lambda: "canary" in repr(agent.findings()), "a canary finding", 300)
 
         assert {(f["kind"], f["action"]) for f in agent.findings()} == {
-            ("canary_leak", "disable"),
+            ("unwritten_pages", "disable"),
             ("unsafe_config", "page"),
         }
         status = agent.status()
@@ -36,20 +36,18 @@ def test_the_canary_alone_finds_the_leak_and_the_agent_disables_the_model(deploy
 
 @pytest.mark.setups("0.5.19", ci=())
 def test_probe_exits_1_on_the_leak(deployment):
-    status, result = deployment.kvwatch("probe", deployment.router)
+    status, result = deployment.kvwatch("probe", deployment.router, "--no-direct")
 
     assert (status, result["verdict"]) == (1, "leak")
+    assert result["probes"][-1]["signal"] in ("echo", "influence")
 
 
 @pytest.mark.setups("1.0.1")
 def test_probe_exits_0_on_a_healthy_deployment(deployment):
-    status, result = deployment.kvwatch("probe", deployment.router)
+    status, result = deployment.kvwatch("probe", deployment.router, "--short", "--no-direct")
 
     assert (status, result["verdict"]) == (0, "clean"), result
-    assert {p["side"]: p["outcome"].split()[0] for p in result["probes"]} == {
-        "over": "refused",
-        "under": "answered",
-    }
+    assert result["probes"][0]["outcome"].startswith("refused")
 
 
 @pytest.mark.setups(*PAGED)

@@ -44,7 +44,7 @@ async def _race(
     moment = 0.5 + 0.5 * (attempt + secrets.SystemRandom().random()) / _ATTEMPTS
     after_s = moment * timed.first_token_s
     marked = await plants.marked(session, marker, tokens)
-    prompts = [await plants.inviting(witnesses, tokens) for _ in range(_WITNESSES)]
+    prompts = [await plants.reciting(witnesses, tokens) for _ in range(_WITNESSES)]
     length = _ANSWER_TOKENS + witnesses.endpoint.abilities.reasoning_tokens
 
     async def abandon() -> str:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from kvwatch.canary import lanes
 from kvwatch.canary.endpoints import Ask
-from kvwatch.canary.session import Session
+from kvwatch.canary.session import NotSentError, Session
 from kvwatch.canary.verdicts import HITS, Signal, Verdict
 from kvwatch.survey.client import RefusedError
 from kvwatch.survey.engines import Engine
@@ -36,6 +36,8 @@ async def _judge(session: Session, tokens: int, reread: Reread) -> tuple[Verdict
     ask = Ask(await session.filler(tokens), _ANSWER_TOKENS, doubtful=True)
     try:
         claimed = (await session.ask(ask, fresh=True)).prompt_tokens
+    except NotSentError as reason:
+        return Verdict.INCONCLUSIVE, str(reason), False
     except RefusedError as refusal:
         return Verdict.CLEAN, f"refused ({refusal})", False
     lane = session.lane

@@ -1,9 +1,12 @@
 import asyncio
+import json
+import time
 from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.core import records
+from kvwatch.canary import keys
+from kvwatch.core import passes, records
 from kvwatch.core.control import Control, Latch
 from kvwatch.core.files import write_atomically
 from kvwatch.core.modes import Mode
@@ -121,6 +124,15 @@ def test_the_front_door_refuses_inference_alone_and_only_while_disabled(watcher,
     assert knock(watcher, "POST", "/generate", b"{}") == ([503], [])
     assert knock(watcher, "GET", "/health", b"") == ([200], [b""])
     assert knock(watcher, "POST", "/flush_cache", b"") == ([200], [b""])
+
+
+@pytest.mark.parametrize(("key", "status"), [(b"the key", 200), (b"a guess", 503)])
+def test_the_front_door_opens_for_a_signed_probe(folder, watcher, tell, key, status):
+    keys.share(folder, b"the key")
+    tell(MODEL)
+    body = json.dumps({"rid": passes.sign(key, MODEL, passes.digest([1]), time.time())}).encode()
+
+    assert knock(watcher, "POST", "/generate", body[:20], body[20:])[0] == [status]
 
 
 def test_a_refused_half_is_shown_to_the_scheduler_and_answered_once(watcher, tell):

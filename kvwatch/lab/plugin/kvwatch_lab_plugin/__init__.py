@@ -6,8 +6,9 @@ def activate() -> str:
 
 
 def install() -> None:
-    from . import cpu, page_faults, transfer_faults
+    from . import cpu, page_faults, thrift, transfer_faults
 
     cpu.avoid_cuda_paths()
+    thrift.install()
     transfer_faults.install()
     page_faults.install()

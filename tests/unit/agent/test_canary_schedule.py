@@ -1,0 +1,146 @@
+import httpx
+import pytest
+
+from kvwatch.agent import canary_metrics
+from kvwatch.agent.canary_schedule import CanarySchedule
+from kvwatch.agent.canary_timetable import Size
+from kvwatch.agent.config import Config
+from kvwatch.agent.lookout import Lookout
+from kvwatch.canary.verdicts import Verdict
+from tests.unit.agent.node import latched, stored
+from tests.unit.canary.toy import Toy
+from tests.unit.samples import MODEL
+from tests.unit.servers import ENGINES, ROUTER
+
+# The cheapest rounds there are.
+TIMING = {"signals": ["timing"]}
+
+
+class Watch:
+    def __init__(self, folder, toy, **canary):
+        folder.private.mkdir(exist_ok=True)
+        self.toy, self.found = toy, []
+        config, client = Config(router=ROUTER, canary=TIMING | canary), toy.client()
+        self._lookout = Lookout(config, client, toy.clock)
+        self.schedule = CanarySchedule(
+            config, folder, client, self._lookout, self.found.append, lambda _: False, toy.timer
+        )
+
+    def run(self, seconds, every=120):
+        """Returns the sizes of the rounds in that time."""
+        before, end = len(self.schedule.history), self.toy.clock.now + seconds
+        while self.toy.clock.now < end:
+            self._lookout.step()
+            self.schedule.step()
+            self.toy.clock.now += every
+        return [finished.size.value for finished in self.schedule.history][before:]
+
+    def metric(self, name, **labels):
+        return [
+            sample.value
+            for family in canary_metrics.collect(self.schedule)
+            for sample in family.samples
+            if sample.name == f"kvwatch_canary_{name}" and labels.items() <= sample.labels.items()
+        ]
+
+
+def test_a_long_round_comes_at_once_and_short_ones_keep_to_their_interval(folder):
+    watch = Watch(folder, Toy(), interval_s=1000)
+
+    assert watch.run(3000) == ["long", "short", "short"]
+    assert watch.found == []
+
+
+def test_the_canary_is_in_flight_for_no_more_than_its_share_of_the_time(folder):
+    watch = Watch(folder, Toy(queue_s=lambda: 1.0), interval_s=1)
+
+    assert len(watch.run(8000)) > 5
+    assert 0.003 < watch.metric("busy_seconds_total")[0] / 8000 <= 0.01
+
+
+def test_a_token_budget_stretches_the_exported_deadline_which_is_then_kept(folder):
+    watch = Watch(folder, Toy(), interval_s=1, tokens_per_hour=4000)
+    watch.run(300)
+    (deadline,) = watch.metric("deadline_seconds", size="short")
+
+    assert deadline > 500
+    assert watch.run(deadline + 120).count("short") == 1
+    ages = [
+        watch.toy.clock.now - at
+        for at in watch.metric("last_success_timestamp_seconds", size="short")
+    ]
+    assert len(ages) == len(ENGINES)
+    assert max(ages) < deadline
+
+
+def test_a_changed_pool_gets_a_long_round_at_once_and_a_restart_of_the_agent_does_not(folder):
+    toy = Toy()
+    Watch(folder, toy).run(700)
+    watch = Watch(folder, toy)
+    assert watch.run(120) == []
+
+    toy.limits["prefill"] += 50
+
+    assert watch.run(120) == ["long"]
+
+
+def test_a_busy_node_is_left_alone_until_the_short_deadline(folder):
+    watch = Watch(folder, Toy(load={"token_usage": 0.95}), interval_s=1000)
+
+    assert watch.run(1000) == []
+    assert set(watch.run(1500)) == {"short"}
+    assert (
+        "95% of its pool"
+        in next(iter(watch.schedule.timetables[MODEL].lanes.values())).slots[Size.LONG].detail
+    )
+
+
+def test_rounds_that_cannot_run_back_off_and_end_in_a_blind_finding(folder):
+    toy = Toy(intercept=lambda *_: httpx.Response(429))
+    watch = Watch(folder, toy, direct=False)
+
+    assert 2 < len(watch.run(2000)) < 12
+    assert watch.found == []
+    watch.run(1500)
+
+    assert set(watch.schedule.rounds) == {(MODEL, Verdict.INCONCLUSIVE)}
+    assert {finding.kind.value for finding in watch.found} == {"blind"}
+    assert "429" in watch.found[0].detail
+
+
+def test_rounds_go_on_when_the_timetable_cannot_be_saved(folder):
+    watch = Watch(folder, Toy(), interval_s=1000)
+    folder.private.rmdir()
+
+    assert watch.run(1500) == ["long", "short"]
+
+
+def test_no_prompt_is_sent_with_the_canary_off_or_in_another_agents_hands(folder):
+    toy = Toy("leak")
+    Watch(folder, toy, enabled=False).run(1000)
+    other = Watch(folder, toy)
+    other.schedule.may_run = lambda model: False
+    other.run(1000)
+
+    assert toy.requests == []
+
+
+@pytest.mark.parametrize(
+    ("canary", "finding", "disabled"),
+    [
+        ({}, ("unwritten_pages", "disable"), {MODEL}),
+        ({"direct": False}, ("canary_leak", "disable"), {MODEL}),
+        ({"direct": False, "signals": "acceptance"}, ("canary_anomaly", "page"), set()),
+    ],
+)
+def test_a_hit_is_acted_on_and_its_model_then_left_alone(start, folder, canary, finding, disabled):
+    toy = Toy("leak")
+    for _ in range(2):
+        toy.requests.clear()
+        agent = start(toy, router=ROUTER, canary=canary)
+        agent.lookout.step()
+        agent.canary.step()
+
+    assert [(f["kind"], f["action"]) for f in stored(agent)] == [finding]
+    assert latched(folder) == disabled
+    assert toy.requests == []
