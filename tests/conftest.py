@@ -20,6 +20,9 @@ def pytest_addoption(parser):
         "--setups",
         help="`all`, or a list of the real-engine tests' labs; see tests/engine/setups.py",
     )
+    parser.addoption(
+        "--full", action="store_true", help="run the service tests with their full counts"
+    )
 
 
 @pytest.fixture(autouse=True)

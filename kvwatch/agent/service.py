@@ -245,6 +245,9 @@ class Agent:
         finally:
             self.intake.note_standing(standing)
         self.folder.create()
+        if damage := self.switch.damage:
+            self.switch.damage = None
+            self.report(blindness(f"damage {self.clock()}", damage))
         if self.switch.persist():
             detail = "the control file was missing or wrong, and has been rewritten"
             self.report(blindness(f"control {self.clock() // 600}", detail))

@@ -45,6 +45,8 @@ class Switch:
         # Each is set after every change, once the disk has had its turn.
         self.listeners: list[threading.Event] = []
         self.stays_out: StaysOut = lambda *_: ()
+        # What was wrong with the control file at the start.
+        self.damage: str | None = None
         self._store = store
         self._node = node
         self._clock = clock
@@ -231,9 +233,7 @@ class Switch:
                         f"cannot read {self.file.path} ({error}), and it may hold a latch;"
                         " repair it, or delete it to enable every model"
                     ) from error
-                log.error(
-                    "Cannot read %s (%s); restoring it from the database", self.file.path, error
-                )
+                self.damage = f"{self.file.path} could not be read, and has been restored: {error}"
             on_file = self._control_for(stored) if stored else Control()
         state = (
             stored if stored and stored.deployment == deployment else Replica(deployment=deployment)
