@@ -3,12 +3,12 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 
-.PHONY: demo test lint unit engine engine-all matrix gpu bench bench-gpu bench-audit pins
+.PHONY: demo test lint unit services services-full engine engine-all outage matrix gpu bench bench-fleet bench-gpu bench-audit pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo
 
-test: lint unit engine
+test: lint unit services engine
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -19,11 +19,20 @@ lint: $(VENV)/.dev
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit
 
+services: $(VENV)/.dev
+	$(BIN)/pytest tests/services --durations 5
+
+services-full: $(VENV)/.dev
+	$(BIN)/pytest tests/services --full --verbose -rP
+
 engine: $(VENV)/.dev
 	$(BIN)/pytest tests/engine --verbose --durations 15
 
 engine-all: $(VENV)/.dev
 	$(BIN)/pytest tests/engine --verbose --setups all
+
+outage: $(VENV)/.dev
+	$(BIN)/pytest tests/engine/test_outage.py --verbose --setups 0.5.19,1.0.1
 
 matrix: $(VENV)/.dev
 	$(BIN)/python -m tests.engine.matrix
@@ -34,6 +43,9 @@ gpu: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.hooks
 	$(BIN)/python -m benchmarks.lab
+
+bench-fleet: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.fleet
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.hooks --device cuda:0

@@ -15,7 +15,6 @@ from kvwatch.agent.fleet.base import Message
 from kvwatch.agent.history import Event
 from kvwatch.agent.state import Admitted, Enable, ModelState
 from kvwatch.agent.store import STORAGE_ERRORS
-from kvwatch.canary.rounds import Verdict
 from kvwatch.core.errors import KvwatchError
 from kvwatch.core.text import printable
 from kvwatch.preflight import suite
@@ -172,7 +171,8 @@ class Comeback:
             found = agent.canary.verify(model, engines)
         except KvwatchError as error:
             raise RefusalError(f"the canary could not run: {error}") from error
-        if found.verdict is not Verdict.CLEAN:
+        # An engine that gave no verdict stays out, and does not keep the others out.
+        if found.hit or not found.passed:
             raise RefusalError(f"the canary's verdict is {found.verdict.value}: {found.detail}")
         for engine in engines:
             if engine.source not in found.passed:

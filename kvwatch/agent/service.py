@@ -209,7 +209,7 @@ class Agent:
         names = {rank.report.facts.model for rank in self.ranks.all()}
         names |= {engine.model for engine in self.lookout.survey.engines}
         names |= {engine.model for peer in self.fleet.peers() for engine in peer.member.engines}
-        return sorted({*names, *self.switch.state.models, *list(self.canary.latest)})
+        return sorted({*names, *self.switch.state.models, *self.canary.models()})
 
     def member(self) -> Member:
         return introduction.introduce(self)

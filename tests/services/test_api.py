@@ -12,6 +12,19 @@ from kvwatch.lab.process import inherited_env
 from tests.services.certificates import Certificates
 from tests.services.nodes import Node, eventually, start_all
 
+# For a disabled model, 503 is this route's purpose.
+SETTINGS = """
+[[operations]]
+include-path = "/readyz/{model}"
+checks.not_a_server_error.expected-statuses = ["2xx", "4xx", "503"]
+"""
+# Or most of a long run's changes would be answered 429, and so go untried.
+WITHIN_THE_RATE = """
+[[operations]]
+include-path-regex = "enable|mode$|silences|drill|reload"
+rate-limit = "10/s"
+"""
+
 
 def test_commands_and_a_drill_work_over_tls(stack, tmp_path, monkeypatch, kvwatch):
     tls = Certificates(tmp_path / "tls")
@@ -42,24 +55,18 @@ def test_commands_and_a_drill_work_over_tls(stack, tmp_path, monkeypatch, kvwatc
 def test_schemathesis_finds_no_server_error(stack, tmp_path, scale):
     (node,) = start_all(stack, Node(tmp_path, "node"))
     node.find("model")
-    # It would take the answers of a caller that is over its rate for a pass.
-    (tmp_path / "schemathesis.toml").write_text(
-        '[[operations]]\ninclude-path-regex = "able$|mode$|silences|drill|reload"\n'
-        'rate-limit = "10/s"\n'
-        if scale(False, True)
-        else ""
-    )
+    (tmp_path / "schemathesis.toml").write_text(SETTINGS + scale("", WITHIN_THE_RATE))
     command = [
         Path(sys.executable).with_name("schemathesis"),
         *("run", f"{node.url}/openapi.json", "--no-color", "--seed=6"),
         *("--header", f"Authorization: {node.bearer()['Authorization']}"),
-        # Its job is to answer 503.
-        "--exclude-path-regex=^/readyz/",
         "--checks=not_a_server_error",
         f"--max-examples={scale(10, 200)}",
         f"--phases={scale('fuzzing', 'coverage,fuzzing,stateful')}",
     ]
-    done = subprocess.run(command, cwd=tmp_path, env=inherited_env(), capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=inherited_env(), capture_output=True, text=True
+    )
 
     print(done.stdout[-3000:])
     assert done.returncode == 0, done.stdout + done.stderr

@@ -77,7 +77,9 @@ def status_for_a_body_of(node, path, length):
     url = httpx.URL(node.url)
     head = f"POST {path} HTTP/1.1\r\nHost: {url.netloc.decode()}\r\nContent-Length: {length}\r\n"
     with socket.create_connection((url.host, url.port), timeout=60) as connection:
-        connection.sendall(f"{head}Authorization: {node.bearer()['Authorization']}\r\n\r\n".encode())
+        connection.sendall(
+            f"{head}Authorization: {node.bearer()['Authorization']}\r\n\r\n".encode()
+        )
         return int(connection.recv(100).split()[1])
 
 

@@ -1,0 +1,186 @@
+"""From a leak to an enable: real engines and their router, with the agents joined by real etcd."""
+
+import dataclasses
+
+import httpx
+import pytest
+import yaml
+
+from kvwatch.lab import customers
+from kvwatch.lab.agents import LabAgent
+from kvwatch.lab.cluster import MODEL, ROLES, Lab
+from kvwatch.lab.faults import Fault
+from kvwatch.lab.process import wait_until
+from kvwatch.lab.tools import LabError
+from tests.engine import traffic
+from tests.services.etcd import Cluster
+from tests.services.haproxy import haproxy
+from tests.services.nodes import eventually
+from tests.services.pagerduty import PagerDuty
+
+
+def restart(agents, options):
+    for role, agent in agents.items():
+        agent.process.kill()
+        agent.options = options[role]
+        agent.launch()
+    for agent in agents.values():
+        agent.wait_until_up()
+
+
+@pytest.fixture
+def pagerduty(deployment, tmp_path):
+    """Makes a fleet of the deployment's agents, which pages here."""
+    agents, key = deployment.agents, tmp_path / "canary-key"
+    alone, joined = {role: agent.options for role, agent in agents.items()}, {}
+    key.write_text("one key for all the nodes of this deployment")
+    with Cluster(tmp_path / "etcd") as etcd, PagerDuty(tmp_path / "pagerduty") as pagerduty:
+        for role in agents:
+            settings = {
+                "node": role,
+                "router": deployment.router,
+                "fleet": etcd.settings(),
+                "pagerduty": pagerduty.settings(),
+                "canary": {"enabled": False, "key_file": str(key)},
+            }
+            (tmp_path / role).write_text(yaml.safe_dump(settings))
+            joined[role] = ("--config", str(tmp_path / role))
+        try:
+            restart(agents, joined)
+            eventually(lambda: len(deployment.decode.status()["fleet"]["nodes"]) == 2, "the fleet")
+            yield pagerduty
+        finally:
+            restart(agents, alone)
+    assert pagerduty.violations == []
+
+
+def enable(agent):
+    return agent.command("enable", MODEL, "--reason", "it is mended")
+
+
+def assert_out_everywhere(deployment):
+    def confirmed():
+        (model,) = deployment.agents["prefill"].status()["models"]
+        return model["confirmed_nodes"] == ["decode", "prefill"]
+
+    eventually(lambda: confirmed() and not deployment.workers(), "the model to be out")
+    for role in ROLES:
+        assert customers.complete(deployment.lab.url(role), "Hello").status == 503
+    assert customers.complete(deployment.router, "Hello").status == 503
+
+
+def assert_back(deployment, pagerduty, workers):
+    def settings(listed):
+        names = ("worker_type", "bootstrap_port", "model_id")
+        return {url: [worker.get(name) for name in names] for url, worker in listed.items()}
+
+    assert settings(deployment.workers()) == settings(workers)
+    for agent in deployment.agents.values():
+        agent.wait_for_ranks(disabled=False)
+    assert customers.complete(deployment.router, customers.LONG_PROMPT, 2).status == 200
+    (incident,) = pagerduty.about(MODEL, "leak")
+    eventually(lambda: not incident.is_open, "the incident to be resolved")
+    assert not pagerduty.about(MODEL, "action_failed")
+
+
+@pytest.mark.setups("0.5.19")
+def test_a_leak_on_decode_cuts_a_stream_and_takes_out_every_node(deployment, pagerduty, tmp_path):
+    request = traffic.generation(450, text="Once upon a time", stream=True)
+    with haproxy(tmp_path, MODEL, deployment.router, deployment.agents["prefill"].url) as front:
+        assert customers.complete(front, "Hello", 1).status == 200
+        url = f"{deployment.router}/generate"
+        with httpx.stream("POST", url, json=request, timeout=120, trust_env=False) as response:
+            frames = traffic.frames(response)
+            next(frames)
+            reply = customers.complete(deployment.router, customers.LONG_PROMPT)
+            last = list(frames)[-1]["meta_info"]
+
+        assert (reply.status >= 500, reply.text) == (True, None)
+        assert (last["finish_reason"]["type"], last["completion_tokens"] < 450) == ("abort", True)
+        assert_out_everywhere(deployment)
+        eventually(lambda: "No server" in customers.complete(front, "Hi").body, "HAProxy's refusal")
+
+    assert {(f["kind"], f["role"]) for f in deployment.findings()} == {
+        ("unwritten_pages", "decode")
+    }
+    with pytest.raises(LabError, match="the preflight checks fail"):
+        enable(deployment.agents["prefill"])
+    assert_out_everywhere(deployment)
+    assert [incident.is_open for incident in pagerduty.about(MODEL, "leak")] == [True]
+
+
+@pytest.mark.setups("1.0.1")
+def test_an_enable_waits_for_a_fault_that_only_the_canary_can_see(deployment, pagerduty):
+    workers = deployment.workers()
+    deployment.lab.inject(Fault.SKIP_PAGES)
+    assert traffic.generate(deployment.router, input_ids=traffic.tokens(200, 6)).status_code >= 500
+    assert_out_everywhere(deployment)
+
+    with pytest.raises(LabError, match="the canary's verdict"):
+        enable(deployment.agents["prefill"])
+    assert_out_everywhere(deployment)
+
+    deployment.lab.inject(None)
+    deployment.let_reports_land()
+    assert enable(deployment.agents["prefill"]) == f"{MODEL} is now serving.\n"
+    assert_back(deployment, pagerduty, workers)
+
+
+class Rollout(Lab):
+    """Puts engines of a later release, with equal pools, in the places of a lab's own."""
+
+    def __init__(self, old, folder):
+        mended = dataclasses.replace(old.spec, sglang="1.0.1", prefill_pool=old.spec.decode_pool)
+        super().__init__(mended, print, folder)
+        self.ports, self.kvwatch_dir = old.ports, old.kvwatch_dir
+        self._bootstrap_ports = {}
+        self._old = old
+
+    def replace(self, role):
+        """The router stays up."""
+        self._old.processes.pop(role).terminate()
+        self._launch(role, [self._python(hooks=True), *self._engine_arguments(role)])
+        self._old.processes[role] = self.processes[role]
+        self._wait_for(role)
+
+
+@pytest.fixture
+def spent(_running):
+    """The lab is of no use to the next test."""
+    yield
+    while _running:
+        _running.pop().close()
+
+
+@pytest.mark.setups("0.5.19", ci=())
+def test_an_enable_succeeds_once_every_engine_is_replaced(spent, deployment, pagerduty, tmp_path):
+    workers, rollout = deployment.workers(), Rollout(deployment.lab, tmp_path / "rollout")
+    assert customers.complete(deployment.router, customers.LONG_PROMPT).text is None
+
+    for role in ROLES:
+        assert_out_everywhere(deployment)
+        with pytest.raises(LabError, match="the preflight checks fail"):
+            enable(deployment.decode)
+        rollout.replace(role)
+        deployment.agents[role].wait_for_ranks(disabled=True)
+    assert_out_everywhere(deployment)
+
+    assert enable(deployment.decode) == f"{MODEL} is now serving.\n"
+    assert_back(deployment, pagerduty, workers)
+    assert not pagerduty.about(MODEL, "blind")
+    timeline = deployment.decode.command("report", MODEL)
+    assert (timeline.count("| enable refused |"), timeline.count("| enable |")) == (2, 1)
+
+
+@pytest.mark.setups("0.5.19")
+@pytest.mark.hooks(prefill=False, decode=False)
+def test_without_hooks_a_canary_hit_empties_the_router(deployment, tmp_path):
+    options = ("--router", deployment.router)
+    with LabAgent(tmp_path / "shared", *options, python=deployment.agent_python) as agent:
+        wait_until(lambda: not deployment.workers(), "the workers to be removed", 300)
+
+        assert ("canary_leak", "disable") in {(f["kind"], f["action"]) for f in agent.findings()}
+        assert customers.complete(deployment.router, "Hello").status == 503
+
+        agent.command("enable", MODEL, "--reason", "a test", "--force")
+        assert customers.complete(deployment.router, "Hello", 2).status == 200
