@@ -1,10 +1,10 @@
 """The `canary` section of the config file."""
 
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from kvwatch.agent.config_values import File
 from kvwatch.agent.sections import NUMBER, Section
 from kvwatch.canary import options
 from kvwatch.canary.options import Api, Options
@@ -35,7 +35,7 @@ class CanaryConfig(Section):
     api: Api | None = None
     stream: bool | None = None
     salted: bool = False
-    key_file: Path | None = None
+    key_file: File | None = None
 
     def for_round(self, *, short: bool) -> Options:
         signals = frozenset(self.signals or options.DEFAULT_SIGNALS)

@@ -203,9 +203,9 @@ class Comeback:
 
 
 def _unless_overtaken(now: ModelState, seen: ModelState) -> None:
-    if now.has_trips_beyond(seen):
-        newest = max(now.trips.values(), key=lambda trip: trip.since)
-        raise RefusalError(f"{_OVERTAKEN}: {newest.reason} ({newest.by} on {newest.node})")
+    if unseen := now.trips_beyond(seen):
+        trip = unseen[-1]
+        raise RefusalError(f"{_OVERTAKEN}: {trip.reason} ({trip.by} on {trip.node})")
 
 
 def _is_out(state: ModelState, engine: Engine) -> bool:

@@ -96,14 +96,12 @@ class ModelState(Record):
         ]
         return min(applying, key=lambda o: (o[1].scope != "model", o[1].since, o[0]), default=None)
 
-    def has_cleared(self, origin: str, serial: int) -> bool:
-        return origin in self.cleared and self.cleared[origin].serial >= serial
-
-    def has_trips_beyond(self, seen: "ModelState") -> bool:
-        return any(
-            origin not in seen.trips or trip.serial > seen.trips[origin].serial
+    def trips_beyond(self, seen: "ModelState") -> list[Trip]:
+        return [
+            trip
             for origin, trip in self.trips.items()
-        )
+            if origin not in seen.trips or trip.serial > seen.trips[origin].serial
+        ]
 
     def enabled(self, seen: "ModelState", enable: Enable) -> "ModelState":
         marks = {o: Mark(serial=trip.serial, time=enable.time) for o, trip in seen.trips.items()}

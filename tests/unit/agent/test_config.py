@@ -83,3 +83,58 @@ def test_a_mistake_is_named_with_its_line(file, content, message):
 def test_a_missing_file_is_named(file):
     with pytest.raises(InputError, match=r"kvwatch\.yaml: No such file"):
         load(file, {})
+
+
+def test_values_are_read_as_written_and_not_as_yaml_would_guess(file):
+    file.write_text("deployment: 1.10\nnode: no\ncanary:\n  interval_s: 010")
+
+    config = load(file, {})
+
+    assert (config.deployment, config.node, config.canary.interval_s) == ("1.10", "no", 10)
+
+
+def test_the_environment_overrides_the_file_and_is_named_in_errors(file, monkeypatch):
+    file.write_text(SAMPLE, "utf-8")
+    monkeypatch.setenv("KVWATCH__MODE", "observe")
+    monkeypatch.setenv("KVWATCH__FLEET__ENDPOINTS", "[http://127.0.0.1:1, http://127.0.0.1:2]")
+
+    assert (load(file, {}).mode, len(load(file, {}).fleet.endpoints)) == ("observe", 2)
+    assert load(file, {"mode": "enforce"}).mode == "enforce"
+    monkeypatch.setenv("KVWATCH__FLEET__USR", "x")
+    with pytest.raises(InputError, match=r"KVWATCH__FLEET__USR: fleet\.usr: no such setting"):
+        load(file, {})
+
+
+def test_files_are_found_beside_the_config_and_no_secret_is_shown(file, kvwatch, monkeypatch):
+    file.with_name("key").write_text("\ufeffhush-from-a-file-of-32-characters\r\n", "utf-8")
+    file.write_text("api_key: {file: key}\ncanary: {key_file: key}")
+    monkeypatch.setenv("KVWATCH_ADMIN_API_KEY", "hush-from-a-variable")
+
+    config = load(file, {})
+    status, out, _ = kvwatch("run", "--config", str(file), "--check-config", "--json")
+
+    assert config.api_key.value == "hush-from-a-file-of-32-characters"
+    assert config.admin_api_key.value == "hush-from-a-variable"
+    assert config.canary.key_file == file.with_name("key")
+    assert (status, "hush" in out + repr(config)) == (0, False)
+    file.write_text("api_key: hush")
+    status, _, err = kvwatch("run", "--config", str(file), "--check-config")
+    assert (status, "line 1: api_key: a secret is given as" in err, "hush" in err) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("actions: {blind: shout}", "line 1"), ("listen: 127.0.0.1:1", "listen needs a restart")],
+)
+def test_a_reload_keeps_the_old_settings_on_an_error(start, file, content, cause):
+    agent = start()
+    agent.read_config = lambda: load(file, {})
+    file.write_text("actions: {blind: warn}")
+    agent.reload()
+
+    file.write_text(content)
+    with pytest.raises(InputError, match=cause):
+        agent.reload()
+
+    assert agent.config.actions == {"blind": "warn"}
+    assert cause in agent.reload_problem

@@ -149,3 +149,15 @@ def test_the_button_disables_the_model_of_its_incident(api, agent, hook, folder)
     assert press(api, hook, {"title": "Slow answers"}, model="other").json() == {
         "disabled": ["other"]
     }
+
+
+def test_a_note_that_was_written_while_an_enable_ran_its_checks_wins(api, agent, folder):
+    def slowly(question):
+        agent.clock.now += 60
+        return agent.comeback.answer(question)
+
+    agent.switch.disable(MODEL, "me", "a test")
+    agent.fleet.answerers = {"latch": slowly}
+    force(agent)
+
+    assert note(api, occurred_at=moment(agent.clock() - 30)).json() == {"disabled": [MODEL]}

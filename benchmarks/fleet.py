@@ -1,0 +1,125 @@
+"""From a finding to the latch, with agent processes and a real etcd of three members.
+
+Each node has the hooks' own reporter and latch watcher, in this process and with no engine.
+"""
+
+import argparse
+import contextlib
+import logging
+import math
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import inotify_simple
+import psutil
+
+from kvwatch.cli import output
+from kvwatch.core.findings import Kind
+from kvwatch.core.modes import Mode
+from kvwatch.engine_hooks.latch import LatchWatcher, Order
+from kvwatch.engine_hooks.reporter import Reporter
+from tests.services.etcd import Cluster
+from tests.services.nodes import Node, eventually, start_all
+from tests.unit.samples import MODEL, facts
+
+_SAME_NODE_MS, _ALL_NODES_MS = 100, 1000
+_IDLE_S = 10
+
+
+class Rank(LatchWatcher):
+    """Notes when its node's control file got the latch, and when the hooks saw it."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.written: float | None = None
+        self.seen: float | None = None
+        self.reporter = Reporter(node.folder, Mode.ENFORCE)
+        self.reporter.facts = facts(engine=f"{node.name}:30001", node=node.name)
+        super().__init__(node.folder, MODEL, Mode.ENFORCE, self.reporter)
+        self.reporter.start()
+        self.start()
+        threading.Thread(target=self._watch_the_file, daemon=True).start()
+
+    def _set(self, order: Order) -> None:
+        self.seen = (self.seen or time.monotonic()) if order.disabled else None
+        self.reporter.disabled = order.disabled
+        super()._set(order)
+
+    def _watch_the_file(self) -> None:
+        events = inotify_simple.INotify()
+        events.add_watch(self.node.folder.root, inotify_simple.flags.MOVED_TO)
+        with contextlib.suppress(FileNotFoundError):  # the benchmark is over
+            while events.read():
+                is_latched = self.node.refuses(MODEL)
+                self.written = (self.written or time.monotonic()) if is_latched else None
+
+
+def trial(ranks: list[Rank], hit: Rank) -> list[float]:
+    """Milliseconds until it is written and seen on the node of the hit, and then on every node."""
+    began = time.monotonic()
+    hit.reporter.report(Kind.UNWRITTEN_PAGES, "a benchmark", blocked=True)
+    eventually(lambda: all(rank.written and rank.seen for rank in ranks), "every latch")
+    moments = [hit.written, hit.seen, max(r.written for r in ranks), max(r.seen for r in ranks)]
+    hit.node.enable(MODEL).raise_for_status()
+    eventually(lambda: not any(rank.written or rank.seen for rank in ranks), "the enable")
+    return [(moment - began) * 1e3 for moment in moments]
+
+
+def percentile(values: list[float], share: float) -> float:
+    return sorted(values)[math.ceil(share * len(values)) - 1]
+
+
+def idle_cost(nodes: list[Node]) -> str:
+    agents = [psutil.Process(node.process.pid) for node in nodes]
+    before = sum(sum(agent.cpu_times()[:2]) for agent in agents)
+    time.sleep(_IDLE_S)
+    share = (sum(sum(agent.cpu_times()[:2]) for agent in agents) - before) / _IDLE_S / len(agents)
+    memory = max(agent.memory_info().rss for agent in agents) / 2**20
+    return f"An idle agent takes {share:.1%} of a core and {memory:.0f} MiB."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--agents", type=int, default=20)
+    parser.add_argument("--trials", type=int, default=200)
+    options, dice = parser.parse_args(), random.Random(6)
+    logging.disable(logging.WARNING)
+    with contextlib.ExitStack() as stack:
+        # /tmp may be in memory, where a write is durable for nothing.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+        etcd = stack.enter_context(Cluster(folder / "etcd"))
+        nodes = [
+            Node(folder, f"node{n}", fleet=etcd.settings(etcd.ports[n % 3 :] + etcd.ports[: n % 3]))
+            for n in range(options.agents)
+        ]
+        start_all(stack, *nodes)
+        eventually(lambda: all(node.is_connected() for node in nodes), "the fleet")
+        ranks, trials = [Rank(node) for node in nodes], []
+        for _ in range(options.trials):
+            time.sleep(dice.uniform(0.5, 1))
+            trials.append(trial(ranks, dice.choice(ranks)))
+        cost = idle_cost(nodes)
+
+    measures = {
+        "same node, in the control file": _SAME_NODE_MS,
+        "same node, seen by the hooks": _SAME_NODE_MS,
+        "all nodes, in the control file": _ALL_NODES_MS,
+        "all nodes, seen by the hooks": _ALL_NODES_MS,
+    }
+    rows = []
+    for (name, target), values in zip(measures.items(), zip(*trials, strict=True), strict=True):
+        p50, p99, most = (percentile(list(values), share) for share in (0.5, 0.99, 1))
+        figures = (f"{value:.0f} ms" for value in (p50, p99, most, target))
+        rows.append([name, *figures, "met" if p99 < target else "MISSED"])
+    output.say(f"{options.agents} agents, {options.trials} hits, {os.cpu_count()} cores. {cost}")
+    output.table(["Latch", "p50", "p99", "Most", "Target for p99", ""], rows)
+    sys.exit(any(row[-1] != "met" for row in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""`enable`, against a stand-in router and engines. The canary's round is given."""
+
+import pytest
+
+from kvwatch.agent.comeback import RefusalError
+from kvwatch.canary.verdicts import Round, Verdict
+from tests.unit.agent.node import latched, rank, tick
+from tests.unit.samples import MODEL, finding
+from tests.unit.servers import ENGINES, ROUTER
+
+BOTH = set(ENGINES.values())
+
+
+@pytest.fixture
+def agent(start, site):
+    agent = start(site, router=ROUTER)
+    agent.lookout.step()
+    agent.report(finding())
+    tick(agent)
+    assert site.listed() == set()
+    canary_says(agent, Verdict.CLEAN, BOTH)
+    return agent
+
+
+def canary_says(agent, verdict, passed, meanwhile=lambda: None):
+    def verify(model, engines):
+        assert agent.switch.is_disabled(model)
+        meanwhile()
+        return Round(model, verdict=verdict, detail="as given", passed=list(passed))
+
+    agent.canary.verify = verify
+
+
+def enable(agent, forced=False):
+    return agent.comeback.enable(MODEL, "me", "mended", forced=forced)
+
+
+def test_an_enable_clears_the_caches_and_restores_the_workers_as_they_were(agent, site, pages):
+    result = enable(agent)
+    tick(agent)
+
+    assert set(result.admitted) == set(site.flushed) == site.listed() == BOTH
+    prefill = next(w for w in site.workers.values() if w["url"] == ENGINES["prefill"])
+    assert (prefill["worker_type"], prefill["bootstrap_port"], prefill["priority"]) == (
+        "prefill",
+        8998,
+        7,
+    )
+    assert "leak" not in pages.classes()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda agent, site: site.limits.update(prefill=762), "preflight checks fail"),
+        (lambda agent, site: site.down.update(BOTH), "no engine of it answers"),
+        (lambda agent, site: canary_says(agent, Verdict.INCONCLUSIVE, ()), "inconclusive: as"),
+        (
+            lambda agent, site: site.broken.update({f"{ENGINES['decode']}/flush_cache": 401}),
+            "too few engines.*set admin_api_key",
+        ),
+        (
+            lambda agent, site: canary_says(
+                agent, Verdict.CLEAN, BOTH, lambda: agent.switch.disable(MODEL, "you", "wait")
+            ),
+            r"disabled again.*wait \(you",
+        ),
+    ],
+)
+def test_a_refused_enable_names_its_cause_and_changes_nothing(agent, site, folder, spoil, cause):
+    spoil(agent, site)
+
+    with pytest.raises(RefusalError, match=cause):
+        enable(agent)
+    tick(agent)
+
+    assert (latched(folder), site.listed()) == ({MODEL}, set())
+    assert agent.store.events(1, actions=["enable_refused"])[0]["actor"] == "me"
+
+
+def test_a_disable_that_another_node_tells_of_beats_even_a_forced_enable(agent, folder):
+    def answer(question):
+        agent.switch.disable(MODEL, "you", "wait")
+        return agent.comeback.answer(question)
+
+    agent.fleet.answerers = {"latch": answer}
+
+    with pytest.raises(RefusalError, match="disabled again"):
+        enable(agent, forced=True)
+    assert latched(folder) == {MODEL}
+
+
+def test_force_skips_the_checks_is_recorded_and_restores_only_the_living(agent, site):
+    site.limits["prefill"] = 762
+    site.down.add(ENGINES["decode"])
+    agent.canary.verify = None
+
+    enable(agent, forced=True)
+
+    assert site.listed() == {ENGINES["prefill"]}
+    assert agent.store.events(1, actions=["enable"])[0]["forced"]
+
+
+def test_a_node_with_an_unverified_engine_stays_out(agent, folder):
+    rank(folder, engine="node-1:9")
+    agent.look_around()
+
+    enable(agent)
+
+    assert agent.switch.control.latches[MODEL].scope == "node"
+    assert not agent.switch.state.model(MODEL).is_out_everywhere
+
+
+def test_an_engine_that_gives_no_verdict_stays_out_and_the_others_return(agent, site):
+    for info in site.info.values():
+        info["disaggregation_mode"] = "null"
+    canary_says(agent, Verdict.INCONCLUSIVE, [ENGINES["decode"]])
+    agent.switch.stays_out = lambda *_: ()  # they are on other nodes
+
+    result = enable(agent)
+
+    assert result.kept_out == {ENGINES["prefill"]: "the canary could not verify it"}
+    assert site.listed() == {ENGINES["decode"]}
+
+    agent.canary.verify = lambda model, _: Round(model, verdict=Verdict.CLEAN, passed=list(BOTH))
+    enable(agent)
+
+    assert site.listed() == BOTH
+    assert site.flushed == [ENGINES["decode"], ENGINES["prefill"]]

@@ -1,0 +1,47 @@
+"""Reports, and what retention keeps for them."""
+
+from kvwatch.agent import report_text
+from kvwatch.agent.store import EVIDENCE_FINDINGS
+from kvwatch.core.findings import Kind
+from tests.unit.agent.node import force, latched, stored
+from tests.unit.samples import MODEL, finding
+
+
+def test_a_report_holds_one_incident_and_the_latest_by_default(agent):
+    for request in ("first", "second"):
+        agent.clock.now += 1000
+        agent.report(finding(time=agent.clock(), request_id=request, previous_owner="owner"))
+        agent.clock.now += 10
+        force(agent)
+
+    latest, first = agent.evidence.report(None, None), agent.evidence.report(MODEL, 1)
+
+    assert [reader["request_id"] for reader in latest["readers"]] == ["second"]
+    assert first["exposed"] == [{"request_id": "owner", "read_by": ["first"], "served": True}]
+    assert [entry["action"] for entry in first["timeline"]] == ["finding", "disable", "enable"]
+    assert first["end"] - first["start"] == 10
+
+
+def test_a_clients_request_id_stays_text_in_the_markdown(agent):
+    agent.report(finding(request_id="`a` | <b>\n# [c](d)"))
+
+    text = report_text.markdown(agent.evidence.report(None, None))
+
+    assert "| `` `a` \\| <b>\ufffd# [c](d) `` |" in text
+
+
+def test_retention_spares_the_latch_and_the_evidence(start, folder):
+    agent = start(retention={"findings": 100, "days": 1})
+    agent.report(leak := finding(time=agent.clock()))
+    agent.store._db.execute("PRAGMA synchronous = OFF")
+    for _ in range(EVIDENCE_FINDINGS + 105):
+        agent.report(finding(Kind.UNSAFE_RELEASE, time=agent.clock()))
+
+    agent.prune()
+    assert len(stored(agent)) == 1 + EVIDENCE_FINDINGS + 100
+
+    agent.clock.now += 2 * 86_400
+    agent.prune()
+    assert (len(stored(agent)), stored(agent)[0]["id"]) == (1 + EVIDENCE_FINDINGS, leak.id)
+    assert latched(folder) == {MODEL}
+    assert agent.store.finding_counts()["unsafe_release"] == EVIDENCE_FINDINGS + 105
