@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from kvwatch.agent.config_values import File
-from kvwatch.agent.sections import NUMBER, Section
+from kvwatch.agent.sections import ANY_CASE, NUMBER, Section
 from kvwatch.canary import options
 from kvwatch.canary.options import Api, Options
 from kvwatch.canary.verdicts import Signal
@@ -27,12 +27,15 @@ class CanaryConfig(Section):
     tokens_per_hour: Annotated[int, NUMBER, Field(gt=0)] | None = None
     plant_tokens: _Tokens = options.DEFAULT_PLANT_TOKENS
     search_tokens: _Tokens = options.DEFAULT_SEARCH_TOKENS
-    signals: Annotated[list[Signal], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    signals: (
+        Annotated[list[Annotated[Signal, ANY_CASE]], BeforeValidator(_listed), Field(min_length=1)]
+        | None
+    ) = None
     abort_race: bool = False
     # For an endpoint whose engines cannot be read, and that lists more models than these.
     models: Annotated[list[str], BeforeValidator(_listed)] = []
     direct: bool = True
-    api: Api | None = None
+    api: Annotated[Api | None, ANY_CASE] = None
     stream: bool | None = None
     salted: bool = False
     key_file: File | None = None

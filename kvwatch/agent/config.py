@@ -15,7 +15,7 @@ from kvwatch.agent.credentials import SHORTEST_TOKEN
 from kvwatch.agent.fleet.config import FleetConfig
 from kvwatch.agent.paging.config import PagerDutyConfig
 from kvwatch.agent.policy import Action
-from kvwatch.agent.sections import NUMBER, Section
+from kvwatch.agent.sections import ANY_CASE, NUMBER, Section
 from kvwatch.core.errors import InputError
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
@@ -38,7 +38,6 @@ _PLAIN_CAUSES = {
     "missing": "this setting is needed",
     "model_type": "it must be a section, with its settings indented below it",
     "list_type": "it must be a list, such as [first, second]",
-    "string_pattern_mismatch": "it must be up to 64 letters, digits and _.@-",
 }
 Role = Literal["read", "disable", "admin"]
 
@@ -74,7 +73,7 @@ class TlsConfig(Section):
 
 class CredentialConfig(Section):
     name: Name
-    role: Role
+    role: Annotated[Role, ANY_CASE]
     token: Secret
 
     @model_validator(mode="after")
@@ -106,12 +105,12 @@ class Config(Section):
     url: Server | None = None
     tls: TlsConfig | None = None
     credentials: Annotated[list[CredentialConfig], AfterValidator(_distinct)] = []
-    mode: Mode | None = None
+    mode: Annotated[Mode | None, ANY_CASE] = None
     engines: list[Server] = []
     router: Server | None = None
     api_key: Secret | None = None
     admin_api_key: Secret | None = None
-    actions: dict[Kind, Action] = {}
+    actions: dict[Kind, Annotated[Action, ANY_CASE]] = {}
     switch: SwitchConfig = SwitchConfig()
     fleet: FleetConfig | None = None
     pagerduty: PagerDutyConfig = PagerDutyConfig()

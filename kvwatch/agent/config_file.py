@@ -41,6 +41,9 @@ class Settings:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
         if len(content) > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than the limit of 1 MiB")
+        if not content.strip():
+            # As a failed copy leaves it. The defaults would mean no fleet and no pages.
+            raise InputError(f"{path} is empty; for the defaults, leave a comment in it")
         values = self._parse(content, (), str(path), lines=True)
         if values is not None and not isinstance(values, dict):
             raise InputError(f"{path} must hold settings such as `mode: observe`")
@@ -101,6 +104,7 @@ class Settings:
                     continue
                 if not isinstance(key, yaml.ScalarNode):
                     raise InputError(f"{where(key.start_mark)}: a setting's name must be text")
+                _refuse_no_break_space(key.value, where(key.start_mark))
                 inner = (*place, key.value)
                 if key.value in own:
                     raise InputError(f"{where(key.start_mark)}: {'.'.join(inner)} is set twice")
@@ -112,9 +116,10 @@ class Settings:
         try:
             documents = [convert(n, place) for n in yaml.compose_all(content, yaml.SafeLoader)]
         except yaml.MarkedYAMLError as error:
-            raise InputError(
-                f"{where(error.problem_mark)}: not valid YAML: {error.problem}"
-            ) from None
+            _refuse_no_break_space(content, name)
+            is_tab = "'\\t'" in str(error.problem)
+            cause = "use spaces in place of tabs" if is_tab else error.problem
+            raise InputError(f"{where(error.problem_mark)}: not valid YAML: {cause}") from None
         except yaml.YAMLError:
             raise InputError(
                 f"{name} is not valid YAML: save it as UTF-8, without control characters"
@@ -125,3 +130,12 @@ class Settings:
         if len(filled) > 1:
             raise InputError(f"{name} holds several YAML documents; remove the `---` between them")
         return filled[0] if filled else None
+
+
+def _refuse_no_break_space(content: bytes | str, source: str) -> None:
+    """Text that was copied from a web page has them, and they look like spaces."""
+    text = content.decode(errors="replace") if isinstance(content, bytes) else content
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    if found:
+        line = f", line {len(f'{before}.'.splitlines())}" if isinstance(content, bytes) else ""
+        raise InputError(f"{source}{line}: replace the no-break space with an ordinary one")

@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,7 +49,8 @@ def _url(text: str) -> str:
 def _label(text: str) -> str:
     if not (text.strip() and text.isprintable()):
         raise ValueError("it must be one line of printable text")
-    return text.strip()
+    # Or two spellings of one deployment's name would make two fleets.
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _readable(path: Path, info: ValidationInfo) -> Path:
@@ -89,7 +91,7 @@ Address = Annotated[str, AfterValidator(_address)]
 Server = Annotated[str, AfterValidator(_server)]
 Url = Annotated[str, AfterValidator(_url)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_label)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}$")]
+Name = Annotated[str, Field(max_length=64), AfterValidator(_label)]
 File = Annotated[Path, AfterValidator(_readable)]
 CaFile = Annotated[File, AfterValidator(_authorities)]
 Seconds = Annotated[float, NUMBER, Field(gt=0, le=86_400)]

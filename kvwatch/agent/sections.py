@@ -12,6 +12,8 @@ def _not_a_boolean(value: object) -> object:
 
 
 NUMBER = BeforeValidator(_not_a_boolean)
+# For a choice among fixed words.
+ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 
 
 class Section(BaseModel):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from kvwatch.agent.config_values import CaFile, Name, Seconds, Secret, Server, Url
-from kvwatch.agent.sections import Section
+from kvwatch.agent.sections import ANY_CASE, Section
 
 _BUILT_IN = ("engines", "load_balancer", "fleet", "router")
 
@@ -27,7 +27,7 @@ Command = Annotated[list[str], Field(min_length=1), AfterValidator(_runnable)]
 class OwnAction(Section):
     name: Name
     # With "node" it also runs when only this node is taken out.
-    scope: Literal["model", "node"] = "model"
+    scope: Annotated[Literal["model", "node"], ANY_CASE] = "model"
     timeout_s: Seconds = 10
     repeat_s: Seconds = 60
 

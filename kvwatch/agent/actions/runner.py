@@ -152,7 +152,7 @@ class Runner:
     def _save_debt(self, key: tuple[str, str], *, owes: bool) -> None:
         with contextlib.suppress(*STORAGE_ERRORS):
             done = _Done(action=key[0], model=key[1]) if owes else None
-            self._store.save_record(_SHELF, " ".join(key), done)
+            self._store.save_record(_SHELF, ascii(key), done)
 
     def _record(self, job: Job) -> None:
         what = f"action_{job.state}"

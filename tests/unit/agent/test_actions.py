@@ -108,7 +108,9 @@ def test_taking_one_node_out_spares_actions_that_are_for_the_whole_model(start, 
 
 def test_a_command_gets_the_name_as_one_word_and_none_of_the_secrets(start, tmp_path):
     model, out = "a b; $(x) `y`", tmp_path / "out"
-    script = "import json, os, sys; json.dump([sys.argv[2:], dict(os.environ)], open(sys.argv[1], 'w'))"
+    script = (
+        "import json, os, sys; json.dump([sys.argv[2:], dict(os.environ)], open(sys.argv[1], 'w'))"
+    )
     command = [sys.executable, "-SI", "-c", script, str(out), "{model}"]
     agent = start(switch={"commands": [{"name": "own", "disable": command}]})
 

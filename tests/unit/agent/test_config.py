@@ -21,7 +21,7 @@ def file(tmp_path):
     return tmp_path / "kvwatch.yaml"
 
 
-def test_no_file_is_needed_and_an_empty_one_changes_nothing(file):
+def test_no_file_is_needed_and_one_of_comments_changes_nothing(file):
     file.write_text("# nothing yet\ncanary:\n  # enabled: false\n")
 
     assert load(None, {}) == load(file, {}) == Config()
@@ -66,6 +66,10 @@ def test_flags_override_the_file(file):
         ("listen: localhost", "line 1: listen: 'localhost' is not HOST:PORT"),
         ("engines: [node-1]", "line 1: engines.0: 'node-1' is not an address"),
         ("1: 2", "line 1: 1: no such setting"),
+        ("node: a\nmode:\xa0block\nurl: b", "line 2: replace the no-break space"),
+        ("canary:\n\xa0\xa0interval_s: 5", "line 2: replace the no-break space"),
+        ("canary:\n\tinterval_s: 5", "line 2: .* spaces in place of tabs"),
+        ("\n", "is empty"),
         ("- mode", "must hold settings"),
         ("mode: [", "line 1: not valid YAML"),
         ("mode: !!python/object/apply:os.getpid []", "not valid YAML"),
@@ -74,7 +78,7 @@ def test_flags_override_the_file(file):
     ids=lambda value: value[:30],
 )
 def test_a_mistake_is_named_with_its_line(file, content, message):
-    file.write_text(content)
+    file.write_text(content, "utf-8")
 
     with pytest.raises(InputError, match=message):
         load(file, {})
@@ -91,6 +95,16 @@ def test_values_are_read_as_written_and_not_as_yaml_would_guess(file):
     config = load(file, {})
 
     assert (config.deployment, config.node, config.canary.interval_s) == ("1.10", "no", 10)
+
+
+def test_case_and_the_spelling_of_accents_make_no_difference(file):
+    command = "switch: {commands: [{name: 路由, scope: Node, disable: [env]}]}"
+    file.write_text(f"deployment: cafe\u0301\nmode: Block\n{command}", "utf-8")
+
+    config = load(file, {})
+
+    assert (config.deployment, config.mode) == ("caf\xe9", "block")
+    assert (config.switch.commands[0].name, config.switch.commands[0].scope) == ("路由", "node")
 
 
 def test_the_environment_overrides_the_file_and_is_named_in_errors(file, monkeypatch):
@@ -119,7 +133,11 @@ def test_files_are_found_beside_the_config_and_no_secret_is_shown(file, kvwatch,
     assert (status, "hush" in out + repr(config)) == (0, False)
     file.write_text("api_key: hush")
     status, _, err = kvwatch("run", "--config", str(file), "--check-config")
-    assert (status, "line 1: api_key: a secret is given as" in err, "hush" in err) == (2, True, False)
+    assert (status, "line 1: api_key: a secret is given as" in err, "hush" in err) == (
+        2,
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize(

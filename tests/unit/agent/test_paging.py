@@ -77,7 +77,9 @@ def test_a_leak_pages_in_observe_mode_and_says_that_the_model_serves(start, page
     assert ["nothing was disabled" in title for title in pages.titles()] == [True]
 
 
-@pytest.mark.parametrize(("status", "wait_s", "attempts"), [(400, 0, 1), (429, 100, 2), (500, 0, 4)])
+@pytest.mark.parametrize(
+    ("status", "wait_s", "attempts"), [(400, 0, 1), (429, 100, 2), (500, 0, 4)]
+)
 def test_retries_follow_the_answer(agent, pages, status, wait_s, attempts):
     pages.error = DeliveryError("no", status, wait_s)
     agent.report(finding())
