@@ -47,7 +47,8 @@ def _url(text: str) -> str:
 
 
 def _label(text: str) -> str:
-    if not (text.strip() and text.isprintable()):
+    # The two joiners are part of emoji, and of ordinary words in some scripts.
+    if not (text.strip() and text.translate({0x200C: None, 0x200D: None}).isprintable()):
         raise ValueError("it must be one line of printable text")
     # Or two spellings of one deployment's name would make two fleets.
     return unicodedata.normalize("NFC", text.strip())

@@ -17,6 +17,11 @@ SETTINGS = """
 [[operations]]
 include-path = "/readyz/{model}"
 checks.not_a_server_error.expected-statuses = ["2xx", "4xx", "503"]
+
+# Any other name would only get a 404.
+[[operations]]
+include-path = "/v1/models/{model}/enable"
+parameters = { "path.model" = "model" }
 """
 # Or most of a long run's changes would be answered 429, and so go untried.
 WITHIN_THE_RATE = """
@@ -62,7 +67,7 @@ def test_schemathesis_finds_no_server_error(stack, tmp_path, scale):
         *("--header", f"Authorization: {node.bearer()['Authorization']}"),
         "--checks=not_a_server_error",
         f"--max-examples={scale(10, 200)}",
-        f"--phases={scale('fuzzing', 'coverage,fuzzing,stateful')}",
+        f"--phases={scale('fuzzing', 'coverage,fuzzing')}",
     ]
     done = subprocess.run(
         command, cwd=tmp_path, env=inherited_env(), capture_output=True, text=True

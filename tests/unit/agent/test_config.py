@@ -98,13 +98,13 @@ def test_values_are_read_as_written_and_not_as_yaml_would_guess(file):
 
 
 def test_case_and_the_spelling_of_accents_make_no_difference(file):
-    command = "switch: {commands: [{name: 路由, scope: Node, disable: [env]}]}"
+    command = "switch: {commands: [{name: 路由\u200d, scope: Node, disable: [env]}]}"
     file.write_text(f"deployment: cafe\u0301\nmode: Block\n{command}", "utf-8")
 
     config = load(file, {})
 
     assert (config.deployment, config.mode) == ("caf\xe9", "block")
-    assert (config.switch.commands[0].name, config.switch.commands[0].scope) == ("路由", "node")
+    assert [(c.name, c.scope) for c in config.switch.commands] == [("路由\u200d", "node")]
 
 
 def test_the_environment_overrides_the_file_and_is_named_in_errors(file, monkeypatch):
