@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 
-.PHONY: demo test lint unit services services-full engine engine-all outage matrix gpu bench bench-fleet bench-gpu bench-audit pins
+.PHONY: demo test lint unit services services-full engine engine-all outage canary llama-cpp matrix gpu bench bench-canary bench-fleet bench-gpu bench-audit pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo
@@ -34,6 +34,12 @@ engine-all: $(VENV)/.dev
 outage: $(VENV)/.dev
 	$(BIN)/pytest tests/engine/test_outage.py --verbose --setups 0.5.19,1.0.1
 
+canary: $(VENV)/.dev
+	$(BIN)/python -m tests.engine.canary_trials
+
+llama-cpp: $(VENV)/.dev
+	$(BIN)/pytest tests/llama_cpp --verbose
+
 matrix: $(VENV)/.dev
 	$(BIN)/python -m tests.engine.matrix
 
@@ -43,6 +49,9 @@ gpu: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.hooks
 	$(BIN)/python -m benchmarks.lab
+
+bench-canary: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.canary
 
 bench-fleet: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.fleet

@@ -29,7 +29,9 @@ def add_weights(writer, folder, config):
             # llama.cpp rotates neighbouring rows of a head, and Transformers its two halves.
             halves = tensor.reshape(-1, 2, head_size // 2, tensor.shape[1])
             tensor = halves.transpose(1, 2).reshape(tensor.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.float().numpy())
+        kind = gguf.GGMLQuantizationType["Q8_0" if tensor.dim() == 2 else "F32"]
+        data = gguf.quants.quantize(tensor.float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=kind)
 
 
 def main(folder, file):
