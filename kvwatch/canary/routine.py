@@ -18,6 +18,7 @@ from kvwatch.survey.client import RefusedError
 
 # For a deep round's answer.
 _ROOM_TOKENS = 48
+_RECALL_ROOM_TOKENS = 8
 
 
 class Routine:
@@ -42,6 +43,8 @@ class Routine:
             await self._search()
         planned = lengths.plan(session.lane, session.limit, short=options.short)
         wanted = list(options.lengths) or planned.fitting
+        if searched and session.limit:  # a server may take a prompt that leaves no room to answer
+            wanted = sorted({min(tokens, session.limit - _RECALL_ROOM_TOKENS) for tokens in wanted})
         if Signal.ACCEPTANCE in self._signals and not searched:
             overlong = await acceptance.run(session, planned.doubtful, self._reread)
             wanted = overlong[-1:] + wanted

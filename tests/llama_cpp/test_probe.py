@@ -13,7 +13,7 @@ import pytest
 from kvwatch.lab import environment, tools
 from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
 
-CONTEXT = 768
+CONTEXT = 512
 API_KEY = "the-servers-key"
 
 

@@ -152,7 +152,7 @@ async def _prompts(session: Session, facts: list[Fact], tokens: int) -> list[Pro
 async def _recalls(
     session: Session, fact: Fact, prompt: Prompt, *, fresh: bool = False
 ) -> bool | None:
-    """None when the first word was wrong already, which is not decode's doing."""
+    """None when it is not decode's doing: the first word was wrong, or the answer was cut short."""
     abilities = session.endpoint.abilities
     length = _ANSWER_TOKENS if abilities.continues else _CHAT_ANSWER_TOKENS
     length += abilities.reasoning_tokens
@@ -160,11 +160,14 @@ async def _recalls(
         # The answer counts toward a limit that was found by search.
         length = min(length, session.limit - 1 + _ANSWER_TOKENS - prompt.tokens)
     ask = Ask(prompt, length, doubtful=session.limit is None or not session.fits(prompt.tokens))
-    said = letters((await session.ask(ask, fresh=fresh)).text)
-    first, second = fact.words[-2:]
+    text = (await session.ask(ask, fresh=fresh)).text
+    said, (first, second) = letters(text), fact.words[-2:]
     read = said.startswith(first) if abilities.continues else first + second in said
     if read:
         session.prefilled = max(session.prefilled, prompt.tokens)
     if not abilities.continues:
         return read
-    return said.startswith(first + second[:_FIRST_LETTERS]) if read else None
+    if said.startswith(first + second[:_FIRST_LETTERS]):
+        return True
+    right_so_far = f"{first} {second}".startswith(text.lstrip())
+    return False if read and not right_so_far else None

@@ -42,7 +42,7 @@ def test_lengths_are_exact_around_each_limit_and_boundary():
 
     toy.round()
 
-    edges = (161, 256, PREFILL_LIMIT, PREFILL_LIMIT + 6, DECODE_LIMIT, 704)
+    edges = (162, 256, PREFILL_LIMIT, PREFILL_LIMIT + 6, DECODE_LIMIT, 704)
     assert {edge + step for edge in edges for step in (-1, 0, 1)} <= set(
         lengths_sent(toy, ENGINES["prefill"])
     )
@@ -138,6 +138,12 @@ def test_a_weak_model_is_not_guilty():
 
     assert "inconclusive" in found
     assert found <= {"inconclusive", "clean"}
+
+
+def test_an_answer_that_the_context_cuts_short_has_lost_no_fact():
+    result = Toy(longest_answer=1).round(**alone(Signal.RECALL, 250))
+
+    assert verdicts(result) == {"recall": "inconclusive"}
 
 
 def test_a_queue_is_not_mistaken_for_a_skipped_prefill():

@@ -51,6 +51,7 @@ class Toy(Deployment):
         # What it reads of stale pages shows in its log-probabilities alone.
         self.mute = False
         self.weak = False
+        self.longest_answer = 100
         self.drops_salt = False
         # Given, it is added to the time of each request.
         self.queue_s = lambda: 0.0
@@ -166,7 +167,7 @@ class Toy(Deployment):
         self.clock.now += (written - cached) * _S_PER_TOKEN + self.queue_s()
         read = self._pages(prompt, written // 2 if self.half_stale else written)
         likeliest = [_next_token(prompt if written == len(prompt) else read)]
-        while len(likeliest) < length:
+        while len(likeliest) < min(length, self.longest_answer):
             likeliest.append(_next_token(read + likeliest))
         if self.weak:
             likeliest = [token if random.random() < 0.5 else " so" for token in likeliest]
