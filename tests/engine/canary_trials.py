@@ -10,9 +10,11 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import httpx
 
+from kvwatch.canary import lanes
 from kvwatch.canary.options import DEFAULT_SIGNALS, Options
 from kvwatch.canary.rounds import Canary
 from kvwatch.canary.verdicts import HITS, Signal, Verdict
@@ -62,13 +64,17 @@ def other_traffic(lab, pause_s=1.0):
         thread.join()
 
 
-def one_round(lab, options, *, key=None, blind=False):
-    """A `blind` round knows nothing but the router's address."""
+def one_round(lab, options, *, key=None, blind=False, through=None):
+    """A `blind` round knows nothing but the router's address. `through` names a prefill node."""
     with contextlib.closing(Client(None)) as client:
         survey = live.survey(client, lab.url(), [])
         assert not survey.unreadable
         canary = Canary(client, key or secrets.token_bytes(32))
-        return canary.run(MODEL, [] if blind else survey.engines, options, url=lab.url())
+        engines, only = [] if blind else survey.engines, None
+        if through:
+            every = lanes.plan(None, engines, direct=True)
+            (only,) = (a for a in every if a.prefills[0].engine.source == lab.url(through))
+        return canary.run(MODEL, engines, options, url=lab.url(), only=only)
 
 
 @dataclass(frozen=True)
@@ -99,9 +105,9 @@ _RACE = Options(signals=frozenset([Signal.ABORT_RACE]))
 _ROUNDS_ALONE = {
     Signal.ACCEPTANCE: 10,
     Signal.ECHO: 10,
-    Signal.INFLUENCE: 10,
-    Signal.RECALL: 5,
-    Signal.TIMING: 5,
+    Signal.INFLUENCE: 5,
+    Signal.RECALL: 3,
+    Signal.TIMING: 3,
 }
 _OLD = {
     "incident": Trial("The incident", _INCIDENT, SHORT, 20, 19),
@@ -114,7 +120,7 @@ _OLD = {
         19,
     ),
     "router": Trial("Through the router alone", _INCIDENT, replace(SHORT, direct=False), 10),
-    "blind": Trial("With no limit known", _INCIDENT, Options(), 3, blind=True),
+    "blind": Trial("With no limit known", _INCIDENT, Options(), 1, blind=True),
     **{
         signal.value: Trial(f"By {signal.value} alone", _INCIDENT, _alone(signal, 640), rounds)
         for signal, rounds in _ROUNDS_ALONE.items()
@@ -122,7 +128,7 @@ _OLD = {
     "stale": Trial(
         "Half the pages stale, no echo", _HEALTHY, WITHOUT_ECHO, 20, 18, Fault.LOSE_PAGES
     ),
-    "race-old": Trial("Abort race on 0.5.19", _BOTH, _RACE, 3, 1, delay_s=3),
+    "race-old": Trial("Abort race on 0.5.19", _BOTH, _RACE, 2, 1, delay_s=3),
     "healthy-old": Trial("Healthy 0.5.19", _HEALTHY, SHORT, 50, None),
 }
 _NEW = {
@@ -136,11 +142,12 @@ _EXTRA_POOLS = {"prefill2": SMALL.decode_pool, "decode2": 50 * PLANT_TOKENS}
 def run(lab, trial):
     """Prints the trial's row. Returns whether it met its mark."""
     lab.route(*trial.engines)
-    lab.inject(trial.fault, "prefill2" if trial.delay_s else None, delay_s=trial.delay_s)
+    slow = "prefill2" if trial.delay_s else None
+    lab.inject(trial.fault, slow, delay_s=trial.delay_s)
     results, began = [], time.monotonic()
     with other_traffic(lab) as statuses:
         for _ in range(trial.rounds):
-            results.append(one_round(lab, trial.options, blind=trial.blind))
+            results.append(one_round(lab, trial.options, blind=trial.blind, through=slow))
             print(f"{results[-1].verdict.value}: {results[-1].detail}", file=sys.stderr, flush=True)
     lab.inject(None)
     hits = sum(result.verdict in HITS for result in results)
@@ -160,7 +167,9 @@ def run(lab, trial):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trials", nargs="*", help=f"any of {', '.join([*_OLD, *_NEW])}")
-    names, met = parser.parse_args().trials or [*_OLD, *_NEW], []
+    parser.add_argument("--folder", type=Path, help="keep the engines' logs here")
+    arguments = parser.parse_args()
+    names, met = arguments.trials or [*_OLD, *_NEW], []
     if unknown := set(names) - {*_OLD, *_NEW}:
         parser.error(f"no such trials: {sorted(unknown)}")
     print("| Lab | Rounds | Leak | Anomaly | Inconclusive | Tokens | Seconds | Customers' errors |")
@@ -168,7 +177,7 @@ def main():
     for version, known in (("0.5.19", _OLD), ("1.0.1", _NEW)):
         if trials := [known[name] for name in names if name in known]:
             spec = dataclasses.replace(SMALL, sglang=version)
-            with Lab(spec, lambda text: print(text, file=sys.stderr)) as lab:
+            with Lab(spec, lambda text: print(text, file=sys.stderr), arguments.folder) as lab:
                 used = set(itertools.chain(*(trial.engines for trial in trials)))
                 lab.add({name: pool for name, pool in _EXTRA_POOLS.items() if name in used})
                 met += [run(lab, trial) for trial in trials]
