@@ -179,7 +179,7 @@ def test_without_hooks_a_canary_hit_empties_the_router(deployment, tmp_path):
     with LabAgent(tmp_path / "shared", *options, python=deployment.agent_python) as agent:
         wait_until(lambda: not deployment.workers(), "the workers to be removed", 300)
 
-        assert ("canary_leak", "disable") in {(f["kind"], f["action"]) for f in agent.findings()}
+        assert "the canary's" in agent.status()["models"][0]["latch"]["reason"]
         assert customers.complete(deployment.router, "Hello").status == 503
 
         agent.command("enable", MODEL, "--reason", "a test", "--force")
