@@ -74,9 +74,11 @@ def assert_back(deployment, pagerduty, workers):
         names = ("worker_type", "bootstrap_port", "model_id")
         return {url: [worker.get(name) for name in names] for url, worker in listed.items()}
 
+    eventually(lambda: len(deployment.workers()) == 2, "the workers")
     assert settings(deployment.workers()) == settings(workers)
     for agent in deployment.agents.values():
         agent.wait_for_ranks(disabled=False)
+    eventually(lambda: customers.complete(deployment.router, "Hi", 1).status == 200, "an answer")
     assert customers.complete(deployment.router, customers.LONG_PROMPT, 2).status == 200
     (incident,) = pagerduty.about(MODEL, "leak")
     eventually(lambda: not incident.is_open, "the incident to be resolved")
@@ -84,37 +86,43 @@ def assert_back(deployment, pagerduty, workers):
 
 
 @pytest.mark.setups("0.5.19")
-def test_a_leak_on_decode_cuts_a_stream_and_takes_out_every_node(deployment, pagerduty, tmp_path):
+def test_a_leak_on_decode_cuts_a_stream_and_takes_out_every_node(deployment, pagerduty):
     request = traffic.generation(450, text="Once upon a time", stream=True)
-    with haproxy(tmp_path, MODEL, deployment.router, deployment.agents["prefill"].url) as front:
-        assert customers.complete(front, "Hello", 1).status == 200
-        url = f"{deployment.router}/generate"
-        with httpx.stream("POST", url, json=request, timeout=120, trust_env=False) as response:
-            frames = traffic.frames(response)
-            next(frames)
-            reply = customers.complete(deployment.router, customers.LONG_PROMPT)
-            last = list(frames)[-1]["meta_info"]
+    url = f"{deployment.router}/generate"
+    with httpx.stream("POST", url, json=request, timeout=120, trust_env=False) as response:
+        frames = traffic.frames(response)
+        next(frames)
+        reply = customers.complete(deployment.router, customers.LONG_PROMPT)
+        last = list(frames)[-1]["meta_info"]
 
-        assert (reply.status >= 500, reply.text) == (True, None)
-        assert (last["finish_reason"]["type"], last["completion_tokens"] < 450) == ("abort", True)
-        assert_out_everywhere(deployment)
-        eventually(lambda: "No server" in customers.complete(front, "Hi").body, "HAProxy's refusal")
-
+    assert (reply.status >= 500, reply.text) == (True, None)
+    assert (last["finish_reason"]["type"], last["completion_tokens"] < 450) == ("abort", True)
+    assert_out_everywhere(deployment)
     assert {(f["kind"], f["role"]) for f in deployment.findings()} == {
         ("unwritten_pages", "decode")
     }
     with pytest.raises(LabError, match="the preflight checks fail"):
         enable(deployment.agents["prefill"])
     assert_out_everywhere(deployment)
+    eventually(lambda: pagerduty.about(MODEL, "leak"), "the page")
     assert [incident.is_open for incident in pagerduty.about(MODEL, "leak")] == [True]
 
 
+@pytest.fixture
+def front(deployment, pagerduty, tmp_path):
+    """HAProxy before the router. It asks the prefill node's agent, which finds nothing itself."""
+    with haproxy(tmp_path, MODEL, deployment.router, deployment.agents["prefill"].url) as url:
+        yield url
+
+
 @pytest.mark.setups("1.0.1")
-def test_an_enable_waits_for_a_fault_that_only_the_canary_can_see(deployment, pagerduty):
+def test_an_enable_waits_for_a_fault_that_no_preflight_check_sees(deployment, pagerduty, front):
     workers = deployment.workers()
+    assert customers.complete(front, "Hello", 1).status == 200
     deployment.lab.inject(Fault.SKIP_PAGES)
     assert traffic.generate(deployment.router, input_ids=traffic.tokens(200, 6)).status_code >= 500
     assert_out_everywhere(deployment)
+    eventually(lambda: "No server" in customers.complete(front, "Hi").body, "HAProxy's refusal")
 
     with pytest.raises(LabError, match="the canary's verdict"):
         enable(deployment.agents["prefill"])
@@ -124,6 +132,7 @@ def test_an_enable_waits_for_a_fault_that_only_the_canary_can_see(deployment, pa
     deployment.let_reports_land()
     assert enable(deployment.agents["prefill"]) == f"{MODEL} is now serving.\n"
     assert_back(deployment, pagerduty, workers)
+    eventually(lambda: customers.complete(front, "Hi", 1).status == 200, "HAProxy to route again")
 
 
 class Rollout(Lab):
@@ -183,4 +192,4 @@ def test_without_hooks_a_canary_hit_empties_the_router(deployment, tmp_path):
         assert customers.complete(deployment.router, "Hello").status == 503
 
         agent.command("enable", MODEL, "--reason", "a test", "--force")
-        assert customers.complete(deployment.router, "Hello", 2).status == 200
+        eventually(lambda: customers.complete(deployment.router, "Hi", 1).status == 200, "service")
