@@ -1,6 +1,7 @@
 """Writes the file that the engines obey, even when the disk is full."""
 
 import contextlib
+import functools
 import os
 
 from kvwatch.core import records
@@ -9,6 +10,8 @@ from kvwatch.core.files import write_atomically
 from kvwatch.core.folder import Folder
 
 _SPARE_BYTES = 1 << 16
+# Each disabled model has the file read once a second.
+_decode = functools.lru_cache(maxsize=1)(Control.decode)
 
 
 class ControlFile:
@@ -18,7 +21,7 @@ class ControlFile:
         self._spare = folder.root / ".control.spare"
 
     def read(self) -> Control:
-        return Control.decode(self.path.read_bytes())
+        return _decode(self.path.read_bytes())
 
     def holds(self, control: Control) -> bool:
         with contextlib.suppress(OSError):
