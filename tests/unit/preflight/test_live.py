@@ -142,6 +142,9 @@ class Proxied(Deployment):
                 self.aborted += kind in self.aborts
                 raise httpx.ReadTimeout("hung up")
             self.clock.now += self.handoff_s
+            tokens = len(json.loads(request.content)["prompt"].split())
+            body = {"choices": [{"text": "an answer"}], "usage": {"prompt_tokens": tokens}}
+            return httpx.Response(200, json=body)
         if self.hooks:
             counters = Counters(totals={"mid_transfer_aborts": self.aborted})
             self.info["decode"] = hooks_say(report("decode", counters=counters))
