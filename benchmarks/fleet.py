@@ -91,7 +91,9 @@ def main() -> None:
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as stack:
         # /tmp may be in memory, where a write is durable for nothing.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+        # The reporters cannot be stopped, and may write into it while it is being deleted.
+        scratch = tempfile.TemporaryDirectory(dir="/var/tmp", ignore_cleanup_errors=True)
+        folder = Path(stack.enter_context(scratch))
         etcd = stack.enter_context(Cluster(folder / "etcd"))
         nodes = [
             Node(folder, f"node{n}", fleet=etcd.settings(etcd.ports[n % 3 :] + etcd.ports[: n % 3]))

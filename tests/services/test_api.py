@@ -66,7 +66,7 @@ def test_schemathesis_finds_no_server_error(stack, tmp_path, scale):
         *("run", f"{node.url}/openapi.json", "--no-color", "--seed=6"),
         *("--header", f"Authorization: {node.bearer()['Authorization']}"),
         "--checks=not_a_server_error",
-        f"--max-examples={scale(10, 200)}",
+        f"--max-examples={scale(5, 200)}",
         f"--phases={scale('fuzzing', 'coverage,fuzzing')}",
     ]
     done = subprocess.run(

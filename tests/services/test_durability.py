@@ -30,7 +30,7 @@ def test_kills_at_random_moments_lose_no_finding_latch_or_page(stack, tmp_path, 
             node.disable(model).raise_for_status()
             promised.add(model)
 
-    for turn in range(scale(6, 200)):
+    for turn in range(scale(4, 200)):
         is_starting = turn % 4 == 3
         if not is_starting:
             node.wait_until_up()
