@@ -1,5 +1,6 @@
 """Follows the control file on a thread, so that a slow disk never holds up the engine."""
 
+import itertools
 import threading
 import time
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from kvwatch.engine_hooks.key_file import KeyFile
 from kvwatch.engine_hooks.reporter import Reporter
 
 REFUSAL = "The model is temporarily out of service."
-_POLL_S = 0.05
+_POLL_S = 0.02
+_POLLS_PER_KEY_READ = 25
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,11 @@ class LatchWatcher:
         threading.Thread(target=self._run, name="kvwatch-latch", daemon=True).start()
 
     def refresh(self) -> None:
-        """A file that vanishes or breaks changes nothing: only an agent's word clears a latch."""
         self.keys.refresh()
+        self._follow_control()
+
+    def _follow_control(self) -> None:
+        """A file that vanishes or breaks changes nothing: only an agent's word clears a latch."""
         try:
             status = self._path.stat()
         except OSError:
@@ -68,9 +73,11 @@ class LatchWatcher:
             self.order = order
 
     def _run(self) -> None:
-        while True:
+        for poll in itertools.count():
             time.sleep(_POLL_S)
             try:
-                self.refresh()
+                self._follow_control()
+                if not poll % _POLLS_PER_KEY_READ:
+                    self.keys.refresh()
             except Exception as error:
                 self._reporter.hook_failed("latch", error)
