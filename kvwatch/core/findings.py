@@ -5,7 +5,9 @@ import uuid
 from dataclasses import dataclass, field
 from enum import Enum
 
+from kvwatch.core.gpus import GpuHealth
 from kvwatch.core.modes import Mode
+from kvwatch.core.page_maps import PageMap
 
 
 class Kind(str, Enum):
@@ -58,3 +60,6 @@ class Finding:
     blocked: bool = False
     counts: dict[str, int] = field(default_factory=dict)
     previous_owner: str | None = None
+    pages: PageMap | None = None
+    # Of the reporting rank, as the agent last read it.
+    gpu: GpuHealth | None = None

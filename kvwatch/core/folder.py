@@ -50,6 +50,7 @@ class Folder:
 
     def create(self) -> None:
         for path in (self.root, self.spool, self.engines):
-            with contextlib.suppress(FileExistsError):
-                path.mkdir(parents=True)
-                path.chmod(_SHARED)
+            if not path.is_dir():
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir(parents=True)
+                    path.chmod(_SHARED)

@@ -45,6 +45,7 @@ class Total(str, Enum):
 
 
 class Gauge(str, Enum):
+    POOL_USED_TOKENS = "kv_pool_used_tokens"
     LATE_WRITE_DELAY_STEPS = "late_write_delay_steps"
     LATE_WRITE_DELAY_SECONDS = "late_write_delay_seconds"
 
@@ -81,6 +82,9 @@ class EngineFacts:
     page_size: int
     context_length: int
     input_limit: int
+    pid: int | None = None
+    # The GPU's UUID, as NVML writes it.
+    gpu: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +115,9 @@ class Counters:
     handoffs: dict[str, int] = field(default_factory=dict)
     checks: dict[str, dict[str, int]] = field(default_factory=dict)
     hook_errors: dict[str, int] = field(default_factory=dict)
+    # The time spent in each hook, during the `timed_s` for which they were timed.
+    hook_s: dict[str, float] = field(default_factory=dict)
+    timed_s: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

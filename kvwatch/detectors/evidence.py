@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvwatch.core.findings import Kind
+from kvwatch.core.page_maps import PageMap
 from kvwatch.core.stamp import PromptId
 
 
@@ -51,3 +52,4 @@ class Violation:
     counts: dict[str, int] = field(default_factory=dict)
     # The serial number of the request whose data was at risk.
     other: int = 0
+    pages: PageMap | None = None

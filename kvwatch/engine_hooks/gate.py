@@ -207,6 +207,7 @@ class Gate:
             blocked=self._blocks,
             counts=verdict.counts,
             previous_owner=owner,
+            pages=violation.pages,
         )
 
 

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from kvwatch.engine_hooks.stopwatch import Stopwatch
+
 # Both get the call's arguments. `after` gets its result first.
 Before = Callable[..., object]
 After = Callable[..., object]
@@ -17,9 +19,22 @@ class Rewritten(dict[str, Any]):
 
 
 def guarded(
-    on_error: Callable[[Exception], None], before: Before | None, after: After | None
+    on_error: Callable[[Exception], None],
+    before: Before | None,
+    after: After | None,
+    stopwatch: Stopwatch | None = None,
+    hook: str = "",
 ) -> Callable[..., Any]:
     """The engine's own exceptions and result pass through untouched."""
+    if stopwatch:
+        bare = (before, after)
+        timed = [function and stopwatch.timed(hook, function) for function in bare]
+
+        def switch(is_timing: bool) -> None:
+            nonlocal before, after
+            before, after = timed if is_timing else bare
+
+        stopwatch.switches.append(switch)
 
     def failed(error: Exception) -> None:
         with contextlib.suppress(Exception):

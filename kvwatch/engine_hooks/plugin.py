@@ -39,7 +39,8 @@ class Plugin:
         for part in self._parts:
             before, after = (getattr(part, f"{when}_{hook}", None) for when in ("before", "after"))
             if before or after:
-                wrappers.append(guarded(functools.partial(self._failed, part, hook), before, after))
+                on_error = functools.partial(self._failed, part, hook)
+                wrappers.append(guarded(on_error, before, after, self._reporter.stopwatch, hook))
         return functools.reduce(_nested, wrappers)
 
     def _failed(self, part: RankHooks | LedgerHooks, hook: str, error: Exception) -> None:

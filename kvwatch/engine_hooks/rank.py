@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvwatch.core.reports import ACTIVE, Check, EngineFacts
+from kvwatch.core.reports import ACTIVE, Check, EngineFacts, Gauge
 from kvwatch.core.stamp import Unhashed
 from kvwatch.engine_hooks import coverage, tripwire
 from kvwatch.engine_hooks.admission import Admission
@@ -90,6 +90,8 @@ class Rank:
         reporter.coverage = {check.value: state for check, state in checks.items()}
 
         reporter.setup = facts.read_setup(scheduler, transport)
+        if known_version and (used := paging.usage_probe(scheduler)):
+            reporter.probes = {Gauge.POOL_USED_TOKENS.value: used}
         if missing := [hook for hook, attached in hooks.items() if not attached]:
             reporter.blind(f"hooks did not attach: {', '.join(missing)}")
         if not known_version:

@@ -18,6 +18,7 @@ from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check, Counters, EngineFacts, EngineReport, Handoff, Setup, Total
+from kvwatch.engine_hooks.stopwatch import Stopwatch
 
 log = logging.getLogger("kvwatch")
 
@@ -38,6 +39,9 @@ class Reporter:
         self.hooks: dict[str, bool] = {}
         self.coverage: dict[str, str] = {}
         self.gauges: dict[str, float] = {}
+        # Gauges that are read as each report is written, so that no step pays for them.
+        self.probes: dict[str, Callable[[], float]] = {}
+        self.stopwatch = Stopwatch()
         self._folder = folder
         self._clock = clock
         self._started = time.time()
@@ -77,12 +81,15 @@ class Reporter:
                 self._checks[check.value][outcome] += 1
 
     def counters(self) -> Counters:
+        hook_s, timed_s = self.stopwatch.totals
         with self._lock:
             return Counters(
                 totals=dict(self._totals),
                 handoffs=dict(self._handoffs),
                 checks={name: dict(counts) for name, counts in self._checks.items() if counts},
                 hook_errors=dict(self._hook_errors),
+                hook_s=hook_s,
+                timed_s=timed_s,
             )
 
     def snapshot(self) -> EngineReport | None:
@@ -168,6 +175,11 @@ class Reporter:
 
     def _publish(self) -> None:
         self._sequence += 1
+        for name, read in self.probes.items():
+            try:
+                self.gauges[name] = read()
+            except Exception:  # a missing gauge is no blindness
+                self.gauges.pop(name, None)
         if report := self.snapshot():
             path = self._folder.report(report.facts.engine, report.facts.rank)
             write_atomically(path, records.encode(report), durable=False)
@@ -176,6 +188,7 @@ class Reporter:
         while True:
             self._wake.clear()
             try:
+                self.stopwatch.tick()
                 self.flush()
             except Exception as error:
                 self.hook_failed("reporter", error)

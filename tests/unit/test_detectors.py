@@ -52,6 +52,9 @@ def test_unwritten_pages_are_those_that_lack_a_token(page_size, cached_pages, se
 
     found = violation.counts["unwritten_pages"] if violation else 0
     assert found == len({position // page_size for position in missing})
+    runs = violation.pages.runs if violation else ()
+    drawn = {page for first, end in runs for page in range(first, end)}
+    assert drawn == {position // page_size - cached_pages for position in missing}
 
 
 def test_a_shortfall_inside_the_last_page_counts():

@@ -5,6 +5,8 @@ import re
 import socket
 from typing import Any
 
+import torch
+
 from kvwatch.core.reports import (
     BATCH_BOUND,
     DEFERRED_RELEASE,
@@ -52,7 +54,20 @@ def read_facts(scheduler: Any) -> EngineFacts:
         page_size=int(scheduler.page_size),
         context_length=int(scheduler.model_config.context_len),
         input_limit=int(scheduler.max_req_input_len),
+        pid=os.getpid(),
+        gpu=gpu_uuid(scheduler),
     )
+
+
+def gpu_uuid(scheduler: Any) -> str | None:
+    """None on a CPU, and wherever it cannot be read: nothing but the GPU's health depends on it."""
+    try:
+        device = scheduler.req_to_token_pool.req_to_token.device
+        if device.type != "cuda":
+            return None
+        return f"GPU-{str(torch.cuda.get_device_properties(device).uuid).removeprefix('GPU-')}"
+    except Exception:
+        return None
 
 
 def read_options() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The engine's allocators, pools and prefix cache, as the ledger needs them."""
 
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -61,6 +62,14 @@ def obstacle(scheduler: Any, options: dict[str, Any]) -> str | None:
 def page_allocator(allocator: Any) -> Any:
     """The one whose slots are in the requests' rows. A sliding window's has numbers of its own."""
     return getattr(allocator, "full_attn_allocator", allocator)
+
+
+def usage_probe(scheduler: Any) -> Callable[[], float] | None:
+    """For another thread: these allocators only take the length of their free lists."""
+    allocator = page_allocator(scheduler.token_to_kv_pool_allocator)
+    if type(allocator).__name__ not in _KNOWN_ALLOCATORS:
+        return None
+    return lambda: max(0, int(allocator.size - allocator.available_size()))
 
 
 def has_side_state(pool: Any) -> bool:

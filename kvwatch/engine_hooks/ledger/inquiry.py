@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from kvwatch.core.page_maps import PageMap
 from kvwatch.detectors import (
     cache_identity,
     double_free,
@@ -63,6 +64,13 @@ def _counted(violation: Violation | None, pages: int) -> Violation | None:
     return violation and dataclasses.replace(violation, counts={"pages": pages})
 
 
+def _placed(violation: Violation | None, faulty: _Array) -> Violation | None:
+    """`faulty` has an entry for each of a request's pages, in order."""
+    places = np.flatnonzero(faulty).tolist()
+    counted = _counted(violation, len(places))
+    return counted and dataclasses.replace(counted, pages=PageMap.of(len(faulty), places))
+
+
 class Inquiry:
     def __init__(self, books: Books) -> None:
         self._books = books
@@ -86,7 +94,7 @@ class Inquiry:
                     item.generations[flagged[0]],
                 )
                 lost = foreign_page.detect(page, generation=int(generation))
-                self._books.doom(item.holder, _counted(lost, len(flagged)))
+                self._books.doom(item.holder, _placed(lost, _host(item.suspicious)))
             elif isinstance(item, Release):
                 self._judge_release(item, flagged, outcome)
             elif isinstance(item, SealCheck):
@@ -113,7 +121,7 @@ class Inquiry:
             or unwritten_pages.detect_in_cache(page, self._books.table.page_size)
             or cache_identity.detect(page, holder.identity)
         )
-        self._books.doom(holder, _counted(violation, len(flagged)))
+        self._books.doom(holder, _placed(violation, _host(item.suspicious)))
 
     def _judge_release(self, item: Release, flagged: _Array, outcome: Outcome) -> None:
         pages, before = _host(item.pages), _host(item.before)
@@ -133,7 +141,7 @@ class Inquiry:
         current = pages[self._cells[pages, GENERATION] == cells[:, GENERATION]]
         readers = [h for h, held in self._pages.items() if np.isin(current, held).any()]
         for holder in readers:
-            self._books.doom(holder, violation)
+            self._books.doom(holder, _placed(violation, np.isin(self._pages[holder], current)))
         if violation and (item.holder or not readers):
             outcome.overwritten.append(((first.owner, first.generation), item.holder, violation))
 
@@ -147,7 +155,7 @@ class Inquiry:
             at = int(lost.argmax())
             expected = {"generation": int(taken[at])} if at < bound else {"owner": holder.serial}
             violation = foreign_page.detect(_page(cells[at]), **expected)
-            books.doom(holder, _counted(violation, int(lost.sum())))
+            books.doom(holder, _placed(violation, lost))
         if holder.violation:
             self._doom_those_it_writes_to(holder, cells, lost)
 
@@ -155,7 +163,7 @@ class Inquiry:
         strange = (listed != pages) | (np.bincount(listed)[listed] > 1)
         if strange.any():
             page = _page(self._cells[listed[strange.argmax()]])
-            books.doom(holder, _counted(foreign_page.misplaced(page), int(strange.sum())))
+            books.doom(holder, _placed(foreign_page.misplaced(page), strange))
 
     def _doom_those_it_writes_to(self, writer: Holder, cells: _Array, lost: _Array) -> None:
         size = self._books.table.page_size

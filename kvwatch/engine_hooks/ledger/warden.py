@@ -336,4 +336,5 @@ class Warden:
             previous_owner=self._name(violation.other),
             blocked=blocked,
             counts=violation.counts,
+            pages=violation.pages,
         )

@@ -47,6 +47,7 @@ def test_a_page_that_passes_to_another_fails_its_reader_alone_and_names_the_new_
     steps(engine, 12)
 
     assert said(engine) == [("foreign_page", "victim", "heir", True)]
+    assert engine.findings[0].pages.runs == ((1, 2),)
     assert (heir.finished_reason, bystander.finished_reason) == ("length", "length")
     assert (victim.finished_len, engine.served_wrongly) == (3, set())
     assert engine.reporter.counters().checks["ownership"] == {"failed": 1, "verified": 2}
