@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
+# As a wheel, this dependency of grafana-client would overwrite urllib3, and break schemathesis.
+INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/python -m pip install --quiet --no-binary urllib3-future \
+	--constraint requirements/pins.txt
 
-.PHONY: demo test lint unit services services-full engine engine-all outage canary llama-cpp matrix gpu bench bench-canary bench-fleet bench-gpu bench-audit pins
+.PHONY: demo test lint unit services services-full manifests engine engine-all outage canary llama-cpp matrix gpu bench bench-agent bench-canary bench-fleet bench-gpu bench-audit generate pins
 
 demo: $(VENV)/.lab
-	$(BIN)/kvwatch demo
+	$(BIN)/kvwatch demo $(if $(STAY),--stay)
 
 test: lint unit services engine
 
@@ -24,6 +26,9 @@ services: $(VENV)/.dev
 
 services-full: $(VENV)/.dev
 	$(BIN)/pytest tests/services --full --verbose -rP
+
+manifests: $(VENV)/.dev
+	$(BIN)/pytest tests/manifests --verbose
 
 engine: $(VENV)/.dev
 	$(BIN)/pytest tests/engine --verbose --durations 15
@@ -50,6 +55,9 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.hooks
 	$(BIN)/python -m benchmarks.lab
 
+bench-agent: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.agent
+
 bench-canary: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.canary
 
@@ -61,6 +69,9 @@ bench-gpu: $(VENV)/.dev
 
 bench-audit: $(VENV)/.lab
 	$(BIN)/python -m benchmarks.audit
+
+generate: $(VENV)/.lab
+	$(BIN)/python -m tools.generate
 
 pins: $(VENV)/.lab
 	$(BIN)/uv pip compile pyproject.toml requirements/dev.in --extra lab --quiet --universal \

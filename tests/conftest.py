@@ -27,9 +27,9 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def _no_real_deployment(monkeypatch, tmp_path):
-    """No test may reach a folder, agent or secret that the developer's shell points at."""
+    """No test may reach a folder, server or secret that the developer's shell points at."""
     for name in list(os.environ):
-        if name.startswith("KVWATCH_") and not name.startswith("KVWATCH_LAB_"):
+        if name.startswith(("KVWATCH_", "OTEL_", "GRAFANA_")) and "KVWATCH_LAB_" not in name:
             monkeypatch.delenv(name)
     monkeypatch.setenv("KVWATCH_DIR", str(tmp_path / "default-folder"))
 

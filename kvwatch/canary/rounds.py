@@ -18,6 +18,7 @@ from kvwatch.canary.wire import Wire
 from kvwatch.survey import live
 from kvwatch.survey.client import BusyError, Client, RefusedError, UnavailableError
 from kvwatch.survey.engines import Engine
+from kvwatch.telemetry import tracing
 
 __all__ = ["Canary", "Round", "Verdict"]
 
@@ -56,13 +57,15 @@ class Canary:
             result.detail = "there is no router, and no prefill and decode node to pair"
             return result
         chosen = [only] if only else every
-        problems = asyncio.run(self._run(result, url, chosen, every, options))
-        if not only:
-            reached = {node.name for lane in every for node in lane.nodes}
-            missed = [e.name for e in engines if not any(n.startswith(e.name) for n in reached)]
-            if unknown := [*unreadable, *missed]:
-                problems.append(f"{', '.join(unknown)} could not be probed")
-        _conclude(result, problems)
+        with tracing.span("canary.round", model=model, short=options.short):
+            problems = asyncio.run(self._run(result, url, chosen, every, options))
+            if not only:
+                reached = {node.name for lane in every for node in lane.nodes}
+                missed = [e.name for e in engines if not any(n.startswith(e.name) for n in reached)]
+                if unknown := [*unreadable, *missed]:
+                    problems.append(f"{', '.join(unknown)} could not be probed")
+            _conclude(result, problems)
+            tracing.note(verdict=result.verdict.value, tokens=result.tokens_spent)
         return result
 
     async def _run(
@@ -84,7 +87,8 @@ class Canary:
             for lane in chosen:
                 session = open_session(lane)
                 beside = _beside(lane, every) if Signal.ABORT_RACE in opts.signals else None
-                problem = await self._probe(session, open_session(beside) if beside else None)
+                with tracing.span("canary.lane", lane=lane.name):
+                    problem = await self._probe(session, open_session(beside) if beside else None)
                 if problem:
                     problems.append(f"{lane.name}: {problem}" if len(chosen) > 1 else problem)
                 elif lane.pinned and not any(probe.verdict in HITS for probe in session.probes):

@@ -13,6 +13,7 @@ from kvwatch.canary.prompts import Layout, Prompt
 from kvwatch.canary.timer import Timer
 from kvwatch.canary.verdicts import Probe, Round, Signal, Verdict
 from kvwatch.survey.client import NoAnswerError, RefusedError, UnavailableError
+from kvwatch.telemetry import tracing
 
 _LEAST_DEADLINE_S, _LEAST_DOUBTFUL_DEADLINE_S, _LONGEST_DEADLINE_S = 90.0, 20.0, 3600.0
 _PATIENCE = 4
@@ -101,7 +102,7 @@ class Session:
         if self.lane.stalls(tokens):
             raise UnavailableError(f"a prompt of {tokens} tokens would hold up decode's queue")
         try:
-            with self._busy():
+            with self._busy(), tracing.span("canary.request", prompt_tokens=tokens):
                 answer = await self.endpoint.ask(ask, self._deadline_s(ask))
         except RefusedError as refusal:
             if isinstance(refusal, NoAnswerError):

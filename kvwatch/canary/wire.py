@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import httpx
 
 from kvwatch.survey.client import NoAnswerError, RefusedError, UnavailableError, check_status
+from kvwatch.telemetry import tracing
 
 MAX_ANSWER_BYTES = 8 << 20
 _CONNECT_TIMEOUT_S = 10.0
@@ -64,7 +65,7 @@ class Wire:
         timeout = httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S)
         try:
             async with self._http.stream(
-                method, url, content=content, headers=_JSON, timeout=timeout
+                method, url, content=content, headers=_JSON | tracing.headers(), timeout=timeout
             ) as response:
                 check_status(url, response.status_code)
                 answered = True

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import kvwatch
-from kvwatch.cli import audit, check, inspect, lab, operate, output, probe, run
+from kvwatch.cli import audit, check, grafana, inspect, lab, operate, output, probe, run
 from kvwatch.core.errors import InputError, KvwatchError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ for command in (
     lab.demo,
 ):
     app.command()(command)
+app.add_typer(grafana.app, name="grafana")
 app.add_typer(lab.app, name="lab")
 
 

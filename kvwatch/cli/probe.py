@@ -19,6 +19,7 @@ from kvwatch.core.folder import Folder
 from kvwatch.survey import live
 from kvwatch.survey.client import Client, UnavailableError, base_url
 from kvwatch.survey.engines import Survey
+from kvwatch.telemetry import export
 
 _EXIT_STATUS = {Verdict.CLEAN: 0, Verdict.LEAK: 1, Verdict.ANOMALY: 1, Verdict.INCONCLUSIVE: 3}
 _Urls = Annotated[
@@ -81,7 +82,8 @@ def probe(
         salted=salted,
     )
     key = keys.find(Folder.from_environment(), key_file)
-    with contextlib.closing(Client(os.environ.get("KVWATCH_API_KEY"))) as client:
+    client = Client(os.environ.get("KVWATCH_API_KEY"))
+    with contextlib.closing(client), export.exporting(None, {}):
         result = _round(client, key, url, named, model, options)
     if as_json:
         output.as_json(dataclasses.asdict(result))

@@ -1,7 +1,6 @@
 """`kvwatch run`."""
 
 import functools
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,8 @@ from kvwatch.cli import output
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
+from kvwatch.telemetry import log_format
+from kvwatch.telemetry.log_format import LogFormat
 
 
 def run(
@@ -26,6 +27,9 @@ def run(
     ] = None,
     mode: Annotated[Mode | None, typer.Option(help="Default: the mode last set.")] = None,
     no_canary: Annotated[bool, typer.Option("--no-canary", help="Send no probes.")] = False,
+    logs: Annotated[
+        LogFormat, typer.Option("--log-format", envvar="KVWATCH_LOG_FORMAT", help="Of the log.")
+    ] = LogFormat.TEXT,
     check_config: Annotated[
         bool, typer.Option("--check-config", help="Check the settings, start nothing, and exit.")
     ] = False,
@@ -53,6 +57,5 @@ def run(
         raise InputError("--json goes with --check-config")
     from kvwatch.agent import daemon
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("kvwatch").setLevel(logging.INFO)
+    log_format.set_up(logs)
     daemon.run(read_config, Folder.from_environment())

@@ -1,9 +1,12 @@
 import signal
 
 import pytest
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from kvwatch.cli.main import main
 from kvwatch.core.folder import Folder
+from kvwatch.telemetry import tracing
+from kvwatch.telemetry.providers import Providers
 from tests.unit.samples import Clock
 
 
@@ -30,3 +33,16 @@ def kvwatch(capsys, monkeypatch):
         return stop.value.code, *capsys.readouterr()
 
     return kvwatch
+
+
+@pytest.fixture
+def record_spans():
+    """Starts tracing. What it returns ends it, and gives the spans."""
+
+    def record():
+        exporter, providers = InMemorySpanExporter(), Providers({})
+        providers.send_traces(exporter)
+        return lambda: providers.close() or exporter.get_finished_spans()
+
+    yield record
+    tracing.use(None)

@@ -93,3 +93,21 @@ def test_a_wrong_model_is_named_whether_or_not_the_endpoint_lists_its_own(run, m
     status, _, err = run(silent, "--model=other")
     assert status == 2
     assert "check the address and the model's name" in err
+
+
+def test_each_request_of_a_round_carries_its_own_span(run, record_spans):
+    class Noting(Toy):
+        def handle(self, request):
+            if request.url.path == "/generate":
+                sent.append(request.headers["traceparent"].split("-")[1:3])
+            return super().handle(request)
+
+    sent, finish = [], record_spans()
+
+    run(Noting())
+
+    *_, whole = spans = finish()
+    asked = {f"{span.context.span_id:016x}" for span in spans if span.name == "canary.request"}
+    assert (whole.name, whole.attributes["kvwatch.model"]) == ("canary.round", MODEL)
+    assert {trace for trace, _ in sent} == {f"{whole.context.trace_id:032x}"}
+    assert {span for _, span in sent} == asked

@@ -1,0 +1,1 @@
+"""Installs the dashboards in Grafana, and annotates them."""

@@ -1,0 +1,1 @@
+"""Logs, and OpenTelemetry. Nothing is sent unless the standard variables ask for it."""
