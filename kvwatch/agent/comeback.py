@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import httpx
 
-from kvwatch.agent import engine_finder
+from kvwatch.agent import engine_finder, spans
 from kvwatch.agent.config_values import revealed
 from kvwatch.agent.fleet.base import Message
 from kvwatch.agent.history import Event
@@ -134,6 +134,7 @@ class Comeback:
             return now.enabled(seen, enable)
 
         agent.fleet.update_model(model, change)
+        spans.enabled(agent.switch.state.model(model))
         if agent.switch.state.model(model).is_out_everywhere:
             raise RefusalError(_OVERTAKEN)
         result.changed, result.admitted = True, [engine.source for engine in engines]

@@ -10,7 +10,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from kvwatch.agent.actions.config import SwitchConfig
 from kvwatch.agent.canary_config import CanaryConfig
 from kvwatch.agent.config_file import Settings
-from kvwatch.agent.config_values import Address, File, Label, Name, Secret, Server, tls_context
+from kvwatch.agent.config_values import (
+    Address,
+    CaFile,
+    File,
+    Label,
+    Name,
+    Secret,
+    Server,
+    tls_context,
+)
 from kvwatch.agent.credentials import SHORTEST_TOKEN
 from kvwatch.agent.fleet.config import FleetConfig
 from kvwatch.agent.paging.config import PagerDutyConfig
@@ -97,6 +106,12 @@ class RetentionConfig(Section):
     days: Annotated[float, NUMBER] = Field(default=30, gt=0)
 
 
+class GrafanaConfig(Section):
+    url: Server
+    token: Secret
+    ca_file: CaFile | None = None
+
+
 class Config(Section):
     deployment: Label = "default"
     node: Label | None = None
@@ -114,6 +129,7 @@ class Config(Section):
     switch: SwitchConfig = SwitchConfig()
     fleet: FleetConfig | None = None
     pagerduty: PagerDutyConfig = PagerDutyConfig()
+    grafana: GrafanaConfig | None = None
     retention: RetentionConfig = RetentionConfig()
     canary: CanaryConfig = CanaryConfig()
     preflight: PreflightConfig = PreflightConfig()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import signal
 import socket
 import sys
@@ -16,19 +17,26 @@ from kvwatch.agent.api import create_app
 from kvwatch.agent.config import Config
 from kvwatch.agent.config_values import revealed, split_address
 from kvwatch.agent.fleet.shared import SharedFleet
+from kvwatch.agent.gpu.watch import GpuWatch
+from kvwatch.agent.metrics import AgentCollector
+from kvwatch.agent.server import Server
 from kvwatch.agent.service import Agent
 from kvwatch.agent.spool_watch import SpoolWatch
 from kvwatch.agent.store import STORAGE_ERRORS
+from kvwatch.agent.systemd import Notifier
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
 from kvwatch.survey.client import Client
+from kvwatch.telemetry import export
 
 log = logging.getLogger("kvwatch")
 
 _TICK_S = 0.5
 _RECONNECT_S = 0.2
 _PRUNE_EVERY_S = 60.0
+_ANNOTATE_EVERY_S = 5.0
 _SAME_ERROR_EVERY_S = 30.0
+_STUCK_AFTER_S = 60.0
 Step = Callable[[], object]
 
 
@@ -40,8 +48,20 @@ def run(read_config: Callable[[], Config], folder: Folder) -> None:
     listener = _listen(config.listen)
     agent = Agent(config, folder, Client(revealed(config.api_key)))
     agent.read_config = read_config
-    app = create_app(agent)
-    _start_loops(agent)
+    resource = {
+        "service.instance.id": agent.node.id,
+        "kvwatch.deployment": config.deployment,
+        "kvwatch.node": agent.node.name,
+    }
+    with export.exporting(AgentCollector(agent), resource):
+        _serve(agent, listener)
+
+
+def _serve(agent: Agent, listener: socket.socket) -> None:
+    config, folder, app = agent.config, agent.folder, create_app(agent)
+    vital: list[_Loop] = []
+    systemd = Notifier(os.environ, lambda: not any(loop.is_stuck for loop in vital))
+    vital += _start_loops(agent)
     signal.signal(signal.SIGHUP, lambda *_: agent.actions.spawn(lambda: _reload(agent)))
     # uvicorn raises the signal again once it has stopped, which would skip the farewell below.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -51,20 +71,26 @@ def run(read_config: Callable[[], Config], folder: Folder) -> None:
     log.info("Listening on %s://%s", "https" if config.tls else "http", config.listen)
     options = uvicorn.Config(
         app,
+        log_config=None,
         log_level="warning",
+        callback_notify=systemd.beat,
+        timeout_notify=systemd.every_s,  # type: ignore[arg-type]
         timeout_graceful_shutdown=2,
         proxy_headers=False,
         ssl_certfile=config.tls.cert_file if config.tls else None,
         ssl_keyfile=config.tls.key_file if config.tls else None,
     )
     try:
-        uvicorn.Server(options).run([listener])
+        Server(options).run([listener])
     finally:
+        systemd.stopping()
         if isinstance(agent.fleet, SharedFleet):
             agent.fleet.leave(agent.member())
 
 
-def _start_loops(agent: Agent) -> None:
+def _start_loops(agent: Agent) -> "list[_Loop]":
+    """Returns those that wait for nothing outside the node."""
+    vital, gpus = [], GpuWatch(agent.gpus)
     # These run once in turn, so that the first answer and the first page know what waited on disk.
     for step, pause in (
         (agent.tend_disk, _after(_TICK_S)),
@@ -76,14 +102,17 @@ def _start_loops(agent: Agent) -> None:
         loop = _Loop(step, pause)
         loop.attempt()
         loop.start()
+        vital.append(loop)
 
     wakes = agent.outbox.wakes
     waiting_for_others: list[tuple[Step, Step]] = [
         (lambda: agent.sender.step(leaks=True), _after(_TICK_S, wakes[True])),
         (lambda: agent.sender.step(leaks=False), _after(_TICK_S, wakes[False])),
         (agent.lookout.step, _after(_TICK_S)),
-        (agent.run_canary, _after(_TICK_S)),
+        (agent.run_canary, _after(2 * _TICK_S)),
         (agent.prune, _after(_PRUNE_EVERY_S)),
+        (agent.annotator.step, _after(_ANNOTATE_EVERY_S)),
+        (gpus.follow, gpus.pause),
     ]
     if isinstance(fleet := agent.fleet, SharedFleet):
         waiting_for_others += [
@@ -93,6 +122,7 @@ def _start_loops(agent: Agent) -> None:
         ]
     for work, wait in waiting_for_others:
         _Loop(work, wait).start()
+    return vital
 
 
 class _Loop(threading.Thread):
@@ -101,6 +131,11 @@ class _Loop(threading.Thread):
         self._step = step
         self._pause = pause
         self._logged = ("", float("-inf"))
+        self._began = time.monotonic()
+
+    @property
+    def is_stuck(self) -> bool:
+        return time.monotonic() - self._began > _STUCK_AFTER_S
 
     def run(self) -> None:
         while True:
@@ -110,6 +145,7 @@ class _Loop(threading.Thread):
                 time.sleep(_TICK_S)
 
     def attempt(self) -> bool:
+        self._began = time.monotonic()
         try:
             self._step()
         except Exception as error:

@@ -9,6 +9,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable
 
+from kvwatch.agent import spans
 from kvwatch.agent.local_engines import LocalEngines
 from kvwatch.agent.paging.outbox import Outbox
 from kvwatch.agent.paging.pager import Pager, page_class
@@ -21,6 +22,7 @@ from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
 from kvwatch.survey import inbox
+from kvwatch.telemetry import tracing
 
 log = logging.getLogger("kvwatch")
 
@@ -50,6 +52,7 @@ class Intake:
         self.failure: Exception | None = None
         # Model and class -> when the agent last saw for itself that the problem was still there.
         self.standing: dict[tuple[str, str], float] = {}
+        self.with_gpu: Callable[[Finding], Finding] = lambda finding: finding
         self._folder = folder
         self._store = store
         self._policy = policy
@@ -123,10 +126,19 @@ class Intake:
         with contextlib.suppress(*STORAGE_ERRORS):  # a broken database must not delay a latch
             if self._store.has(finding.id):
                 return False
-        decision = self._acted_on.get(finding.id)
-        if decision is None:
-            decision = self._acted_on[finding.id] = self._decide(finding)
+        finding = self.with_gpu(finding)
+        if decision := self._acted_on.get(finding.id):
+            self._keep(finding, decision, quiet_s)
+            return True
+        with spans.finding(finding):
+            with tracing.span("policy"):
+                decision = self._acted_on[finding.id] = self._decide(finding)
+                spans.note_decision(decision)
             self._act(finding, decision)
+            self._keep(finding, decision, quiet_s)
+        return True
+
+    def _keep(self, finding: Finding, decision: Decision, quiet_s: float | None) -> None:
         if decision.action in _SCOPES:
             self._switch.persist()
         self._outbox.persist()
@@ -140,7 +152,6 @@ class Intake:
             )
         self.counts[finding.kind.value] += 1
         del self._acted_on[finding.id]
-        return True
 
     def _decide(self, finding: Finding) -> Decision:
         enable = self._switch.state.model(finding.model).enable

@@ -46,6 +46,8 @@ class Ranks:
         self._folder = folder
         self._clock = clock
         self._known: dict[Path, RankStatus] = {}
+        # Each file as it was when it was last read. Reading them is most of an idle agent's work.
+        self._versions: dict[Path, tuple[int, ...]] = {}
 
     def all(self) -> list[RankStatus]:
         return list(self._known.values())
@@ -55,13 +57,20 @@ class Ranks:
 
     def refresh(self) -> list[Finding]:
         now, findings = self._clock(), []
-        known = {}
+        known, listed = {}, inbox.names_in(self._folder.engines)
+        paths = {path.name: path for path in self._known}
+        has_shutdowns = any(name.endswith(".stopped") for name in listed)
         # A rank whose file was deleted is still expected to speak.
-        for path in sorted({*self._folder.engines.glob("*.json"), *self._known}):
+        for name in sorted({*(name for name in listed if name.endswith(".json")), *paths}):
+            path = paths.get(name) or self._folder.engines / name
             before = self._known.get(path)
             report = before.report if before else None
             try:
-                report = inbox.read(path, EngineReport)
+                file = path.stat()
+                version = (file.st_ino, file.st_size, file.st_ctime_ns)
+                if report is None or version != self._versions.get(path):
+                    report = inbox.read(path, EngineReport)
+                    self._versions[path] = version
             except FileNotFoundError:
                 pass
             except (OSError, FormatError) as error:
@@ -70,7 +79,7 @@ class Ranks:
                 continue
             heard = before.last_heard if before and before.report == report else now
             state = LIVE if now - heard < SILENT_AFTER_S else SILENT
-            if inbox.was_stopped(self._folder, report):
+            if has_shutdowns and inbox.was_stopped(self._folder, report):
                 state = STOPPED
             if state == SILENT:
                 detail = "the engine went silent without shutting down"
@@ -78,6 +87,7 @@ class Ranks:
                 findings.append(blindness(identity, detail, report))
             if now - heard > _FORGET_AFTER_S.get(state, float("inf")):
                 path.unlink(missing_ok=True)
+                self._versions.pop(path, None)
             else:
                 known[path] = RankStatus(report, state, heard)
         for engine in self._engines(self._known) - self._engines(known):

@@ -19,6 +19,7 @@ from kvwatch.agent import credentials
 from kvwatch.agent.actions import assemble
 from kvwatch.agent.actions.load_balancer import Checks
 from kvwatch.agent.actions.runner import Runner
+from kvwatch.agent.annotations import Annotator
 from kvwatch.agent.canary_schedule import CanarySchedule
 from kvwatch.agent.comeback import Comeback
 from kvwatch.agent.config import FIXED_AT_START, Config
@@ -31,6 +32,7 @@ from kvwatch.agent.fleet import introduction
 from kvwatch.agent.fleet.base import Fleet
 from kvwatch.agent.fleet.members import Member
 from kvwatch.agent.fleet.shared import SharedFleet
+from kvwatch.agent.gpu.health import Gpus
 from kvwatch.agent.history import Event
 from kvwatch.agent.identity import Node
 from kvwatch.agent.intake import Intake
@@ -116,6 +118,7 @@ class Agent:
         http = httpx.Client(transport=self.transport or httpx.HTTPTransport())
         self.http = self._resources.enter_context(http)
         self.ranks = Ranks(folder, self.steady_clock)
+        self.gpus = Gpus(clock)
         self.lookout = Lookout(config, self.client)
         self.lookout.removed = self._removed_workers
         self.local = LocalEngines(self.ranks, self.lookout)
@@ -143,6 +146,8 @@ class Agent:
             self.mode_of,
             clock,
         )
+        self.intake.with_gpu = self._with_gpu
+        self.annotator = Annotator(store, node.name, lambda: self.config)
         self.readiness_checks = Checks(self.steady_clock)
         self.actions = Runner(switch, store, node.name, self.steady_clock)
         self.canary = CanarySchedule(
@@ -284,6 +289,9 @@ class Agent:
             by=by,
         )
         return changed(settings, mode=choice)
+
+    def _with_gpu(self, finding: Finding) -> Finding:
+        return self.gpus.attach(finding, (rank.report.facts for rank in self.ranks.all()))
 
     def _removed_workers(self) -> list[str]:
         held = (state for state in self.switch.state.models.values() if state.is_out_everywhere)

@@ -8,7 +8,7 @@ import inotify_simple
 from kvwatch.core.folder import Folder
 
 # The kernel tells nothing of writes from another host, so the spool is read this often anyway.
-_LONGEST_WAIT_MS = 250
+_LONGEST_WAIT_MS = 500
 _POLL_S = 0.02
 
 

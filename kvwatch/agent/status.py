@@ -26,6 +26,8 @@ def describe(agent: Agent) -> dict[str, Any]:
             *map(_describe_rank, agent.ranks.all()),
             *map(_describe_unreported, unreported(agent)),
         ],
+        "gpus": [dataclasses.asdict(gpu) for gpu in agent.gpus.all()],
+        "gpu_problem": agent.gpus.problem,
         "unreadable_engines": agent.lookout.survey.unreadable,
         "preflight": [dataclasses.asdict(result) for result in agent.vetting.results],
         "canary_idle_because": agent.canary.idle_because,

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from kvwatch.agent import history
+from kvwatch.agent import history, spans
 from kvwatch.agent.control_file import ControlFile
 from kvwatch.agent.history import Event
 from kvwatch.agent.identity import Node, new_id
@@ -90,9 +90,9 @@ class Switch:
         Even on a disabled model this is a new trip, which an enable under way has not seen. The
         exception is a `trigger` that is known: each counts once in the whole fleet.
         """
-        with self._lock:
+        origin = trigger or (f"{self._run}-{page}" if page else new_id())
+        with spans.disable(model, scope, by, origin, finding_id), self._lock:
             old, held = self.state.model(model), self.control.latches.get(model)
-            origin = trigger or (f"{self._run}-{page}" if page else new_id())
             serial = 1 if trigger else next(self._serials)
             trip = self._trip(serial, scope, by, reason, engines, finding_id=finding_id, page=page)
             if first := old.trips.get(origin):

@@ -11,6 +11,8 @@ from kvwatch.agent.fleet.members import LEFT, LIVE, LOST
 from kvwatch.agent.paging import problems, sender
 from kvwatch.agent.service import Agent
 
+_OF_NO_MODEL = (problems.FLEET_UNREACHABLE, problems.STORAGE)
+
 
 def collect(agent: Agent) -> Iterator[Metric]:
     yield _labelled(
@@ -53,7 +55,11 @@ def _fleet(agent: Agent) -> Iterator[Metric]:
 def _paging(agent: Agent) -> Iterator[Metric]:
     is_on = bool(agent.config.pagerduty.routing_key)
     waiting = agent.outbox.waiting() if is_on else []
-    pages = collections.Counter(p.problem.name for p in agent.outbox.pages() if p.is_open)
+    pages = collections.Counter(
+        (page.problem.model or "", page.problem.name)
+        for page in agent.outbox.pages()
+        if page.is_open
+    )
     silences = agent.pager.silences().values()
     yield _one("paging_configured", "1 if this agent has a PagerDuty routing key.", is_on)
     yield _one("outbox_depth", "Events that PagerDuty has yet to accept.", len(waiting))
@@ -62,8 +68,13 @@ def _paging(agent: Agent) -> Iterator[Metric]:
         "When the oldest of them fell due; 0 if there is none.",
         min((delivery.since for delivery in waiting), default=0),
     )
-    counts = {(name,): pages[name] for name in problems.CLASSES}
-    yield _labelled("pages_open", "Problems that call for a page.", ["class"], counts)
+    known = [
+        (model, name)
+        for name in problems.CLASSES
+        for model in ([""] if name in _OF_NO_MODEL else agent.models())
+    ]
+    text = "Problems that call for a page and are not silenced, with or without a routing key."
+    yield _labelled("pages_open", text, ["model", "class"], dict.fromkeys(known, 0) | pages)
     attempts = CounterMetricFamily(
         "kvwatch_page_attempts", "Events offered to PagerDuty, by result.", labels=["result"]
     )

@@ -96,7 +96,12 @@ def up(
             time.sleep(1)
 
 
-def demo(folder: _Folder = None) -> None:
+def demo(
+    folder: _Folder = None,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Keep everything running afterwards, until Ctrl-C.")
+    ] = False,
+) -> None:
     """Show the real leak on SGLang 0.5.19, then stop it."""
     with _lab_command():
-        story.run(output.say, output.note, folder)
+        story.run(output.say, output.note, folder, stay=stay)

@@ -6,10 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from kvwatch.core.text import printable
 
@@ -34,6 +30,12 @@ def as_json(document: Any) -> None:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    # Imported here, as the agent prints no table and would keep it in memory.
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     grid = Table(*(Column(name, overflow="fold") for name in columns), box=box.SIMPLE_HEAD)
     for row in rows:
         grid.add_row(*(Text(_plain(str(cell)), _STYLES.get(str(cell), "")) for cell in row))

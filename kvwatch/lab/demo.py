@@ -1,8 +1,11 @@
 """The incident, told on a real engine. Each claim is checked as it is made."""
 
+import contextlib
 import time
 from pathlib import Path
 
+from kvwatch.agent import credentials
+from kvwatch.core.folder import Folder
 from kvwatch.lab import customers
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import MODEL, Lab, LabSpec
@@ -14,7 +17,9 @@ _CANARY_TIMEOUT_S = 600
 _LEAK_TRIES = 6
 
 
-def run(say: Progress, progress: Progress, folder: Path | None = None) -> None:
+def run(
+    say: Progress, progress: Progress, folder: Path | None = None, *, stay: bool = False
+) -> None:
     spec = LabSpec()
     say(
         f"SGLang {spec.sglang}, unmodified, on this CPU. The context is {spec.context_length}"
@@ -31,6 +36,21 @@ def run(say: Progress, progress: Progress, folder: Path | None = None) -> None:
         _canary_reports(say, lab, agent)
         _secret_leaks(say, lab, agent)
         _leak_is_stopped(say, lab, agent)
+        if stay:
+            _stay(say, lab, agent)
+        else:
+            say("\nTo look around the status page afterwards, run `make demo STAY=1`.")
+
+
+def _stay(say: Progress, lab: Lab, agent: LabAgent) -> None:
+    token = credentials.token_path(Folder(agent.shared), credentials.ADMIN)
+    say(f"\nThe status page is at {agent.url}, and its token is in {token}.")
+    say("Press Ctrl-C to stop.")
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            lab.check()
+            agent.process.check()
+            time.sleep(1)
 
 
 def _canary_reports(say: Progress, lab: Lab, agent: LabAgent) -> None:

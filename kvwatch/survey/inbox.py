@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,9 +44,18 @@ def was_stopped(folder: Folder, report: EngineReport) -> bool:
     return False
 
 
+def names_in(folder: Path) -> list[str]:
+    """Far cheaper than a glob, for folders that are listed several times a second."""
+    try:
+        return os.listdir(folder)  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
 def spooled(folder: Folder) -> Iterator[tuple[Path, Finding | Exception]]:
     """Oldest first. The caller removes each file once it has stored the finding."""
-    for path in sorted(folder.spool.glob("*.json")):
+    spool = folder.spool
+    for path in (spool / name for name in sorted(names_in(spool)) if name.endswith(".json")):
         try:
             yield path, read(path, Finding)
         except (OSError, FormatError) as error:

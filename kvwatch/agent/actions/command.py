@@ -60,7 +60,7 @@ class Command(Action):
         env = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith("KVWATCH_") and name not in self._secrets
+            if not name.startswith(("KVWATCH_", "OTEL_EXPORTER_")) and name not in self._secrets
         }
         env |= {
             f"KVWATCH_{name.upper()}": notice[name]

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvwatch.agent import wire
+from kvwatch.agent import spans, wire
 from kvwatch.agent.actions.base import CONFIRMED, FAILED, PENDING, Action, ActionError
 from kvwatch.agent.history import Event
 from kvwatch.agent.state import ModelState
 from kvwatch.agent.store import STORAGE_ERRORS, Store
 from kvwatch.agent.switch import Switch
 from kvwatch.core.text import printable
+from kvwatch.telemetry import tracing
 
 log = logging.getLogger("kvwatch")
 
@@ -21,6 +22,7 @@ OUT, BACK = "out", "back"
 _LONGEST_PAUSE_S = 5.0
 _RECHECK_BACK_S = 10.0
 _SHELF = "actions"
+_TRACED_FAILURES = 20
 
 
 class _Done(wire.Record):
@@ -118,7 +120,19 @@ class Runner:
             self._running.add(key)
             if job.goal == OUT and action.has_undo:
                 self._owing.add(key)
-            self.spawn(lambda: self._attempt(action, state, job))
+            self.spawn(lambda: self._traced_attempt(action, state, job))
+
+    def _traced_attempt(self, action: Action, state: ModelState, job: Job) -> None:
+        """Rechecks go on for as long as the latch holds, and would never let its trace end."""
+        if job.state not in (PENDING, FAILED) or job.failures >= _TRACED_FAILURES:
+            self._attempt(action, state, job)
+            return
+        cause = spans.cause_of(state) if job.goal == OUT else spans.enable_of(state)
+        with tracing.span(f"action {job.action}", under=cause, model=job.model, goal=job.goal):
+            self._attempt(action, state, job)
+            tracing.note(state=job.state, detail=job.detail)
+            if job.failures:
+                tracing.fail(job.detail)
 
     def _attempt(self, action: Action, state: ModelState, job: Job) -> None:
         before, key = job.state, (job.action, job.model)

@@ -13,6 +13,7 @@ from kvwatch.agent.actions.config import WebhookConfig
 from kvwatch.agent.config_values import tls_context
 from kvwatch.agent.identity import Node
 from kvwatch.agent.state import ModelState
+from kvwatch.telemetry import tracing
 
 
 class Webhook(Action):
@@ -49,6 +50,7 @@ class Webhook(Action):
             "Content-Type": "application/json",
             "X-Kvwatch-Timestamp": now,
             "X-Kvwatch-Signature": f"v1={signed.hexdigest()}",
+            **tracing.headers(),
         }
         if config.bearer:
             headers["Authorization"] = f"Bearer {config.bearer.value}"

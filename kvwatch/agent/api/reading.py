@@ -3,18 +3,17 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
-import jinja2
 import prometheus_client
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 
-from kvwatch.agent import status, summary
+from kvwatch.agent import status
 from kvwatch.agent.api.access import Access
 from kvwatch.agent.api.bodies import ModelName
 from kvwatch.agent.metrics import AgentCollector
+from kvwatch.agent.page.render import Page
 from kvwatch.agent.paging import problems
 from kvwatch.agent.service import Agent
 from kvwatch.core.findings import Kind
@@ -22,7 +21,6 @@ from kvwatch.core.findings import Kind
 MAX_PAGE = 1000
 # Each holds a thread while it waits for the other nodes, and a disable needs a thread too.
 MAX_FLEET_READS = 4
-_PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
 _Number = Annotated[int | None, Query(ge=1, lt=2**63)]
 
 
@@ -65,8 +63,9 @@ def _open_routes(agent: Agent) -> APIRouter:
 
     @router.get("/runbooks/{name}", response_class=PlainTextResponse)
     def runbook(name: str) -> str:
-        if name not in problems.CLASSES:
-            raise HTTPException(404, f"the runbooks are {', '.join(problems.CLASSES)}")
+        names = sorted(path.stem for path in problems.RUNBOOKS.glob("*.md"))
+        if name not in names:
+            raise HTTPException(404, f"the runbooks are {', '.join(names)}")
         return (problems.RUNBOOKS / f"{name}.md").read_text(encoding="utf-8")
 
     return router
@@ -74,8 +73,7 @@ def _open_routes(agent: Agent) -> APIRouter:
 
 def _guarded_routes(agent: Agent) -> APIRouter:
     router, places = APIRouter(), threading.Semaphore(MAX_FLEET_READS)
-    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True)
+    page = Page(agent)
 
     @contextlib.contextmanager
     def one_of_few() -> Iterator[None]:
@@ -117,12 +115,6 @@ def _guarded_routes(agent: Agent) -> APIRouter:
 
     @router.get("/", response_class=HTMLResponse)
     def status_page() -> Response:
-        now = status.describe(agent)
-        html = page.render(
-            headline=summary.headline(now),
-            warnings=summary.warnings(now),
-            sections=summary.sections(now),
-        )
-        return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return HTMLResponse(page.render(), headers=page.headers)
 
     return router

@@ -13,6 +13,7 @@ from kvwatch.agent.history import Event
 from kvwatch.agent.paging.config import PagerDutyConfig
 from kvwatch.agent.paging.outbox import RESOLVE, TRIGGER, Delivery, Outbox
 from kvwatch.core.errors import KvwatchError
+from kvwatch.telemetry import tracing
 
 log = logging.getLogger("kvwatch")
 
@@ -79,7 +80,9 @@ class Sender:
         problem, action = delivery.page.problem, delivery.action
         try:
             properties = self._properties(delivery) if action == TRIGGER else {}
-            self.enqueue(self._config().pagerduty, action, problem.key, properties)
+            cause = problem.details.get("finding_id") or problem.details.get("id")
+            with tracing.span(f"page {action}", under=cause, problem=problem.name):
+                self.enqueue(self._config().pagerduty, action, problem.key, properties)
         except Exception as error:
             known = (
                 error if isinstance(error, DeliveryError) else DeliveryError(type(error).__name__)

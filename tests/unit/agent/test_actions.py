@@ -106,7 +106,8 @@ def test_taking_one_node_out_spares_actions_that_are_for_the_whole_model(start, 
     assert pages.classes() == ["checksum_mismatch", "node_removed"]
 
 
-def test_a_command_gets_the_name_as_one_word_and_none_of_the_secrets(start, tmp_path):
+def test_a_command_gets_the_name_as_one_word_and_none_of_the_secrets(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "key=secret")
     model, out = "a b; $(x) `y`", tmp_path / "out"
     script = (
         "import json, os, sys; json.dump([sys.argv[2:], dict(os.environ)], open(sys.argv[1], 'w'))"
@@ -120,6 +121,7 @@ def test_a_command_gets_the_name_as_one_word_and_none_of_the_secrets(start, tmp_
     arguments, env = json.loads(out.read_text())
     assert (arguments, env["KVWATCH_MODEL"]) == ([model], model)
     assert not {"ROUTING_KEY", "SIGNING_SECRET", "KVWATCH_DIR"} & env.keys()
+    assert "OTEL_EXPORTER_OTLP_HEADERS" not in env
     assert "taken for an option" in agent.actions.jobs("--option")[-1].detail
 
 

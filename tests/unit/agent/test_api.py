@@ -95,7 +95,7 @@ def test_requests_are_counted_once_and_checksums_on_every_rank(api, agent, folde
     assert samples(api, "unwritten_pages_total") == [374]
     results = [("match", 1), ("mismatch", 0), ("skipped", 1)]
     assert samples(api, "checksums_total", "result") == results * 2
-    assert samples(api, "checks_skipped_total", "reason") == [("layout_differs", 1)] * 2
+    assert samples(api, "checks_skipped_total", "reason") == [("layout_differs", 1)]
 
 
 def test_every_kind_is_exported_from_zero_and_counts_survive_a_restart(api, agent, start):

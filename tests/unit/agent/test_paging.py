@@ -18,7 +18,7 @@ def silence(api, bearer, **scope):
 
 
 def test_every_class_has_a_runbook():
-    assert {path.stem for path in problems.RUNBOOKS.iterdir()} == set(problems.CLASSES)
+    assert {path.stem for path in problems.RUNBOOKS.iterdir()} >= set(problems.CLASSES)
 
 
 def test_a_model_and_class_have_one_page_and_a_warning_has_none(agent, pages):

@@ -1,0 +1,65 @@
+"""Each engine's pool and checks, as the page draws them."""
+
+from dataclasses import dataclass
+
+from kvwatch.agent import watched
+from kvwatch.agent.service import Agent
+from kvwatch.agent.watched import Watched
+from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Gauge
+from kvwatch.preflight.results import Status
+
+
+@dataclass(frozen=True)
+class CheckRow:
+    name: str
+    # Why some rank cannot run it.
+    obstacle: str | None
+    verified: int
+    failed: int
+    skipped: dict[str, int]
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.obstacle or self.verified or self.failed or self.skipped)
+
+
+@dataclass(frozen=True)
+class EngineCard:
+    watched: Watched
+    used_tokens: int | None
+    checks: list[CheckRow]
+
+    def percent(self, tokens: int) -> str:
+        longest = max(self.watched.pool_tokens, self.watched.context_length or 0, 1)
+        return f"{100 * min(tokens, longest) / longest:.1f}%"
+
+
+def describe(agent: Agent) -> list[EngineCard]:
+    cards = []
+    for engine in watched.engines(agent):
+        used = [r.gauges.get(Gauge.POOL_USED_TOKENS.value) for r in engine.reports]
+        names = dict.fromkeys(name for report in engine.reports for name in report.coverage)
+        fullest = max((int(tokens) for tokens in used if tokens is not None), default=None)
+        cards.append(EngineCard(engine, fullest, [_row(engine, name) for name in names]))
+    return cards
+
+
+def preflight(agent: Agent) -> dict[tuple[str, str, str, str], list[str]]:
+    """Failures, then warnings, each once with the engines that share it."""
+    shared: dict[tuple[str, str, str, str], list[str]] = {}
+    for status in (Status.FAIL, Status.WARN):
+        for result in agent.vetting.results:
+            if result.status is status:
+                key = (status.value, result.check, result.detail, result.fix)
+                shared.setdefault(key, []).append(result.subject)
+    return shared
+
+
+def _row(engine: Watched, name: str) -> CheckRow:
+    states = (report.coverage.get(name, ACTIVE) for report in engine.reports)
+    outcomes: dict[str, int] = {}
+    for group in watched.groups(engine.reports):
+        for outcome, count in watched.outcomes(group, name).items():
+            outcomes[outcome] = outcomes.get(outcome, 0) + count
+    obstacle = next((state for state in states if state != ACTIVE), None)
+    return CheckRow(name, obstacle, outcomes.pop(PASSED, 0), outcomes.pop(FAILED, 0), outcomes)
