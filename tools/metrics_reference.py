@@ -1,0 +1,61 @@
+"""docs/metrics.md, from the families that an agent exports."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from kvwatch.agent.config import Config
+from kvwatch.agent.families import RANK
+from kvwatch.agent.metrics import AgentCollector
+from kvwatch.agent.service import Agent
+from kvwatch.core.folder import Folder
+from kvwatch.survey.client import Client
+
+_INTRODUCTION = """\
+# Metrics
+
+<!-- Generated from the code by `make generate`. -->
+
+The agent serves these at `/metrics`, and can [send them over OTLP](telemetry.md). *Rank* stands for
+the labels `model`, `engine`, `role` and `rank`. No label holds a request id.
+"""
+_NOTES = {
+    "Actions, fleet and paging": "The `fleet_` series exist only with etcd.",
+    "Engines": (
+        "An engine that the agent reads over HTTP has its sizes with an empty `rank`. The hooks'\n"
+        "share of a rank's time is the rate of `hook_busy_seconds_total` over that of\n"
+        "`hook_timed_seconds_total`."
+    ),
+    "Requests": (
+        "The ranks of an attention group have one series between them, so a sum counts each\n"
+        "request once. Checksums are the exception. A check has verified a request when all of\n"
+        "its ranks have, and [Support](support.md#coverage) lists the reasons for skipping one.\n"
+        "Handoffs that a caller mispaired stay out of the token and page counters."
+    ),
+    "GPUs": "A series that a [GPU](gpus.md) or its driver does not report is left out.",
+    "The agent": "The usual `process_` series of a Prometheus client come with it.",
+}
+
+
+def page() -> str:
+    # An agent whose loops are not started reaches for nothing, this address included.
+    config = Config.model_validate({"fleet": {"endpoints": ["http://127.0.0.1:9"]}})
+    parts = [_INTRODUCTION]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Agent(config, Folder(Path(folder)), Client(None))) as agent,
+    ):
+        for title, families in AgentCollector(agent).topics().items():
+            rows = [_row(family) for family in families if family.name.startswith("kvwatch_")]
+            parts += [f"## {title}\n", *([f"{_NOTES[title]}\n"] if title in _NOTES else [])]
+            parts.append(
+                "\n".join(["| Name | Type | Labels | Meaning |", "|---" * 4 + "|", *rows, ""])
+            )
+    return "\n".join(parts)
+
+
+def _row(family) -> str:
+    name = family.name + ("_total" if family.type == "counter" else "")
+    labels = ", ".join(f"`{label}`" for label in family._labelnames)
+    labels = labels.replace(", ".join(f"`{label}`" for label in RANK), "*rank*")
+    return f"| `{name}` | {family.type} | {labels} | {family.documentation} |"
