@@ -10,7 +10,9 @@ INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/python -m pip install --quiet --no-binar
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo $(if $(STAY),--stay)
 
-test: lint unit services engine
+# The real engines mostly wait for each other, so the rest runs beside them.
+test: $(VENV)/.dev
+	$(MAKE) --no-print-directory --jobs=2 engine lint unit services
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -76,9 +78,6 @@ generate: $(VENV)/.lab
 pins: $(VENV)/.lab
 	$(BIN)/uv pip compile pyproject.toml requirements/dev.in --extra lab --quiet --universal \
 		--python-version 3.10 --no-header --no-annotate --output-file requirements/pins.txt
-
-# Each real-engine lab needs the whole machine.
-.NOTPARALLEL:
 
 $(VENV)/.lab: pyproject.toml requirements/pins.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "kvwatch needs Python 3.10 or later: set PYTHON")'
