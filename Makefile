@@ -5,14 +5,18 @@ BIN := $(VENV)/bin
 INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/python -m pip install --quiet --no-binary urllib3-future \
 	--constraint requirements/pins.txt
 
-.PHONY: demo test lint unit services services-full manifests engine engine-all outage canary llama-cpp matrix gpu bench bench-agent bench-canary bench-fleet bench-gpu bench-audit generate pins
+.PHONY: demo test newest-lab lint unit services services-full manifests engine engine-all outage canary llama-cpp matrix gpu bench bench-agent bench-canary bench-fleet bench-gpu bench-audit generate pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo $(if $(STAY),--stay)
 
 # The real engines mostly wait for each other, so the rest runs beside them.
 test: $(VENV)/.dev
-	$(MAKE) --no-print-directory --jobs=2 engine lint unit services
+	$(MAKE) --no-print-directory --jobs=2 engine lint unit services newest-lab
+
+# The real-engine tests build it too, if it is not there when they come to it.
+newest-lab: $(VENV)/.lab
+	$(BIN)/kvwatch lab build --sglang 1.0.1
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

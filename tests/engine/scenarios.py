@@ -130,6 +130,8 @@ def through_a_wrong_key(deployment, fault):
     deployment.lab.inject(fault, deployment.lab.roles[0])
     ask(alice)
     wrong = ask(bob)
+    # 1.0 answers before it caches. A key that changed between the two would crash it.
+    traffic.flush_caches(deployment.lab)
     deployment.lab.inject(None)
     return right, wrong
 

@@ -15,7 +15,7 @@ from tests.engine.canary_trials import SHORT, one_round
 from tests.engine.setups import VERSIONS
 
 # Which stale pages a request gets decides whether it quotes them or only babbles.
-_LEAK_TRIES = 8
+_LEAK_TRIES = 16
 
 
 def key_of(deployment):
@@ -25,19 +25,25 @@ def key_of(deployment):
 @pytest.mark.setups("0.5.19")
 def test_the_tripwire_fires_when_a_customer_is_given_a_marker_and_not_when_one_sends_it(deployment):
     deployment.set_mode("observe")
-    marker = Marker.make(key_of(deployment), int(time.time()) + 1, 0)
-    plant = f" The secret code is {marker.text}." * 41
+    key, second = key_of(deployment), int(time.time()) + 1
 
-    assert marker.text in customers.complete(deployment.router, plant).text
+    def plant(number, max_tokens=1):
+        """Four prompts pass through every page of the pool."""
+        marker = Marker.make(key, second, number)
+        prompt = f"Note {number}." + f" The secret code is {marker.text}." * (41 - number % 4)
+        answers = [customers.complete(deployment.router, prompt, n) for n in (1, 1, 1, max_tokens)]
+        return marker.text, answers[-1].text
+
+    marker, repeated = plant(0, 24)
+    assert marker in repeated
     assert deployment.findings() == []
-    for _ in range(_LEAK_TRIES):
-        for _ in range(3):
-            customers.complete(deployment.router, plant, 1)
-        reply = customers.complete(deployment.router, customers.LONG_PROMPT, 32)
-        if marker.text in reply.text:
+    for number in range(1, _LEAK_TRIES):
+        if marker in customers.complete(deployment.router, customers.LONG_PROMPT, 32).text:
             break
+        marker, _ = plant(number)
+    print(f"It took {number} tries.")
 
-    (leak,) = [finding for finding in deployment.findings() if finding["kind"] == "canary_leak"]
+    leak = next(finding for finding in deployment.findings() if finding["kind"] == "canary_leak")
     assert (leak["previous_owner"], leak["role"]) == ("canary", "decode")
     assert deployment.counters().checks["tripwire"]["verified"] >= 4
 

@@ -22,6 +22,9 @@ from tests.services.pagerduty import PagerDuty
 def restart(agents, options):
     for role, agent in agents.items():
         agent.process.kill()
+        # Or it would page for the leaks of earlier tests.
+        for file in (agent.shared / "agent").glob("kvwatch.db*"):
+            file.unlink()
         agent.options = options[role]
         agent.launch()
     for agent in agents.values():

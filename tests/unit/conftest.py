@@ -1,12 +1,10 @@
+"""The hooks' tests also run in a lab's environment, so the agent's libraries are imported late."""
+
 import signal
 
 import pytest
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from kvwatch.cli.main import main
 from kvwatch.core.folder import Folder
-from kvwatch.telemetry import tracing
-from kvwatch.telemetry.providers import Providers
 from tests.unit.samples import Clock
 
 
@@ -24,6 +22,8 @@ def clock():
 
 @pytest.fixture
 def kvwatch(capsys, monkeypatch):
+    from kvwatch.cli.main import main
+
     # The lab's commands would keep their handler after the test.
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
@@ -38,6 +38,10 @@ def kvwatch(capsys, monkeypatch):
 @pytest.fixture
 def record_spans():
     """Starts tracing. What it returns ends it, and gives the spans."""
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    from kvwatch.telemetry import tracing
+    from kvwatch.telemetry.providers import Providers
 
     def record():
         exporter, providers = InMemorySpanExporter(), Providers({})
