@@ -14,7 +14,6 @@ from pathlib import Path
 
 import httpx
 
-from kvwatch.canary import lanes
 from kvwatch.canary.options import DEFAULT_SIGNALS, Options
 from kvwatch.canary.rounds import Canary
 from kvwatch.canary.verdicts import HITS, Signal, Verdict
@@ -64,17 +63,12 @@ def other_traffic(lab, pause_s=1.0):
         thread.join()
 
 
-def one_round(lab, options, *, key=None, blind=False, through=None):
-    """A `blind` round knows nothing but the router's address. `through` names a prefill node."""
+def one_round(lab, options, *, key=None):
     with contextlib.closing(Client(None)) as client:
         survey = live.survey(client, lab.url(), [])
         assert not survey.unreadable
         canary = Canary(client, key or secrets.token_bytes(32))
-        engines, only = [] if blind else survey.engines, None
-        if through:
-            every = lanes.plan(None, engines, direct=True)
-            (only,) = (a for a in every if a.prefills[0].engine.source == lab.url(through))
-        return canary.run(MODEL, engines, options, url=lab.url(), only=only)
+        return canary.run(MODEL, survey.engines, options, url=lab.url())
 
 
 @dataclass(frozen=True)
@@ -86,9 +80,6 @@ class Trial:
     # How many rounds must give a hit. With None, none may, and no customer may see an error.
     hits: int | None = 0
     fault: Fault | None = None
-    # Holds up the copies of "prefill2".
-    delay_s: float = 0
-    blind: bool = False
 
 
 def _alone(signal, tokens):
@@ -100,8 +91,6 @@ def _alone(signal, tokens):
 
 
 _INCIDENT, _HEALTHY = ("prefill", "decode"), ("prefill2", "decode")
-_BOTH = ("prefill", *_HEALTHY)
-_RACE = Options(signals=frozenset([Signal.ABORT_RACE]))
 _ROUNDS_ALONE = {
     Signal.ACCEPTANCE: 10,
     Signal.ECHO: 10,
@@ -120,7 +109,6 @@ _OLD = {
         19,
     ),
     "router": Trial("Through the router alone", _INCIDENT, replace(SHORT, direct=False), 10),
-    "blind": Trial("With no limit known", _INCIDENT, Options(), 1, blind=True),
     **{
         signal.value: Trial(f"By {signal.value} alone", _INCIDENT, _alone(signal, 640), rounds)
         for signal, rounds in _ROUNDS_ALONE.items()
@@ -128,12 +116,10 @@ _OLD = {
     "stale": Trial(
         "Half the pages stale, no echo", _HEALTHY, WITHOUT_ECHO, 20, 18, Fault.LOSE_PAGES
     ),
-    "race-old": Trial("Abort race on 0.5.19", _BOTH, _RACE, 2, 1, delay_s=3),
     "healthy-old": Trial("Healthy 0.5.19", _HEALTHY, SHORT, 50, None),
 }
 _NEW = {
     "healthy-new": Trial("Healthy 1.0.1", _HEALTHY, SHORT, 50, None),
-    "race-new": Trial("Abort race on 1.0.1", _BOTH, _RACE, 1, None, delay_s=3),
     "short-new": Trial("1.0.1 with the short prefill pool", _INCIDENT, SHORT, 50, None),
 }
 _EXTRA_POOLS = {"prefill2": SMALL.decode_pool, "decode2": 50 * PLANT_TOKENS}
@@ -142,12 +128,11 @@ _EXTRA_POOLS = {"prefill2": SMALL.decode_pool, "decode2": 50 * PLANT_TOKENS}
 def run(lab, trial):
     """Prints the trial's row. Returns whether it met its mark."""
     lab.route(*trial.engines)
-    slow = "prefill2" if trial.delay_s else None
-    lab.inject(trial.fault, slow, delay_s=trial.delay_s)
+    lab.inject(trial.fault)
     results, began = [], time.monotonic()
     with other_traffic(lab) as statuses:
         for _ in range(trial.rounds):
-            results.append(one_round(lab, trial.options, blind=trial.blind, through=slow))
+            results.append(one_round(lab, trial.options))
             print(f"{results[-1].verdict.value}: {results[-1].detail}", file=sys.stderr, flush=True)
     lab.inject(None)
     hits = sum(result.verdict in HITS for result in results)

@@ -16,6 +16,8 @@ from tests.engine.setups import VERSIONS
 
 # Which stale pages a request gets decides whether it quotes them or only babbles.
 _LEAK_TRIES = 16
+# Its answer comes at about the positions that the plants had, so their pages read as sense.
+_JUST_TOO_LONG = "The weather is mild today. " * 128 + "Tomorrow it will"
 
 
 def key_of(deployment):
@@ -38,7 +40,7 @@ def test_the_tripwire_fires_when_a_customer_is_given_a_marker_and_not_when_one_s
     assert marker in repeated
     assert deployment.findings() == []
     for number in range(1, _LEAK_TRIES):
-        if marker in customers.complete(deployment.router, customers.LONG_PROMPT, 32).text:
+        if marker in customers.complete(deployment.router, _JUST_TOO_LONG, 32).text:
             break
         marker, _ = plant(number)
     print(f"It took {number} tries.")

@@ -168,6 +168,12 @@ def test_an_endpoint_that_ignores_salts_is_guilty_only_if_it_promised(salted, ve
     assert verdicts(result)["isolation"] == verdict
 
 
+def test_the_abort_race_finds_a_late_write():
+    result = Toy(writes_late=True).round(signals=frozenset([Signal.ABORT_RACE]))
+
+    assert (verdicts(result), result.hit.kind) == ({"abort_race": "leak"}, Kind.CANARY_LEAK)
+
+
 def test_the_abort_race_is_off_unless_asked_for_and_aborts_on_decode():
     toy = Toy()
     assert "abort_race" not in verdicts(toy.round())

@@ -53,6 +53,8 @@ class Toy(Deployment):
         self.weak = False
         self.longest_answer = 100
         self.drops_salt = False
+        # An aborted prompt lands in the pages of the requests that follow it.
+        self.writes_late = False
         # Given, it is added to the time of each request.
         self.queue_s = lambda: 0.0
         # Given, it may replace the answer to an OpenAI-style request.
@@ -167,12 +169,22 @@ class Toy(Deployment):
         self.clock.now += (written - cached) * _S_PER_TOKEN + self.queue_s()
         read = self._pages(prompt, written // 2 if self.half_stale else written)
         likeliest = [_next_token(prompt if written == len(prompt) else read)]
+        read = self._aborted() or read
         while len(likeliest) < min(length, self.longest_answer):
             likeliest.append(_next_token(read + likeliest))
         if self.weak:
             likeliest = [token if random.random() < 0.5 else " so" for token in likeliest]
         tokens = [" so"] * length if self.mute and read != prompt else likeliest
         return Said(len(prompt), cached, tokens, likeliest)
+
+    def _aborted(self):
+        sent = self.requests if self.writes_late else []
+        aborted = [body["rid"] for _, path, body in sent if path == "/abort_request"]
+        ids = next(
+            (b["input_ids"] for *_, b in sent if "input_ids" in b and b["rid"] in aborted), []
+        )
+        words = list(self._vocabulary)
+        return [words[number] for number in ids]
 
     def _pages(self, prompt, written):
         """Takes the next pages of the pool, and writes the prompt to some of them."""
