@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from kvwatch.core.errors import InputError
+from kvwatch.core.files import read_bounded
 
 MAX_FILE_BYTES = 1 << 20
 PREFIX = "KVWATCH__"
@@ -35,8 +36,7 @@ class Settings:
 
     def read_file(self, path: Path) -> None:
         try:
-            with path.open("rb") as file:
-                content = file.read(MAX_FILE_BYTES + 1)
+            content = read_bounded(path, MAX_FILE_BYTES)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
         if len(content) > MAX_FILE_BYTES:

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, model_v
 
 from kvwatch.agent.sections import NUMBER, Section
 from kvwatch.core.errors import InputError
+from kvwatch.core.files import read_bounded
 from kvwatch.survey.client import base_url
 
 _MAX_SECRET_BYTES = 4096
@@ -120,8 +121,7 @@ class Secret(Section):
     def _read(self) -> "Secret":
         source, value = f"the variable {self.env}", os.environ.get(self.env or "", "")
         if self.file:
-            with self.file.open("rb") as file:
-                content = file.read(_MAX_SECRET_BYTES + 1)
+            content = read_bounded(self.file, _MAX_SECRET_BYTES)
             source, value = str(self.file), content.decode("utf-8-sig", "replace")
         value = value.strip()
         if not value:

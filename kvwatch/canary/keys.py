@@ -9,7 +9,7 @@ from pathlib import Path
 from kvwatch.core import records
 from kvwatch.core.canary_key import CanaryKey
 from kvwatch.core.errors import FormatError, InputError
-from kvwatch.core.files import write_atomically
+from kvwatch.core.files import read_bounded, write_atomically
 from kvwatch.core.folder import Folder
 
 VARIABLE = "KVWATCH_CANARY_KEY"
@@ -42,8 +42,7 @@ def share(folder: Folder, key: bytes) -> None:
 
 def _read(file: Path) -> str:
     try:
-        with file.open("rb") as opened:
-            content = opened.read(_LARGEST_FILE + 1)
+        content = read_bounded(file, _LARGEST_FILE)
     except OSError as error:
         raise InputError(f"cannot read the canary key in {file}: {error.strerror}") from error
     if len(content) > _LARGEST_FILE:

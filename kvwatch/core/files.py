@@ -1,8 +1,14 @@
-"""File writes that readers never see half of."""
+"""Reads of a bounded size, and writes that readers never see half of."""
 
 import os
 import tempfile
 from pathlib import Path
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    """At most one byte past `limit`, which is enough to tell that the file is too large."""
+    with path.open("rb") as file:
+        return file.read(limit + 1)
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool, mode: int = 0o644) -> None:

@@ -11,6 +11,7 @@ import pydantic
 
 from kvwatch.core import records
 from kvwatch.core.errors import FormatError
+from kvwatch.core.files import read_bounded
 from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
 from kvwatch.core.reports import EngineReport, Shutdown
@@ -23,8 +24,7 @@ _adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.
 
 
 def read(path: Path, kind: type[Record]) -> Record:
-    with path.open("rb") as file:
-        return parse(file.read(MAX_RECORD_BYTES + 1), kind)
+    return parse(read_bounded(path, MAX_RECORD_BYTES), kind)
 
 
 def parse(content: bytes, kind: type[Record]) -> Record:
