@@ -18,12 +18,13 @@ def scan(
     exposure: Exposure,
     columns: Mapping[str, str],
     progress: files.Progress = lambda share: None,
+    encoding: str = files.DEFAULT_ENCODING,
 ) -> None:
     """Add one file's records. A file with lines but no record is an error, never a clean result."""
     name, finder = files.display_name(path), Fields(columns)
     records, unreadable = exposure.records, exposure.unreadable
     damage: list[files.CutShortError] = []
-    lines = _until_damage(files.lines(path, progress), damage)
+    lines = _until_damage(files.lines(path, progress, encoding), damage)
     head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     if header := tables.find_header(head, finder):
         tables.read(itertools.chain(head[header.line :], lines), header, finder, exposure, name)

@@ -36,6 +36,9 @@ def audit(
     date_order: Annotated[
         DateOrder | None, typer.Option(help="How to read a date such as 01/09/2026.")
     ] = None,
+    encoding: Annotated[
+        str, typer.Option(help="Of files without a byte-order mark, such as windows-1252.")
+    ] = files.DEFAULT_ENCODING,
     as_json: output.AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
@@ -46,7 +49,7 @@ def audit(
     with contextlib.closing(Exposure(limit, date_order)) as exposure:
         try:
             for path in dict.fromkeys(paths):
-                scan(path, exposure, columns, _progress(path, exposure))
+                scan(path, exposure, columns, _progress(path, exposure), encoding)
         except OSError as error:
             raise InputError(f"cannot keep the results in TMPDIR: {error.strerror}") from error
         if not exposure.records:

@@ -1,20 +1,23 @@
-"""Turns a file or standard input into lines, whatever its encoding, in bounded memory."""
+"""Turns a file or standard input into text, in bounded memory."""
 
-import codecs
 import contextlib
 import gzip
 import io
 import itertools
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
+import webencodings
+
 from kvwatch.core.errors import InputError
 
 STANDARD_INPUT = "-"
+DEFAULT_ENCODING = "utf-8"
 MAX_LINE_CHARS = 64 << 20
 _BLOCK_BYTES = 1 << 18
 _GZIP = b"\x1f\x8b"
@@ -26,14 +29,9 @@ _UNSUPPORTED = {
     b"BZh9": "compressed with bzip2",
     b"PAR1": "a Parquet file",
 }
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_AS_WINDOWS_TEXT = "kvwatch-cp1252"
+# ASCII in UTF-16 or UTF-32, read as if its characters were narrower.
+_PADDED_WITH_ZEROS = re.compile(r"\0{0,3}(?:[^\0]{1,8}\0{1,3}){8}")
+_ESCAPE = re.compile(r"\\[\\x]")
 
 # Gets the share of the file that has been read, or None for a pipe.
 Progress = Callable[[float | None], None]
@@ -43,22 +41,42 @@ class CutShortError(InputError):
     """The file is damaged from some point on. Every line before that point has been given."""
 
 
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(_AS_WINDOWS_TEXT, _as_windows_text)
-
-
 def display_name(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
-def lines(path: str, progress: Progress = lambda share: None) -> Iterator[str]:
-    """Lines end at LF, CRLF or CR, and keep their ending."""
-    blocks = _whole_lines(display_name(path), _text(path, progress))
+def text(
+    path: str, progress: Progress = lambda share: None, encoding: str = DEFAULT_ENCODING
+) -> Iterator[str]:
+    """Blocks of text. A byte-order mark overrides `encoding`; a bad byte shows as `\\xNN`."""
+    if not (encoding.isascii() and webencodings.lookup(encoding)):
+        raise InputError(
+            f"--encoding {encoding!a} is not known; give one such as windows-1252 or shift_jis"
+        )
+    blocks, _ = webencodings.iter_decode(_bytes(path, progress), encoding, "backslashreplace")
+    head = next(blocks, "")
+    if _PADDED_WITH_ZEROS.match(head):
+        raise InputError(
+            f"{display_name(path)} is not {encoding} text: save it as UTF-8, or for UTF-16 without"
+            " a byte-order mark give --encoding utf-16le or utf-16be"
+        )
+    yield head
+    yield from blocks
+
+
+def lines(
+    path: str, progress: Progress = lambda share: None, encoding: str = DEFAULT_ENCODING
+) -> Iterator[str]:
+    """Lines of `text`. They end at LF, CRLF or CR, and keep their ending."""
+    blocks = _whole_lines(display_name(path), text(path, progress, encoding))
     return itertools.chain.from_iterable(io.StringIO(block, newline="") for block in blocks)
+
+
+def for_json(written: str) -> str:
+    """JSON has no `\\xNN`. With its backslash doubled, it parses to the same visible escape."""
+    if "\\x" not in written:
+        return written
+    return _ESCAPE.sub(lambda escape: "\\\\x" if escape[0] == "\\x" else escape[0], written)
 
 
 def _whole_lines(name: str, blocks: Iterator[str]) -> Iterator[str]:
@@ -77,38 +95,17 @@ def _whole_lines(name: str, blocks: Iterator[str]) -> Iterator[str]:
     yield "".join(unfinished)
 
 
-def _text(path: str, progress: Progress) -> Iterator[str]:
-    blocks = _bytes(path, progress)
-    head = b""
-    while len(head) < 8 and (block := next(blocks, b"")):
-        head += block
-    for magic, what in _UNSUPPORTED.items():
-        if head.startswith(magic):
-            raise InputError(f"{display_name(path)} is {what}; give plain or gzipped text")
-    encoding = _encoding(head)
-    errors = _AS_WINDOWS_TEXT if encoding == "utf-8-sig" else "replace"
-    decoder = codecs.getincrementaldecoder(encoding)(errors)
-    yield from map(decoder.decode, itertools.chain([head], blocks))
-    yield decoder.decode(b"", final=True)
-
-
-def _encoding(head: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    # Unmarked UTF-16 shows in the zero byte of each ASCII character.
-    even, odd = head[0:400:2].count(0), head[1:400:2].count(0)
-    if abs(even - odd) > min(len(head), 400) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
-
-
 def _bytes(path: str, progress: Progress) -> Iterator[bytes]:
     name = display_name(path)
     try:
         with _open(path) as file:
             size = os.fstat(file.fileno()).st_size if file.seekable() else 0
             buffered = cast(io.BufferedReader, file)
-            source = gzip.GzipFile(fileobj=file) if buffered.peek(2)[:2] == _GZIP else buffered
+            head = buffered.peek(8)
+            for magic, what in _UNSUPPORTED.items():
+                if head.startswith(magic):
+                    raise InputError(f"{name} is {what}; give plain or gzipped text")
+            source = gzip.GzipFile(fileobj=file) if head.startswith(_GZIP) else buffered
             while block := source.read1(_BLOCK_BYTES):
                 progress(file.tell() / size if size else None)
                 yield block

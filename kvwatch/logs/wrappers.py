@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvwatch.core.errors import InputError
-from kvwatch.logs.files import MAX_LINE_CHARS
+from kvwatch.logs.files import MAX_LINE_CHARS, for_json
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _RFC3339 = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
@@ -56,9 +56,10 @@ class Entry:
 
 
 def _parse(text: str) -> Any:
+    is_json = text.lstrip().startswith(("{", "[{"))
     try:
         # A final comma is left by an array that has one item a line.
-        return json.loads(text.rstrip(", ")) if text.lstrip().startswith(("{", "[{")) else None
+        return json.loads(for_json(text.rstrip(", "))) if is_json else None
     except (ValueError, RecursionError):
         return None
 

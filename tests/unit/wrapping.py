@@ -38,7 +38,7 @@ FORMS = {
     "CR": lambda lines: "\r".join(lines).encode(),
     "UTF-8 with a mark": lambda lines: _plain(lines).encode("utf-8-sig"),
     "UTF-16": lambda lines: _plain(lines).replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 with no mark": lambda lines: _plain(lines).encode("utf-16-be"),
+    "UTF-16, big-endian": lambda lines: f"\ufeff{_plain(lines)}".encode("utf-16-be"),
     "gzip": lambda lines: gzip.compress(_plain(lines).encode()),
     "gzip in two members": lambda lines: b"".join(
         gzip.compress(_plain(part).encode()) for part in (lines[:1], lines[1:])

@@ -26,7 +26,7 @@ def table(rows=ROWS, **dialect):
     "content",
     [
         table(),
-        table(delimiter=";").encode("cp1252"),
+        table(delimiter=";").encode(),
         table(delimiter="\t").encode("utf-16"),
         table(delimiter="|", quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
         "sep=;\n" + table(delimiter=";"),
