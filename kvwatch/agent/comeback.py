@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,10 +12,11 @@ import httpx
 
 from kvwatch.agent import spans
 from kvwatch.agent.engines import finder as engine_finder
+from kvwatch.agent.engines.ranks import LIVE, SILENT
 from kvwatch.agent.fleet.base import Message
 from kvwatch.agent.history import Event
 from kvwatch.agent.settings.values import revealed
-from kvwatch.agent.state import Admitted, Enable, ModelState
+from kvwatch.agent.state import Admitted, Enable, ModelState, Trip
 from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.core.errors import KvwatchError
 from kvwatch.core.text import printable
@@ -57,11 +58,14 @@ class Comeback:
         self._agent = agent
         self._lock = threading.Lock()
 
-    def enable(self, model: str, by: str, reason: str, *, forced: bool) -> Return:
+    def enable(
+        self, model: str, by: str, reason: str, *, forced: bool, seen: str | None = None
+    ) -> Return:
+        """`seen` is the state's fingerprint when the sender last looked."""
         agent = self._agent
         with self._alone(model):
             try:
-                result = self._enable(model, by, reason, forced)
+                result = self._enable(model, by, reason, forced, seen)
             except RefusalError as refusal:
                 why = printable(refusal, 1000)
                 agent.record(
@@ -89,7 +93,9 @@ class Comeback:
         finally:
             del self.stages[model]
 
-    def _enable(self, model: str, by: str, reason: str, forced: bool) -> Return:
+    def _enable(
+        self, model: str, by: str, reason: str, forced: bool, fingerprint: str | None
+    ) -> Return:
         agent = self._agent
         if problem := agent.fleet.problem:
             raise RefusalError(
@@ -97,6 +103,9 @@ class Comeback:
             )
         # Whoever asked cannot have known of a disable that arrives from here on.
         began, seen = agent.clock(), agent.switch.state.model(model)
+        if seen.trips and fingerprint not in (None, seen.fingerprint):
+            trip = max(seen.trips.values(), key=lambda trip: trip.since)
+            raise RefusalError(f"its state has changed since you looked: {_cause(trip)}")
         result = Return(warnings=self._gather(model))
         _unless_overtaken(agent.switch.state.model(model), seen)
         if not (seen.trips or any(worker.out for worker in seen.workers.values())):
@@ -111,9 +120,11 @@ class Comeback:
             result.kept_out = dict(found.unreadable)
             engines = self._verified(model, engines, result.kept_out)
 
-        stale = [engine for engine in engines if _is_out(seen, engine)]
-        out_s = min((agent.clock() - trip.since for trip in seen.trips.values()), default=0)
-        if (wait_s := max(map(_unsafe_to_flush_s, stale), default=0) - max(out_s, 0)) > 0:
+        # Only these are admitted: one that seems to serve is not flushed, and may yet need it.
+        is_out = self._out_in(seen)
+        stale = [engine for engine in engines if is_out(engine.name, engine.source)]
+        unsafe_s = max(map(_unsafe_to_flush_s, stale), default=0)
+        if (wait_s := unsafe_s - agent.switch.out_for_s(model)) > 0:
             self.stages[model] = "waiting for the aborted requests' pages"
             time.sleep(wait_s)
         self.stages[model] = "clearing the prefix caches"
@@ -122,21 +133,25 @@ class Comeback:
             result.warnings += [f"{source}: {why}" for source, why in uncleared.items()]
         else:
             result.kept_out |= uncleared
-            engines = [engine for engine in engines if engine.source not in uncleared]
-            roles = {engine.role for engine in engines}
+            stale = [engine for engine in stale if engine.source not in uncleared]
+            roles = {engine.role for engine in engines if engine.source not in uncleared}
             if not (UNIFIED in roles or roles >= {PREFILL, DECODE}):
                 raise RefusalError(
                     f"too few engines are left to serve it: {_list(result.kept_out)}"
                 )
-            self._gather(model)
+            names = {engine.source: engine.name for engine in found.engines}
+            for source in list(result.kept_out):
+                if not is_out(names.get(source, source), source):
+                    why = result.kept_out.pop(source)
+                    result.warnings.append(f"{source} was not out, and is left as it is: {why}")
+        self._gather(model)
 
         def change(now: ModelState) -> ModelState:
             _unless_overtaken(now, seen)
-            admitted = {
-                e.source: Admitted(url=e.source, name=e.name, instance=e.instance) for e in engines
+            earlier = now.enable.admitted if now.enable else ()
+            admitted = {e.url: e for e in earlier if not is_out(e.name, e.url)} | {
+                e.source: Admitted(url=e.source, name=e.name, instance=e.instance) for e in stale
             }
-            if now.enable and not seen.is_out_everywhere:
-                admitted = {known.url: known for known in now.enable.admitted} | admitted
             enable = Enable(
                 serial=now.enable.serial + 1 if now.enable else 1,
                 outage=max(now.outage, seen.outage + seen.is_out_everywhere),
@@ -154,14 +169,30 @@ class Comeback:
         spans.enabled(agent.switch.state.model(model))
         if agent.switch.state.model(model).is_out_everywhere:
             raise RefusalError(_OVERTAKEN)
-        result.changed, result.admitted = True, [engine.source for engine in engines]
+        result.changed, result.admitted = True, [engine.source for engine in stale]
         return result
+
+    def _out_in(self, state: ModelState) -> Callable[[str, str], bool]:
+        """Tells by an engine's name and address whether `state` holds it out."""
+        if state.is_out_everywhere:
+            return lambda _name, _url: True
+        agent, nodes = self._agent, {trip.node_id for trip in state.trips.values()}
+        names = {name for trip in state.trips.values() for name in trip.engines}
+        # A trip does not name the engines that have started on its node since.
+        for member in (agent.member(), *(peer.member for peer in agent.fleet.peers())):
+            if member.id in nodes:
+                names |= {
+                    engine.name for engine in member.engines if engine.state in (LIVE, SILENT)
+                }
+        urls = {worker.url for worker in state.workers.values() if worker.out}
+        return lambda name, url: name in names or url in urls
 
     def _gather(self, model: str) -> list[str]:
         """Returns a warning for each node that did not answer."""
         answers = self._agent.fleet.ask("latch", {"model": model}, _ASK_S)
         for answer in answers.given:
-            self._agent.switch.merge(ModelState.model_validate(answer["state"]))
+            with contextlib.suppress(*STORAGE_ERRORS):  # a trip holds in memory
+                self._agent.switch.merge(ModelState.model_validate(answer["state"]), is_shared=True)
         return [f"{node['node']} was not asked: {node['why']}" for node in answers.missing]
 
     def _verified(
@@ -222,8 +253,11 @@ class Comeback:
 
 def _unless_overtaken(now: ModelState, seen: ModelState) -> None:
     if unseen := now.trips_beyond(seen):
-        trip = unseen[-1]
-        raise RefusalError(f"{_OVERTAKEN}: {trip.reason} ({trip.by} on {trip.node})")
+        raise RefusalError(f"{_OVERTAKEN}: {_cause(unseen[-1])}")
+
+
+def _cause(trip: Trip) -> str:
+    return f"{trip.reason} ({trip.by} on {trip.node})"
 
 
 def _unsafe_to_flush_s(engine: Engine) -> float:
@@ -235,14 +269,6 @@ def _unsafe_to_flush_s(engine: Engine) -> float:
     if engine.role != DECODE or is_mended or setup.deferred_release is False:
         return 0
     return (setup.release_timeout_s or _RELEASE_TIMEOUT_S) + _RELEASE_MARGIN_S
-
-
-def _is_out(state: ModelState, engine: Engine) -> bool:
-    return (
-        state.is_out_everywhere
-        or any(engine.name in trip.engines for trip in state.trips.values())
-        or any(worker.out and worker.url == engine.source for worker in state.workers.values())
-    )
 
 
 def _list(causes: dict[str, str]) -> str:

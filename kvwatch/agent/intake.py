@@ -24,7 +24,7 @@ from kvwatch.agent.switch import Switch
 from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
+from kvwatch.core.modes import Mode, least_strict
 from kvwatch.survey import inbox
 from kvwatch.telemetry import tracing
 
@@ -189,7 +189,9 @@ class Intake:
         if self._enables.get(finding.model) != enable:
             self._enables[finding.model] = enable
             self._policy.forget(finding.model)
-        mode = self._switch.control.mode or finding.mode or self._mode_of(finding.model)
+        mode = self._mode_of(finding.model)
+        if self._switch.control.mode is None:  # its engine may have observed, and be gone
+            mode = least_strict(mode, finding.mode) or mode
         return self._policy.decide(finding, mode)
 
     def _act(self, finding: Finding, decision: Decision) -> None:

@@ -27,7 +27,7 @@ from kvwatch.agent.drill import Drills
 from kvwatch.agent.engines.finder import is_loopback
 from kvwatch.agent.engines.local import LocalEngines
 from kvwatch.agent.engines.lookout import Lookout
-from kvwatch.agent.engines.ranks import Ranks
+from kvwatch.agent.engines.ranks import LIVE, Ranks
 from kvwatch.agent.engines.vetting import Vetting
 from kvwatch.agent.fleet import introduction
 from kvwatch.agent.fleet.base import Fleet
@@ -54,7 +54,7 @@ from kvwatch.agent.wire import changed
 from kvwatch.core.errors import InputError
 from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
+from kvwatch.core.modes import Mode, least_strict
 from kvwatch.survey.client import Client
 
 log = logging.getLogger("kvwatch")
@@ -113,7 +113,7 @@ class Agent:
         self._resources.callback(self.store.close)
         waits = bool(config.fleet and config.fleet.refuse_until_known)
         self.switch = Switch(
-            folder, self.store, config.deployment, self.node, self.clock, refuse_until_known=waits
+            folder, self.store, config.deployment, self.node, self.clocks, refuse_until_known=waits
         )
 
     def _keep_cleaners_out(self) -> None:
@@ -136,7 +136,7 @@ class Agent:
         self.lookout = Lookout(config, self.client)
         self.lookout.removed = self._removed_workers
         self.local = LocalEngines(self.ranks, self.lookout)
-        switch.stays_out = self.local.unless_verified
+        switch.engines = self.local
         self.vetting = Vetting(config, store, self.mode_of, clocks.steady)
         self.fleet = (
             SharedFleet(switch, node, config.fleet) if config.fleet else Fleet(switch, node)
@@ -223,10 +223,17 @@ class Agent:
         self.outbox.retry_all()
 
     def mode_of(self, model: str | None = None) -> Mode:
-        """Until a mode is set, the engines' own counts, so starting an agent tightens nothing."""
-        modes = {r.mode for r in self.ranks.live() if model in (None, r.facts.model)}
-        engines = next((mode for mode in Mode if mode in modes), None)
-        return self.switch.control.mode or engines or self._fallback_mode
+        """The mode that is shown, and by which the policy decides.
+
+        Until one is set, the engines' own counts, so starting an agent tightens nothing.
+        """
+        if mode := self.switch.control.mode:
+            return mode
+        ranks = [rank for rank in self.ranks.all() if model in (None, rank.report.facts.model)]
+        meant = {r.report.mode for r in ranks if r.state == LIVE and not r.report.mode_is_mistyped}
+        if not meant and any(rank.report.mode_is_mistyped for rank in ranks):
+            return Mode.OBSERVE
+        return least_strict(*meant) or self._fallback_mode
 
     def models(self) -> list[str]:
         names = {rank.report.facts.model for rank in self.ranks.all()}
@@ -304,7 +311,8 @@ class Agent:
         self.fleet.release_idle_canaries()
 
     def set_mode(self, mode: Mode, by: str) -> None:
-        self.take_findings()  # these were found under the old mode
+        with contextlib.suppress(*STORAGE_ERRORS):  # they are acted on all the same
+            self.take_findings()  # these were found under the old mode
         self.fleet.update_settings(lambda now: self._with_mode(now, mode, by, self.fleet.is_shared))
 
     def _with_mode(self, settings: Settings, mode: Mode, by: str, is_shared: bool) -> Settings:

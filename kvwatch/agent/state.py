@@ -9,6 +9,7 @@ decides whether a model is disabled.
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
+from kvwatch.agent.identity import id_of
 from kvwatch.agent.wire import Record, changed
 from kvwatch.core.modes import Mode
 
@@ -86,6 +87,12 @@ class ModelState(Record):
     @property
     def is_out_everywhere(self) -> bool:
         return any(trip.scope == "model" for trip in self.trips.values())
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with each disable, so that an enable can say which ones its sender saw."""
+        trips = sorted((origin, trip.serial) for origin, trip in self.trips.items())
+        return id_of(ascii(trips))
 
     def holding(self, node_id: str) -> tuple[str, Trip] | None:
         """The widest and then the oldest trip that applies on this node, with its origin."""

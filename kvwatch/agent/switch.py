@@ -1,55 +1,71 @@
 """The one thing that acts: it latches models off, and only a person's `enable` clears a latch.
 
 The state is kept twice: in the control file, which the engines read, and in the database. A change
-that tightens counts at once, and goes to the file first. One that loosens counts only when both
+counts at once, and goes to the file first, unless it clears a latch: that counts only when both
 copies have it. So neither a crash nor a failing disk can return a model to service.
 """
 
+import contextlib
 import itertools
 import logging
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 from kvwatch.agent import history, spans
+from kvwatch.agent.clocks import Clocks
 from kvwatch.agent.control_file import ControlFile
 from kvwatch.agent.history import Event
 from kvwatch.agent.identity import Node, new_id
+from kvwatch.agent.paging.problems import NODE_REMOVED
 from kvwatch.agent.state import Enable, ModeChoice, ModelState, Replica, Scope, Settings, Trip
-from kvwatch.agent.storage.store import Store
+from kvwatch.agent.storage.store import STORAGE_ERRORS, Store
 from kvwatch.agent.wire import changed
 from kvwatch.core.control import Control, Latch
 from kvwatch.core.errors import FormatError
 from kvwatch.core.folder import Folder
+from kvwatch.core.modes import least_strict
 from kvwatch.core.text import printable
 
 log = logging.getLogger("kvwatch")
 
 _DISK_PATIENCE_S = 0.5
-# Given a model, its enable, and whether it was latched here: this node's engines, if it stays out.
-StaysOut = Callable[[str, Enable, bool], Sequence[str]]
+_UNVERIFIED = "the last enable did not verify all of this node's engines"
+_UNSTORED = "this node could not store the last enable"
+
+
+class Engines(Protocol):
+    """This node's own."""
+
+    def names(self, model: str) -> list[str]: ...
+
+    def are_verified(self, model: str, enable: Enable) -> bool: ...
 
 
 class Switch:
+    # Needed before the first merge.
+    engines: Engines
+
     def __init__(
         self,
         folder: Folder,
         store: Store,
         deployment: str,
         node: Node,
-        clock: Callable[[], float] = time.time,
+        clocks: Clocks,
         *,
         refuse_until_known: bool = False,
     ) -> None:
         self.file = ControlFile(folder)
         # Each is set after every change, once the disk has had its turn.
         self.listeners: list[threading.Event] = []
-        self.stays_out: StaysOut = lambda *_: ()
         # What was wrong with the control file at the start.
         self.damage: str | None = None
         self._store = store
         self._node = node
-        self._clock = clock
+        self._clocks = clocks
+        self._started = clocks.steady()
+        self._tripped_at: dict[str, float] = {}
         self._refuse_until_known = refuse_until_known
         self._lock = threading.Lock()
         self._written: Control | None = None
@@ -61,10 +77,15 @@ class Switch:
         self.control = self._control_for(self.state)
         # What the database has yet to take. None while it is up to date.
         self._unsaved: list[Event] | None = _events(Replica(deployment=deployment), self.state)
-        self.persist()
+        with contextlib.suppress(*STORAGE_ERRORS):  # the agent must start, to page for that
+            self.persist()
 
     def is_disabled(self, model: str) -> bool:
         return model in self.control.latches
+
+    def out_for_s(self, model: str) -> float:
+        """Since this agent learnt of the model's newest trip. No other node's clock has a say."""
+        return self._clocks.steady() - self._tripped_at.get(model, self._started)
 
     def on_disk(self) -> Replica:
         """The state, after any write that is under way. A hung disk delays this only briefly."""
@@ -102,31 +123,46 @@ class Switch:
             self._adopt(self.state.with_model(new))
             return bool(new.trips) and (held is None or (held.scope, scope) == ("node", "model"))
 
-    def merge(self, other: ModelState) -> None:
-        """Take in an enable, saved workers, or another node's copy."""
+    def merge(self, other: ModelState, *, is_shared: bool = False) -> None:
+        """Take in an enable, saved workers, or another node's copy.
+
+        An enable that `is_shared` holds on the other nodes whatever this disk does. Ignoring it
+        would keep their workers off the router, so where it cannot be stored this node stays out.
+        """
         with self._lock:
             old = self.state.model(other.name)
             new = old.merge(other)
             if new == old:
                 return
-            latched = self.is_disabled(new.name)
             # A node that was cut off for a whole outage has not been verified either.
             missed_it = self.state.joined and new.outage > old.outage
-            returns = (latched or missed_it) and not new.holding(self._node.id)
-            if (
-                returns
-                and new.enable
-                and (engines := self.stays_out(new.name, new.enable, latched))
-            ):
-                reason = "the last enable did not verify all of this node's engines"
-                trip = self._trip(1, "node", "kvwatch", reason, engines)
-                new = new.merge(ModelState(name=new.name, trips={new_id(): trip}))
-            self._adopt(self.state.with_model(new))
+            returns = (self.is_disabled(new.name) or missed_it) and not new.holding(self._node.id)
+            if returns and new.enable and not self.engines.are_verified(new.name, new.enable):
+                new = self._kept_out(new, _UNVERIFIED)
+            try:
+                self._adopt(self.state.with_model(new))
+            except STORAGE_ERRORS:
+                if not is_shared or self.state.model(new.name) == new:
+                    raise
+                self._adopt(self.state.with_model(self._kept_out(new, _UNSTORED)))
 
     def merge_settings(self, other: Settings) -> None:
-        with self._lock:
+        """They hold whatever the disk does. `unstored` tells whether it has them."""
+        with self._lock, contextlib.suppress(*STORAGE_ERRORS):
             if (merged := self.state.settings.merge(other)) != self.state.settings:
                 self._adopt(changed(self.state, settings=merged))
+
+    def unstored(self) -> list[str]:
+        """Warnings for whoever has just changed something."""
+        try:
+            self.flush()
+        except STORAGE_ERRORS as error:
+            engines = "" if self._written == self.control else "its engines do not have it, and "
+            return [
+                f"the change holds, but until {self._node.name} can write to its folder"
+                f" {engines}a restart of its agent may lose it: {error}"
+            ]
+        return []
 
     def mark_joined(self) -> None:
         with self._lock:
@@ -148,6 +184,11 @@ class Switch:
         with self._lock:
             self.file.write(self.control)
 
+    def _kept_out(self, state: ModelState, reason: str) -> ModelState:
+        engines = self.engines.names(state.name)
+        trip = self._trip(1, "node", "kvwatch", reason, engines, page=NODE_REMOVED)
+        return state.merge(ModelState(name=state.name, trips={new_id(): trip}))
+
     def _trip(
         self,
         serial: int,
@@ -162,7 +203,7 @@ class Switch:
             scope=scope,
             node_id=self._node.id,
             node=self._node.name,
-            since=self._clock(),
+            since=self._clocks.wall(),
             by=by,
             reason=printable(reason, 1000),
             engines=tuple(engines) if scope == "node" else (),
@@ -172,18 +213,16 @@ class Switch:
     def _adopt(self, state: Replica) -> None:
         control, old = self._control_for(state), self.control
         events = _events(self.state, state)
-        loosens = (
-            old.latches.keys() - control.latches.keys()
-            or old.mode is not control.mode
-            or old.refuse_all != control.refuse_all
-        )
-        if loosens:
+        if old.latches.keys() - control.latches.keys() or old.refuse_all != control.refuse_all:
             self._persist()
             self._unsaved = []  # puts the database back, should the file fail
             self._store.save_state(state, [])
             self.file.write(control)
         self.state, self.control = state, control
         self._unsaved = [*(self._unsaved or ()), *events]
+        for event in events:
+            if event.model and event.action in (history.DISABLE, history.REMOVE_NODE):
+                self._tripped_at[event.model] = self._clocks.steady()
         try:
             self._persist()
         finally:
@@ -240,12 +279,17 @@ class Switch:
         state = (
             stored if stored and stored.deployment == deployment else Replica(deployment=deployment)
         )
-        if on_file.mode and state.settings.mode is None:
+        # On a full disk the file may have a stricter mode than the database could take.
+        last = state.settings.mode
+        is_stricter = last is None or (
+            not last.shared and least_strict(last.mode, on_file.mode) is not on_file.mode
+        )
+        if on_file.mode and is_stricter:
             choice = ModeChoice(
                 mode=on_file.mode,
                 shared=False,
-                serial=0,
-                time=self._clock(),
+                serial=last.serial + 1 if last else 0,
+                time=self._clocks.wall(),
                 node=self._node.name,
                 by="the control file",
             )

@@ -16,3 +16,7 @@ class Mode(str, Enum):
 
 
 DEFAULT_MODE = Mode.ENFORCE
+
+
+def least_strict(*modes: Mode | None) -> Mode | None:
+    return next((mode for mode in Mode if mode in modes), None)

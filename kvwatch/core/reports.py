@@ -130,6 +130,8 @@ class EngineReport:
     # Rises with each write, so that silence can be told without comparing clocks.
     sequence: int
     mode: Mode
+    # Its `KVWATCH_MODE` names no mode. It blocks, and is no reason to disable a model.
+    mode_is_mistyped: bool = False
     disabled: bool
     hooks: dict[str, bool]
     coverage: dict[str, str]

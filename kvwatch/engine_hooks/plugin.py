@@ -25,6 +25,7 @@ def install() -> None:
 
 class Plugin:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        reporter.mode_is_mistyped = settings.mode_is_mistyped
         self.ledger = LedgerHooks(reporter)
         self.rank = Rank(settings, reporter, self.ledger, self.attach)
         self._parts = (RankHooks(settings, reporter, self.rank), self.ledger)

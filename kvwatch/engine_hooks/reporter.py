@@ -45,6 +45,7 @@ class Reporter:
         self.facts: EngineFacts | None = None
         self.setup = Setup()
         self.mode = mode
+        self.mode_is_mistyped = False
         self.disabled = False
         self.hooks: dict[str, bool] = {}
         self.coverage: dict[str, str] = {}
@@ -111,6 +112,7 @@ class Reporter:
             started=self._started,
             sequence=self._sequence,
             mode=self.mode,
+            mode_is_mistyped=self.mode_is_mistyped,
             disabled=self.disabled,
             hooks=self.hooks,
             coverage=self.coverage,

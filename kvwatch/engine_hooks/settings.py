@@ -18,29 +18,34 @@ class Settings:
     folder: Folder
     # None attaches nothing.
     mode: Mode | None = DEFAULT_MODE
+    mode_is_mistyped: bool = False
     checksum: str = _SAMPLED
     ledger: bool = True
     scrub: bool = False
     # None leaves it to the device's default.
     sweep_pages: int | None = None
     assumed_version: str | None = None
-    # A typo must neither stop the engine nor switch protection off: the default applies.
+    # A typo must neither stop the engine nor switch protection off.
     problems: tuple[str, ...] = ()
 
     @classmethod
     def from_environment(cls) -> "Settings":
         problems = []
 
-        def choose(name: str, default: str, choices: list[str]) -> str:
+        def choose(name: str, default: str, choices: list[str], if_wrong: str = "") -> str:
             value = os.environ.get(name, "").strip().lower() or default
             if value in choices:
                 return value
+            used = if_wrong or default
             problems.append(
-                f"{name}={printable(value)} is not one of {', '.join(choices)}; using {default}"
+                f"{name}={printable(value)} is not one of {', '.join(choices)}; using {used}"
             )
-            return default
+            return used
 
-        mode = choose("KVWATCH_MODE", DEFAULT_MODE.value, [*(mode.value for mode in Mode), OFF])
+        # Whoever sets a mode mostly wants less than the default, so a typo must not disable.
+        modes = [*(mode.value for mode in Mode), OFF]
+        mode = choose("KVWATCH_MODE", DEFAULT_MODE.value, modes, if_wrong=Mode.BLOCK.value)
+        mode_is_mistyped = bool(problems)
         checksum = choose("KVWATCH_CHECKSUM", _SAMPLED, [_SAMPLED, FULL, OFF])
         ledger = choose("KVWATCH_LEDGER", _ON, [_ON, OFF]) == _ON
         scrub = choose("KVWATCH_SCRUB", OFF, [_ON, OFF]) == _ON
@@ -51,6 +56,7 @@ class Settings:
         return cls(
             folder=Folder.from_environment(),
             mode=None if mode == OFF else Mode(mode),
+            mode_is_mistyped=mode_is_mistyped,
             checksum=checksum,
             ledger=ledger,
             scrub=scrub,

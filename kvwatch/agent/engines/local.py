@@ -17,23 +17,22 @@ class LocalEngines:
         hooked = {known.engine for known in facts if known.model == model}
         return sorted(hooked | {engine.name for engine in self._hookless(model)})
 
-    def unless_verified(self, model: str, enable: Enable, was_latched: bool) -> list[str]:
-        """All of them if one was not verified, because a node has one latch for a model."""
+    def are_verified(self, model: str, enable: Enable) -> bool:
+        """All of them, because a node has one latch for a model."""
         if enable.forced:
-            return []
+            return True
         # Only an engine's first rank has its HTTP server, through which it is verified.
         fronts = [
             rank
             for rank in self._ranks.all()
             if (rank.report.facts.model, rank.report.facts.rank) == (model, 0)
-            and (was_latched or rank.report.started < enable.time)
         ]
         # One that is down may come back unmended, unless another has taken its place.
         fronts = [rank for rank in fronts if rank.state == LIVE] or fronts
         known = [{rank.report.facts.engine} for rank in fronts]
         known += [{engine.name, engine.instance} for engine in self._hookless(model)]
         admitted = {name for engine in enable.admitted for name in (engine.name, engine.instance)}
-        return [] if all(names & admitted for names in known) else self.names(model)
+        return all(names & admitted for names in known)
 
     def _hookless(self, model: str) -> list[Engine]:
         engines = self._lookout.survey.engines

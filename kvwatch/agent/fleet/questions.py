@@ -63,8 +63,11 @@ class Questions:
                 self._mirror.put(name, question, self._presence.lease)
                 try:
                     answers = own()
-                    while awaited - given.keys() and time.monotonic() < deadline:
+                    is_late = False
+                    # It looks once more after the deadline, which its own answer may have passed.
+                    while awaited - given.keys() and not is_late:
                         time.sleep(_POLL_S)
+                        is_late = time.monotonic() >= deadline
                         for entry in etcd.read(folder)[0]:
                             if (node := entry.key.removeprefix(folder)) not in given:
                                 given[node] = _unpack(entry.value or b"")

@@ -61,16 +61,16 @@ class SharedFleet(Fleet):
         self._mirror.follow()
 
     def publish(self) -> None:
-        """Write what etcd lacks, and take in whatever a failing disk kept out before."""
+        """Write what etcd lacks. Only once it has taken what etcd holds has a node joined."""
         if self._mirror.problem:
             return
         state = self._switch.on_disk()
         # A key that cannot be written holds up no other, and is tried again on the next step.
         for model in state.models:
-            with contextlib.suppress(EtcdError, *STORAGE_ERRORS):
+            with contextlib.suppress(EtcdError):
                 if not self.has_published(model):
                     self.update_model(model, _same)
-        with contextlib.suppress(EtcdError, *STORAGE_ERRORS):
+        with contextlib.suppress(EtcdError):
             shared = self._mirror.read(_SETTINGS, Settings) or Settings()
             if shared.merge(state.settings.to_share()) != shared:
                 self.update_settings(_same)
@@ -110,7 +110,7 @@ class SharedFleet(Fleet):
         return shared.merge(self._switch.state.model(model)) == shared
 
     def update_model(self, model: str, change: Callable[[ModelState], ModelState]) -> None:
-        self._switch.merge(self._swap(_key(model), lambda: self._switch.state.model(model), change))
+        self._take(self._swap(_key(model), lambda: self._switch.state.model(model), change))
 
     def update_settings(self, change: Callable[[Settings], Settings]) -> None:
         self._switch.merge_settings(
@@ -158,14 +158,17 @@ class SharedFleet(Fleet):
         raise EtcdError(f"{name} keeps changing")
 
     def _on_change(self, name: str) -> None:
-        # A latch holds in memory whatever the disk does, and the agent reports that elsewhere.
+        if name.startswith("models/") and (state := self._mirror.read(name, ModelState)):
+            self._take(state)
+        elif name == _SETTINGS and (settings := self._mirror.read(name, Settings)):
+            self._switch.merge_settings(settings)
+        elif name.startswith(questions.FOLDER):
+            self._questions.hear(name)
+
+    def _take(self, state: ModelState) -> None:
+        # It holds in memory whatever the disk does, and the agent reports that elsewhere.
         with contextlib.suppress(*STORAGE_ERRORS):
-            if name.startswith("models/") and (state := self._mirror.read(name, ModelState)):
-                self._switch.merge(state)
-            elif name == _SETTINGS and (settings := self._mirror.read(name, Settings)):
-                self._switch.merge_settings(settings)
-            elif name.startswith(questions.FOLDER):
-                self._questions.hear(name)
+            self._switch.merge(state, is_shared=True)
 
 
 def _key(model: str) -> str:

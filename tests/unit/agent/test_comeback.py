@@ -53,7 +53,7 @@ def test_an_enable_clears_the_caches_and_restores_the_workers_as_they_were(agent
 
 @pytest.mark.parametrize(
     ("version", "out_s", "waits"),
-    [("0.5.22", 12, [20]), ("0.5.22", -3600, [32]), ("0.5.22", 33, []), ("0.5.23", 0, [])],
+    [("0.5.22", 12, [20]), ("0.5.22", 33, []), ("0.5.23", 0, [])],
 )
 def test_an_old_decode_node_is_not_flushed_while_its_releases_may_be_deferred(
     agent, site, monkeypatch, version, out_s, waits
@@ -137,7 +137,7 @@ def test_an_engine_that_gives_no_verdict_stays_out_and_the_others_return(agent, 
     for info in site.info.values():
         info["disaggregation_mode"] = "null"
     canary_says(agent, Verdict.INCONCLUSIVE, [ENGINES["decode"]])
-    agent.switch.stays_out = lambda *_: ()  # they are on other nodes
+    agent.local.are_verified = lambda *_: True  # they are on other nodes
 
     result = enable(agent)
 

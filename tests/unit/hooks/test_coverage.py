@@ -108,7 +108,7 @@ def test_a_typo_in_the_environment_leaves_protection_on_and_is_named(monkeypatch
 
     settings = Settings.from_environment()
 
-    assert (settings.mode, settings.checksum) == (Mode.ENFORCE, "full")
+    assert (settings.mode, settings.checksum) == (Mode.BLOCK, "full")
     assert settings.problems == (
         "KVWATCH_MODE=of is not one of observe, block, enforce, off; using enforce",
     )
