@@ -144,7 +144,7 @@ class Comeback:
                 if not is_out(names.get(source, source), source):
                     why = result.kept_out.pop(source)
                     result.warnings.append(f"{source} was not out, and is left as it is: {why}")
-        self._gather(model)
+            self._gather(model)
 
         def change(now: ModelState) -> ModelState:
             _unless_overtaken(now, seen)

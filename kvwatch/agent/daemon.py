@@ -34,6 +34,7 @@ log = logging.getLogger("kvwatch")
 _RECONNECT_S = 0.2
 _PRUNE_EVERY_S = 60.0
 _ANNOTATE_EVERY_S = 5.0
+_ROOM_EVERY_S = 30.0
 
 
 def run(read_config: Callable[[], Config], folder: Folder) -> None:
@@ -116,6 +117,7 @@ def _start_loops(agent: Agent) -> list[Loop]:
             (fleet.follow, lambda: time.sleep(_RECONNECT_S if fleet.problem else 0)),
             (fleet.publish, after(TICK_S, fleet.wake)),
             (lambda: fleet.announce(agent.member()), after(TICK_S)),
+            (fleet.check_room, lambda: time.sleep(TICK_S if fleet.problem else _ROOM_EVERY_S)),
         ]
     for work, wait in waiting_for_others:
         Loop(work, wait, agent.clocks.awake).start()

@@ -55,6 +55,8 @@ class Triage:
                     "this node has never reached etcd, and cannot know which models are disabled"
                 )
                 findings.append(blindness(f"{agent.node.id} has not joined", detail))
+        if lack := agent.fleet.lack_of_room:
+            findings.append(blindness(lack, lack))
         for name, why in agent.fleet.unreadable().items():
             findings.append(blindness(f"{name} {why}", f"cannot read {name} in etcd: {why}"))
         return findings

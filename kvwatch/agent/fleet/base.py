@@ -27,6 +27,8 @@ class Fleet:
     def __init__(self, switch: Switch, node: Node) -> None:
         # Topic -> how this node answers a question about it.
         self.answerers: Mapping[str, Answerer] = {}
+        # Why a latch might not be written to the fleet's store, although it answers.
+        self.lack_of_room: str | None = None
         self._switch = switch
         self._node = node
 

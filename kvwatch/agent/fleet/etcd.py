@@ -5,6 +5,7 @@ The gateway's usual client, etcd3gw, cannot log in, and does not report a watch 
 
 import base64
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ _STALE_LOGIN = (
     "revision in header",
     "auth store is old",
 )
+_SIZE, _QUOTA = "etcd_mvcc_db_total_size_in_bytes", "etcd_server_quota_backend_bytes"
+_SIZES = re.compile(rf"^({_SIZE}|{_QUOTA}) (\S+)$", re.MULTILINE)
 
 
 class EtcdError(KvwatchError):
@@ -100,6 +103,21 @@ class Etcd:
             return True, Entry(key, value, now, lease)
         found = body["responses"][0]["response_range"].get("kvs")
         return False, _entry(found[0]) if found else Entry(key, None, now)
+
+    def try_a_write(self, key: str) -> None:
+        """Raises if etcd would refuse one. It weighs the write before it tests the condition."""
+        never = {"key": _text(key), "target": "MOD", "result": "LESS", "mod_revision": 0}
+        self._call(
+            "kv/txn", {"compare": [never], "success": [{"request_put": _put(key, b"?", None)}]}
+        )
+
+    def used_quota(self) -> float | None:
+        """The share of its quota that the member's database takes. None if it does not tell."""
+        with contextlib.suppress(httpx.HTTPError, LookupError, ValueError, ZeroDivisionError):
+            text = self._http.get(f"{self._config.endpoints[self._current]}/metrics").text
+            values = dict(_SIZES.findall(text))
+            return float(values[_SIZE]) / float(values[_QUOTA])
+        return None
 
     def delete(self, key: str) -> None:
         self._call("kv/deleterange", {"key": _text(key)})

@@ -29,6 +29,9 @@ log = logging.getLogger("kvwatch")
 
 _SETTINGS = "settings"
 _SWAP_TRIES = 50
+NEARLY_FULL = 0.9
+_NO_SPACE = "database space exceeded"
+_MAKE_ROOM = "compact and defragment it, and disarm any alarm"
 Shared = TypeVar("Shared", ModelState, Settings)
 
 
@@ -42,6 +45,7 @@ class SharedFleet(Fleet):
         switch.listeners.append(self.wake)
         root = f"{config.prefix.rstrip('/')}/{quote(switch.state.deployment, safe='')}/"
         self._etcd = Etcd(config)
+        self._probe_key = f"{root}probe"
         self._mirror = Mirror(self._etcd, f"{root}shared/", self._on_change)
         self._presence = Presence(self._mirror, node, config.lease_s)
         self._claims = CanaryClaims(self._mirror, self._presence)
@@ -88,6 +92,20 @@ class SharedFleet(Fleet):
                 log.error("etcd is unreachable, so this node protects only itself: %s", problem)
             else:
                 log.info("Connected to etcd")
+
+    def check_room(self) -> None:
+        """A full etcd goes on renewing leases and serving watches, and so looks healthy."""
+        if self._mirror.problem:
+            return
+        try:
+            self._etcd.try_a_write(self._probe_key)
+        except EtcdError as error:
+            if _NO_SPACE in str(error):
+                self.lack_of_room = f"etcd is full, so a latch cannot spread: {_MAKE_ROOM}"
+            return
+        is_nearly_full = (self._etcd.used_quota() or 0) >= NEARLY_FULL
+        advice = f"etcd has used over {NEARLY_FULL:.0%} of its quota: {_MAKE_ROOM}"
+        self.lack_of_room = advice if is_nearly_full else None
 
     def leave(self, member: Member) -> None:
         if not self.problem:

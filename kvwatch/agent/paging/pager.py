@@ -1,11 +1,12 @@
 """Decides which problems have a page open: one for each model and class in the whole fleet."""
 
 import logging
-from collections.abc import Iterable
 from typing import Any
 
 from kvwatch.agent.clocks import Clocks
+from kvwatch.agent.engines import ranks
 from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.fleet.members import LIVE
 from kvwatch.agent.identity import Node
 from kvwatch.agent.paging import problems
 from kvwatch.agent.paging.outbox import Outbox
@@ -14,13 +15,16 @@ from kvwatch.agent.policy import LEAK, Action, Decision, problem_class
 from kvwatch.agent.state import Silence
 from kvwatch.agent.storage import store
 from kvwatch.agent.switch import Switch
+from kvwatch.agent.wire import changed
 from kvwatch.core.findings import Finding
 from kvwatch.core.reports import CLOCK_JUMP_S
 
 log = logging.getLogger("kvwatch")
 
-# The node that disabled a model pages for it. If it has not within this time, another node does.
+# A node pages for what it finds. If it has not within this time, the others do.
 STAND_IN_AFTER_S = 15.0
+# They take turns, as they share PagerDuty's rate limit. Any of them may be unable to reach it.
+_TURN_S, _TURNS = 2.0, 5
 
 
 def page_class(finding: Finding, decision: Decision) -> str | None:
@@ -56,10 +60,17 @@ class Pager:
         part: str | None = None,
     ) -> Problem:
         state = self._switch.state
-        outage = state.model(model).outage if model else 0
-        return problems.problem(
-            state.deployment, name, model, summary, details, outage=outage, part=part
+        known = state.model(model or "")
+        if name == problems.NODE_REMOVED:
+            part = part or self._node.id
+        problem = problems.problem(
+            state.deployment, name, model, summary, details, outage=known.outage, part=part
         )
+        if name != LEAK or any(trip.page == LEAK for trip in known.trips.values()):
+            return problem
+        # An open incident does not notify again, so the disable must be one of its own.
+        page = self._outbox.get(problem.key)
+        return problem if page and page.is_open else changed(problem, key=f"{problem.key}-serving")
 
     def page_finding(self, finding: Finding, decision: Decision, *, is_news: bool) -> None:
         if name := page_class(finding, decision):
@@ -70,11 +81,15 @@ class Pager:
             evidence = store.describe(finding, decision)
             del evidence["prompt_key"]
             summary = f"{effect}. {finding.kind.value}: {finding.detail}"
-            self.page(self.problem(name, finding.model, summary, evidence), is_news=is_news)
+            problem = self.problem(name, finding.model, summary, evidence)
+            self.page(problem, is_news=is_news, node=self._node_of(finding.engine))
 
-    def page(self, problem: Problem, *, is_news: bool = False) -> None:
-        """It goes out even if the disk fails. `Outbox.persist` says whether it is stored."""
-        if not self._is_silenced(problem):
+    def page(self, problem: Problem, *, is_news: bool = False, node: str | None = None) -> None:
+        """It goes out even if the disk fails. `Outbox.persist` says whether it is stored.
+
+        `node` is the one that has the problem, if that is another.
+        """
+        if not self._is_silenced(problem, node or self._node.name):
             self._outbox.open(problem, is_news=is_news)
 
     def silences(self) -> dict[str, Silence]:
@@ -92,40 +107,69 @@ class Pager:
         return {k: silences[k] for k, end in ends.items() if now < end and not silences[k].ended_by}
 
     def page_latches(self) -> set[str]:
-        """Returns the keys of the pages that latches keep open."""
-        keys, unpaged = set(), {}
+        """Returns the keys of the pages that latches, and the other nodes, keep open here."""
+        keys, theirs = set(), {}
         for model, state in self._switch.state.models.items():
             for trip in state.trips.values():
                 if trip.page is None:
                     continue
                 out = "the model is disabled" if trip.scope == "model" else f"{trip.node} is out"
                 details = {"node": trip.node, "finding_id": trip.finding_id}
-                problem = self.problem(trip.page, model, f"{out}. {trip.reason}", details)
+                part = trip.node_id if trip.page == problems.NODE_REMOVED else None
+                problem = self.problem(trip.page, model, f"{out}. {trip.reason}", details, part)
                 keys.add(problem.key)
                 if trip.node_id == self._node.id:
                     self.page(problem)
-                elif self._is_delivered_elsewhere(problem):
-                    if self._fleet.leads():
-                        self._outbox.adopt(problem)
-                elif self._fleet.leads():
-                    unpaged[problem.key] = self._unpaged_since.get(
-                        problem.key, self._clocks.awake()
-                    )
-                    if self._clocks.awake() - unpaged[problem.key] >= STAND_IN_AFTER_S:
-                        self.page(problem)
-        self._unpaged_since = unpaged
-        return keys
+                else:
+                    theirs[problem.key] = (problem, trip.node)
+        latched, delivered = set(theirs), set()
+        for peer in self._fleet.peers():
+            for page in peer.member.pages:
+                problem = page.problem
+                if page.delivered:
+                    delivered.add(problem.key)
+                # A drill is to show whether its own node can page.
+                is_own = not (problem.is_relayed or problem.name == problems.DRILL)
+                if is_own and not self._is_over(problem):
+                    theirs.setdefault(problem.key, (problem, peer.member.name))
+        for key in latched & delivered if self._fleet.leads() else ():
+            self._outbox.adopt(changed(theirs[key][0], is_relayed=True))
+        self._stand_in({key: found for key, found in theirs.items() if key not in delivered})
+        # Only a copy stays open for its source's sake, or two nodes would hold each other's.
+        copies = {page.problem.key for page in self._outbox.pages() if page.problem.is_relayed}
+        return keys | (copies & theirs.keys())
 
     def inherit(self) -> None:
         """Take over the pages of nodes that are gone for good, so that they get resolved."""
         departed = self._fleet.departed()
         for member in departed if self._fleet.leads() else ():
             for page in member.pages:
-                self._outbox.adopt(page.problem)
+                self._outbox.adopt(changed(page.problem, is_relayed=True))
             log.info("Forgetting the node %r", member.name)
             self._fleet.forget(member)
 
-    def _is_silenced(self, problem: Problem) -> bool:
+    def _stand_in(self, unpaged: dict[str, tuple[Problem, str]]) -> None:
+        now, known = self._clocks.awake(), self._unpaged_since
+        self._unpaged_since = {key: known.get(key, now) for key in unpaged}
+        ahead = [
+            peer.member.name
+            for peer in self._fleet.peers()
+            if peer.state == LIVE and peer.member.id < self._node.id
+        ]
+        for key, (problem, node) in unpaged.items():
+            turn = min(len(ahead) - (node in ahead), _TURNS)
+            if now - self._unpaged_since[key] >= STAND_IN_AFTER_S + turn * _TURN_S:
+                details = {"node": node} | problem.details
+                self.page(changed(problem, details=details, is_relayed=True), node=node)
+
+    def _node_of(self, engine: str | None) -> str | None:
+        """Every agent that knows the router vets the other nodes' engines too."""
+        for peer in self._fleet.peers() if engine and self.silences() else ():
+            if any(e.name == engine and e.state == ranks.LIVE for e in peer.member.engines):
+                return peer.member.name
+        return None
+
+    def _is_silenced(self, problem: Problem, node: str) -> bool:
         if problem.name in problems.NEVER_SILENCED:
             return False
         trips = self._switch.state.model(problem.model or "").trips.values()
@@ -134,21 +178,17 @@ class Pager:
         return any(
             silence.model in (None, problem.model)
             and silence.problem in (None, problem.name)
-            and silence.node in (None, self._node.name)
+            and silence.node in (None, node)
             for silence in self.silences().values()
         )
 
-    def _elsewhere(self, problem: Problem) -> Iterable[bool]:
-        for peer in self._fleet.peers():
-            yield from (p.delivered for p in peer.member.pages if p.problem.key == problem.key)
-
-    def _is_delivered_elsewhere(self, problem: Problem) -> bool:
-        return any(self._elsewhere(problem))
+    def _is_over(self, problem: Problem) -> bool:
+        """Whether an enable has ended it, whatever a node that missed the enable says."""
+        outage = self._switch.state.model(problem.model or "").outage
+        return problem.outage is not None and problem.outage < outage
 
     def _is_open_elsewhere(self, problem: Problem) -> bool | None:
-        outage = self._switch.state.model(problem.model or "").outage
-        if problem.name == problems.DRILL or (
-            problem.outage is not None and problem.outage < outage
-        ):
+        if problem.name == problems.DRILL or self._is_over(problem):
             return False
-        return None if self._fleet.problem else bool(list(self._elsewhere(problem)))
+        pages = (page for peer in self._fleet.peers() for page in peer.member.pages)
+        return None if self._fleet.problem else any(p.problem.key == problem.key for p in pages)

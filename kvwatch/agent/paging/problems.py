@@ -35,6 +35,8 @@ class Problem(Record):
     severity: Severity
     summary: str
     details: dict[str, Any] = {}
+    # It is another node's, which this one pages for or resolves.
+    is_relayed: bool = False
 
 
 @dataclass(frozen=True)
