@@ -9,8 +9,9 @@ from pathlib import Path
 from kvwatch.core import records
 from kvwatch.core.canary_key import CanaryKey
 from kvwatch.core.errors import FormatError, InputError
-from kvwatch.core.files import read_secret, write_atomically
+from kvwatch.core.files import write_atomically
 from kvwatch.core.folder import Folder
+from kvwatch.text_files import read_secret
 
 VARIABLE = "KVWATCH_CANARY_KEY"
 SHORTEST = 32
@@ -24,7 +25,10 @@ def find(folder: Folder, file: Path | None = None) -> bytes:
     if file or text:
         if len(text) < SHORTEST:
             raise InputError(f"{source} must hold at least {SHORTEST} characters")
-        return hashlib.sha256(text.encode(errors="replace")).digest()
+        try:
+            return hashlib.sha256(text.encode()).digest()
+        except UnicodeEncodeError:
+            raise InputError(f"{source} is not valid UTF-8") from None
     with contextlib.suppress(OSError, FormatError):
         return CanaryKey.decode(folder.canary_key.read_bytes())
     return secrets.token_bytes(32)

@@ -15,9 +15,9 @@ import typer
 from kvwatch.agent import credentials
 from kvwatch.core import documents
 from kvwatch.core.errors import InputError, KvwatchError
-from kvwatch.core.files import read_secret
 from kvwatch.core.folder import Folder
 from kvwatch.survey.addresses import base_url
+from kvwatch.text_files import read_secret
 
 DEFAULT_AGENT = "http://127.0.0.1:19710"
 AgentUrl = Annotated[str, typer.Option(metavar="URL", envvar="KVWATCH_AGENT", help="The agent.")]

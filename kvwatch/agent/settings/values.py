@@ -10,8 +10,8 @@ from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, model_v
 
 from kvwatch.agent.settings.sections import NUMBER, Section
 from kvwatch.core.errors import InputError
-from kvwatch.core.files import read_secret
 from kvwatch.survey.addresses import base_url, parse_url
+from kvwatch.text_files import read_secret
 
 _MAX_SECRET_BYTES = 4096
 
