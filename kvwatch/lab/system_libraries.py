@@ -53,8 +53,11 @@ def _missing(folder: Path, required: Mapping[str, str]) -> list[str]:
     ]
 
 
-def unpack(packages: list[str], folder: Path) -> None:
-    """Extract Debian packages, with whatever they need that the system lacks."""
+def unpack(packages: list[str], folder: Path, *, whole: bool = False) -> None:
+    """Extract Debian packages, with whatever they need that the system lacks.
+
+    `whole` adds what the system has too, for a program that looks for its data beside itself.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("lists", "archives"):
@@ -67,7 +70,12 @@ def unpack(packages: list[str], folder: Path) -> None:
             f"-oDir::Cache::Archives={scratch}/archives",
             "-oDebug::NoLocking=1",
         ]
+        if whole:
+            Path(scratch, "status").touch()
+            apt.append(f"-oDir::State::status={scratch}/status")
         run(*apt, "update")
         run(*apt, "install", "--download-only", "--no-install-recommends", *packages)
         for archive in Path(scratch, "archives").glob("*.deb"):
-            run("dpkg-deb", "--extract", archive, folder)
+            # The C library works only with the loader of its own build, which is the system's.
+            if not archive.name.startswith("libc6_"):
+                run("dpkg-deb", "--extract", archive, folder)

@@ -36,15 +36,19 @@ class Program:
 def debian(name, package):
     if found := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"):
         return Program(Path(found), Path("/"))
+    return unpacked(name, package)
+
+
+def unpacked(name, package):
     folder = cache_folder() / "programs" / package
     folder.mkdir(parents=True, exist_ok=True)
     with folder.with_name(f"{package}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / ".complete").exists():
+        if not (folder / ".whole").exists():
             if not shutil.which("apt-get"):
                 raise LabError(f"the tests need {name} (Debian: {package}); put it on the PATH")
-            system_libraries.unpack([package], folder)
-            (folder / ".complete").touch()
+            system_libraries.unpack([package], folder, whole=True)
+            (folder / ".whole").touch()
     found = shutil.which(name, path=":".join(str(folder / part) for part in _BIN))
     if found is None:
         raise LabError(f"{package} did not bring {name}; delete {folder} to try again")
