@@ -7,7 +7,6 @@ A finding goes from `intake` through `policy` to `switch`. From there `fleet` sp
 import contextlib
 import fcntl
 import logging
-import os
 import socket
 from collections.abc import Callable
 
@@ -43,6 +42,7 @@ from kvwatch.agent.paging.sender import Sender
 from kvwatch.agent.policy import Policy
 from kvwatch.agent.settings.values import split_address
 from kvwatch.agent.state import ModeChoice, Settings
+from kvwatch.agent.storage import permissions
 from kvwatch.agent.storage.disk import Reserve, WriteProbe
 from kvwatch.agent.storage.retention import Retention
 from kvwatch.agent.storage.store import STORAGE_ERRORS, Store
@@ -101,10 +101,10 @@ class Agent:
     def _open_folder(self) -> None:
         folder, config = self.folder, self.config
         folder.create()
+        self._exposure = permissions.secure(folder)
         credentials.make_private_folder(folder)
         lock = self._resources.enter_context((folder.private / "lock").open("w"))
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        self._keep_cleaners_out()
         self.write_probe = WriteProbe(folder)
         self.reserve = Reserve(folder)
         self.reserve.release_if_full()
@@ -115,13 +115,7 @@ class Agent:
         self.switch = Switch(
             folder, self.store, config.deployment, self.node, self.clocks, refuse_until_known=waits
         )
-
-    def _keep_cleaners_out(self) -> None:
-        """systemd-tmpfiles deletes old files under /var/tmp, but skips a folder that is locked."""
-        with contextlib.suppress(OSError):
-            root = os.open(self.folder.root, os.O_RDONLY | os.O_DIRECTORY)
-            self._resources.callback(os.close, root)
-            fcntl.flock(root, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        permissions.keep_from_ageing(folder)
 
     def _join_parts(self) -> None:
         config, folder, store, switch = self.config, self.folder, self.store, self.switch
@@ -280,6 +274,10 @@ class Agent:
         standing = self.ranks.refresh(can_write=not self.write_probe.problem)
         standing += self.self_check.of_the_folder(self.triage.storage_problem)
         standing += self.triage.blindness_to_the_fleet()
+        with contextlib.suppress(OSError, InputError):  # the folder's own faults are reported above
+            self._exposure = permissions.secure(self.folder)
+        if self._exposure:
+            standing.append(blindness(self._exposure, self._exposure))
         try:
             standing += self.vetting.step(self.lookout.latest, self.ranks.live())
         finally:

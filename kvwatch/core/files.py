@@ -1,8 +1,12 @@
 """Reads of a bounded size, and writes that readers never see half of."""
 
 import os
+import stat
 import tempfile
 from pathlib import Path
+
+# systemd-tmpfiles deletes old files under /var/tmp, except those that have the sticky bit.
+NEVER_AGED = stat.S_ISVTX
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
@@ -16,7 +20,7 @@ def write_atomically(path: Path, content: bytes, *, durable: bool, mode: int = 0
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            os.fchmod(descriptor, mode)
+            os.fchmod(descriptor, mode | NEVER_AGED)
             file.write(content)
             if durable:
                 file.flush()

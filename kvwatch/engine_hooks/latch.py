@@ -9,10 +9,12 @@ from kvwatch.core.errors import FormatError
 from kvwatch.core.folder import Folder
 from kvwatch.core.folder_watch import FolderWatch
 from kvwatch.core.modes import Mode
+from kvwatch.core.reports import ACTIVE, Check
 from kvwatch.engine_hooks.key_file import KeyFile
 from kvwatch.engine_hooks.reporter import Reporter
 
 REFUSAL = "The model is temporarily out of service."
+FOLDER_UNREADABLE = "folder_unreadable"
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,15 @@ class LatchWatcher:
         """A file that vanishes or breaks changes nothing: only an agent's word clears a latch."""
         try:
             status = self._path.stat()
-        except OSError:
+        except PermissionError:
+            # Refusing would make an outage of a folder's mode. The agent is told over HTTP instead.
+            self._reporter.blind(f"cannot look into {self._path.parent}, so no latch is obeyed")
+            self._replace_coverage(ACTIVE, FOLDER_UNREADABLE)
             return
+        except OSError:
+            self._replace_coverage(FOLDER_UNREADABLE, ACTIVE)
+            return
+        self._replace_coverage(FOLDER_UNREADABLE, ACTIVE)
         identity = (status.st_ino, status.st_mtime_ns, status.st_size)
         if identity == self._read:
             return
@@ -63,6 +72,11 @@ class LatchWatcher:
             return
         self._read = identity
         self._set(Order(control.mode or self._initial_mode, control.disables(self.model)))
+
+    def _replace_coverage(self, old: str, new: str) -> None:
+        coverage = self._reporter.coverage
+        if coverage.get(Check.LATCH.value) == old:
+            coverage[Check.LATCH.value] = new
 
     def _set(self, order: Order) -> None:
         if self.order.disabled and not order.disabled:

@@ -1,5 +1,3 @@
-import fcntl
-import os
 import shutil
 import sqlite3
 import stat
@@ -212,13 +210,6 @@ def test_a_loop_that_hangs_shows_and_one_that_fails_does_not(clock):
         assert loop.is_stuck == is_stuck
 
 
-def test_the_folder_is_locked_against_the_cleaning_of_old_files(agent, folder):
-    root = os.open(folder.root, os.O_RDONLY)
-    with pytest.raises(BlockingIOError):
-        fcntl.flock(root, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    os.close(root)
-
-
 def test_a_finding_is_not_listed_before_its_latch_is_set(agent, monkeypatch):
     listed = []
     monkeypatch.setattr(
@@ -241,7 +232,7 @@ def test_the_admin_token_is_made_once_and_only_its_owner_can_read_it(start, fold
     token = path.read_text().strip()
 
     assert start().keyring.find(token.encode()).name == "admin"
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert stat.S_IMODE(path.stat().st_mode) & 0o777 == 0o600
     assert stat.S_IMODE(folder.private.stat().st_mode) & 0o777 == 0o700
 
 

@@ -153,3 +153,21 @@ def test_a_peer_is_told_until_it_has_heard_but_not_for_ever(reporter, clock, hea
         clock.now += 1
 
     assert len(told) == calls
+
+
+def test_an_engine_that_cannot_look_into_the_folder_says_that_it_obeys_no_latch(
+    folder, watcher, tell, reporter, monkeypatch
+):
+    def refused(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    reporter.coverage = {"latch": "active"}
+    with monkeypatch.context() as outside_the_group:
+        outside_the_group.setattr(type(folder.control), "stat", refused)
+        watcher.refresh()
+
+    assert reporter.snapshot().coverage == {"latch": "folder_unreadable"}
+    assert "no latch is obeyed" in spooled(reporter, folder)[0]["detail"]
+
+    tell(MODEL)
+    assert (reporter.coverage, watcher.order.disabled) == ({"latch": "active"}, True)
