@@ -74,11 +74,12 @@ def _serve(agent: Agent, listener: socket.socket) -> None:
         timeout_notify=systemd.every_s,  # type: ignore[arg-type]
         timeout_graceful_shutdown=2,
         proxy_headers=False,
+        ws="none",
         ssl_certfile=config.tls.cert_file if config.tls else None,
         ssl_keyfile=config.tls.key_file if config.tls else None,
     )
     try:
-        Server(options).run([listener])
+        Server(options, listener).run()
     finally:
         systemd.stopping()
         if isinstance(agent.fleet, SharedFleet):
@@ -133,7 +134,7 @@ def _listen(address: str) -> socket.socket:
     host, port = split_address(address)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
         # Connections inherit it. Without it, each answer on a kept one waits 40 ms for an ack.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return listener

@@ -1,11 +1,9 @@
 """Puts the routes together, and turns errors into answers."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
-
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import kvwatch
 from kvwatch.agent.api import access, changing, reading, webhooks
@@ -33,12 +31,7 @@ def create_app(agent: Agent) -> FastAPI:
     guard = access.Access(agent)
     for module in (reading, changing, webhooks):
         app.include_router(module.routes(agent, guard))
-
-    @app.middleware("http")
-    async def screen(request: Request, serve: Callable[[Request], Awaitable[Response]]) -> Any:
-        if refusal := access.refusal(request):
-            return JSONResponse({"detail": refusal[1]}, refusal[0])
-        return await serve(request)
+    app.add_middleware(_screened)
 
     @app.exception_handler(RequestValidationError)
     def invalid(_request: Request, error: RequestValidationError) -> Response:
@@ -53,3 +46,14 @@ def create_app(agent: Agent) -> FastAPI:
     for kind in _ANSWERS:
         app.add_exception_handler(kind, answer)
     return app
+
+
+def _screened(app: ASGIApp) -> ASGIApp:
+    """FastAPI's own kind of middleware would pass each answer through a task and a queue."""
+
+    async def screen(scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = access.refusal(Request(scope)) if scope["type"] == "http" else None
+        serve = JSONResponse({"detail": refusal[1]}, refusal[0]) if refusal else app
+        await serve(scope, receive, send)
+
+    return screen

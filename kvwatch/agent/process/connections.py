@@ -1,0 +1,166 @@
+"""Accepts connections up to a limit, and then drops an old one for each that is new.
+
+asyncio's own server accepts until the process has no descriptor left for the control file, and
+uvicorn's limit turns the new caller away, who may be the one with the `disable`.
+"""
+
+import asyncio
+import contextlib
+import errno
+import resource
+import socket
+import ssl
+from collections.abc import Callable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+MAX_CONNECTIONS = 512
+# A dropped connection keeps its descriptor for a few turns of the loop.
+_ACCEPTED_AT_ONCE = 8
+_RETRY_S = 0.05
+Ends = tuple[object, object]
+
+
+def limit() -> int:
+    """At least half of the descriptors are left for the agent's own work."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if descriptors == resource.RLIM_INFINITY:
+        return MAX_CONNECTIONS
+    return max(_ACCEPTED_AT_ONCE, min(MAX_CONNECTIONS, descriptors // 2 - 3 * _ACCEPTED_AT_ONCE))
+
+
+class _Connection(socket.socket):
+    """Its closing is the one sign of its end that a failed TLS handshake gives too."""
+
+    ends: Ends
+    on_close: Callable[["_Connection"], None]
+    opening: "asyncio.Task[None] | None" = None
+    transport: asyncio.Transport | None = None
+
+    def close(self) -> None:
+        self.on_close(self)
+        super().close()
+
+
+class Connections:
+    """Every method runs on the server's loop."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+        # Each has the longest there first. A caller that drips its request does not move up.
+        self._silent: dict[Ends, _Connection] = {}
+        self._slow: dict[Ends, _Connection] = {}
+        self._reading: dict[Ends, _Connection] = {}
+        self._changing: dict[Ends, _Connection] = {}
+        self._groups = (self._silent, self._slow, self._reading, self._changing)
+
+    def start(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+        self._loop, self._protocol, self._tls = asyncio.get_running_loop(), protocol, tls
+        self._listener.setblocking(False)
+        self._listen()
+
+    def stop(self) -> None:
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+        for connection in [*self._silent.values(), *self._slow.values()]:
+            if connection.transport is None:
+                self._drop(connection)
+
+    def watching(self, app: ASGIApp) -> ASGIApp:
+        """Notes when a caller waits for the agent, and when the agent waits for the caller."""
+
+        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
+            ends = (scope.get("client"), scope.get("server"))
+            is_answered = False
+
+            async def receiving() -> Message:
+                message = await receive()
+                is_whole = message["type"] == "http.request" and not message.get("more_body")
+                if is_whole and not is_answered and scope["method"] == "POST":
+                    self._move(ends, self._changing)
+                return message
+
+            async def sending(message: Message) -> None:
+                nonlocal is_answered
+                is_answered = True
+                self._move(ends, self._slow)
+                await send(message)
+
+            if scope.get("method") in ("GET", "HEAD"):
+                self._move(ends, self._reading)
+            await app(scope, receiving, sending)
+
+        return watched
+
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        most = limit()
+        for _ in range(_ACCEPTED_AT_ONCE):
+            try:
+                plain, address = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
+                    self._make_room()
+                    self._loop.remove_reader(self._listener)
+                    self._loop.call_later(_RETRY_S, self._listen)
+                return
+            while sum(map(len, self._groups)) >= most:
+                self._make_room()
+            connection = _Connection(plain.family, plain.type, plain.proto, plain.detach())
+            connection.ends = (address[:2], connection.getsockname()[:2])
+            connection.on_close = self._forget
+            self._silent[connection.ends] = connection
+            # Until it speaks, it gets no parser and no buffers for TLS.
+            self._loop.add_reader(connection.fileno(), self._hear, connection)
+
+    def _hear(self, connection: _Connection) -> None:
+        self._loop.remove_reader(connection.fileno())
+        self._move(connection.ends, self._slow)
+        connection.opening = self._loop.create_task(self._open(connection))
+
+    async def _open(self, connection: _Connection) -> None:
+        if not self._group_of(connection):  # it was dropped before this could begin
+            connection.close()
+            return
+        with contextlib.suppress(OSError):  # the handshake failed, and it is closed
+            connection.transport, _ = await self._loop.connect_accepted_socket(
+                self._protocol, connection, ssl=self._tls
+            )
+            if not self._group_of(connection):
+                connection.transport.abort()
+
+    def _make_room(self) -> None:
+        """The largest group pays, so that a flood of one kind drops only its own."""
+        idle = max(self._silent, self._slow, key=len)
+        is_crowded_by_reads = len(self._reading) > 3 * len(idle)
+        if group := self._reading if is_crowded_by_reads else idle or self._changing:
+            self._drop(next(iter(group.values())))
+
+    def _drop(self, connection: _Connection) -> None:
+        self._forget(connection)
+        if connection.transport:
+            connection.transport.abort()
+        elif connection.opening:
+            with contextlib.suppress(OSError):  # ends its handshake
+                connection.shutdown(socket.SHUT_RDWR)
+        else:
+            self._loop.remove_reader(connection.fileno())
+            connection.close()
+
+    def _group_of(self, connection: _Connection) -> dict[Ends, _Connection] | None:
+        return next((g for g in self._groups if g.get(connection.ends) is connection), None)
+
+    def _forget(self, connection: _Connection) -> None:
+        if group := self._group_of(connection):
+            del group[connection.ends]
+
+    def _move(self, ends: Ends, to: dict[Ends, _Connection]) -> None:
+        for group in self._groups:
+            if connection := group.pop(ends, None):
+                to[ends] = connection
+                return

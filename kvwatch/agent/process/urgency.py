@@ -1,0 +1,58 @@
+"""Lets urgent work have the interpreter.
+
+Python's threads have no priorities. One that makes a system call gives up the interpreter, and
+waits a whole turn for each busy thread to get it back. A latch makes dozens of such calls, and
+listing a folder makes one for each file. So bulk work stops between its pieces instead.
+"""
+
+import contextlib
+import gc
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+_TURN_S = 0.0005
+# Urgent work may hang on a disk, never end, or need a lock that the waiting thread holds.
+_LONGEST_WAIT_S = 0.1
+_changed = threading.Condition()
+_urgent: set[int] = set()
+Piece = TypeVar("Piece")
+
+
+def tune_interpreter() -> None:
+    """For when everything is imported, which no later collection of garbage then has to walk."""
+    sys.setswitchinterval(_TURN_S)
+    gc.freeze()
+
+
+@contextlib.contextmanager
+def urgent() -> Iterator[None]:
+    thread = threading.get_ident()
+    is_outermost = thread not in _urgent
+    _urgent.add(thread)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            with _changed:
+                _urgent.discard(thread)
+                _changed.notify_all()
+
+
+def is_wanted() -> bool:
+    """Whether another thread has urgent work."""
+    return bool(_urgent) and threading.get_ident() not in _urgent
+
+
+def give_way() -> None:
+    if is_wanted():
+        with _changed:
+            _changed.wait_for(lambda: not _urgent, _LONGEST_WAIT_S)
+
+
+def giving_way(pieces: Iterable[Piece], every: int = 1) -> Iterator[Piece]:
+    for number, piece in enumerate(pieces, 1):
+        yield piece
+        if number % every == 0:
+            give_way()
