@@ -10,6 +10,8 @@ class Check(str, Enum):
     LATCH = "latch"
     LENGTH = "length"
     CHECKSUM = "checksum"
+    # Listed only on a rank that finds a bad handoff, and cannot fail its request.
+    HANDOFF_BLOCKING = "handoff_blocking"
     STATE_CHECKSUM = "state_checksum"
     FAKE_TRANSFER = "fake_transfer"
     OWNERSHIP = "ownership"
@@ -53,6 +55,8 @@ class Gauge(str, Enum):
 # A check's outcome is one of these two, or else the reason why it was skipped.
 PASSED = "verified"
 FAILED = "failed"
+# Check -> outcome -> requests.
+Outcomes = dict[str, dict[str, int]]
 # A check's coverage is this, or else the reason why it cannot run.
 ACTIVE = "active"
 UNKNOWN_VERSION = "unknown_version"
@@ -116,7 +120,7 @@ class Counters:
 
     totals: dict[str, int] = field(default_factory=dict)
     handoffs: dict[str, int] = field(default_factory=dict)
-    checks: dict[str, dict[str, int]] = field(default_factory=dict)
+    checks: Outcomes = field(default_factory=dict)
     hook_errors: dict[str, int] = field(default_factory=dict)
     # The time spent in each hook, during the `timed_s` for which they were timed.
     hook_s: dict[str, float] = field(default_factory=dict)
@@ -136,6 +140,8 @@ class EngineReport:
     hooks: dict[str, bool]
     coverage: dict[str, str]
     counters: Counters
+    # Of each check's latest requests. None from hooks that count only since they started.
+    recent: Outcomes | None = None
     setup: Setup = field(default_factory=Setup)
     gauges: dict[str, float] = field(default_factory=dict)
 

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator
 
-from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, Handoff, Total
+from kvwatch.core.reports import FAILED, PASSED, Check, Handoff, Total
 from kvwatch.preflight.results import Deployment, Result, Status, Subject
+from kvwatch.survey import protection
 from kvwatch.survey.engines import PREFILL, UNIFIED, Engine
+from kvwatch.survey.protection import Level
 
 CHECK = "corruption_detection"
 _INSTALL = "install the hooks on every node: pip install --no-deps kvwatch's wheel, and restart"
 _SEE_COVERAGE = "see docs/support.md"
-_SWITCHED_OFF = {"checksum_off": "unset KVWATCH_CHECKSUM", "ledger_off": "unset KVWATCH_LEDGER"}
+_FIXES = {
+    "checksum_off": "unset KVWATCH_CHECKSUM",
+    "ledger_off": "unset KVWATCH_LEDGER",
+    "peer_without_hooks": _INSTALL,
+}
 _SEND_TRAFFIC = "send it a request, and check again"
 
 
@@ -23,48 +29,47 @@ def run(deployment: Deployment) -> Iterator[Result]:
 
 
 def _judge_hooks(subject: Subject, engine: Engine) -> Result:
-    handoff = () if engine.role == UNIFIED else (Check.LENGTH, Check.CHECKSUM)
-    for report in engine.reports:
-        for check in (c.value for c in (*handoff, Check.OWNERSHIP, Check.SEALS)):
-            if (state := report.coverage.get(check, "not_started")) != ACTIVE:
-                return subject.result(
-                    Status.WARN,
-                    f"rank {report.facts.rank} cannot run the {check} check: {state}",
-                    _SWITCHED_OFF.get(state, _SEE_COVERAGE),
-                    coverage=report.coverage,
-                )
-    leaders = [report.counters for report in engine.reports if report.facts.leader]
-    if engine.role == UNIFIED:
-        outcomes = [c.checks.get(Check.OWNERSHIP.value, {}) for c in leaders]
-        checked = sum(counts.get(outcome, 0) for counts in outcomes for outcome in (PASSED, FAILED))
-        status, fix = (Status.PASS, "") if checked else (Status.UNKNOWN, _SEND_TRAFFIC)
+    cover, values = protection.of_engine(engine), _counts(engine)
+    level = protection.gravest(cover.values()).level
+    gravest = {fault: found for fault, found in cover.items() if found.level is level}
+    causes = "; ".join(dict.fromkeys(found.why for found in gravest.values()))
+    if level is Level.UNSEEN:
+        fix = next((fix for reason, fix in _FIXES.items() if reason in causes), _SEE_COVERAGE)
         return subject.result(
-            status, f"the hooks followed {checked} requests", fix, checked=checked
+            Status.WARN,
+            f"partly watched, with {', '.join(fault.value for fault in gravest)} unseen: {causes}",
+            fix,
+            **values,
+            coverage=protection.coverage(engine.reports),
         )
-    if engine.role == PREFILL:
-        stamped = sum(c.totals.get(Total.STAMPED_HANDOFFS.value, 0) for c in leaders)
-        if not stamped:
-            detail = "the hooks are active, but have stamped no handoff yet"
-            return subject.result(Status.UNKNOWN, detail, _SEND_TRAFFIC, stamped=0)
-        return subject.result(Status.PASS, f"the hooks stamped {stamped} handoffs", stamped=stamped)
+    if level is Level.UNPROVEN:
+        return subject.result(Status.UNKNOWN, causes, _SEND_TRAFFIC, **values)
+    detail = "every check is verifying its requests"
+    if level is Level.REPORTED:
+        detail += f", but faults are only reported: {causes}"
+    return subject.result(Status.PASS, detail, **values)
 
-    def count(*results: Handoff) -> int:
+
+def _counts(engine: Engine) -> dict[str, int]:
+    """Since it started."""
+    leaders = [report.counters for report in engine.reports if report.facts.leader]
+
+    def total(name: Total) -> int:
+        return sum(counters.totals.get(name.value, 0) for counters in leaders)
+
+    def handoffs(*results: Handoff) -> int:
         return sum(c.handoffs.get(result.value, 0) for c in leaders for result in results)
 
-    checked = count(Handoff.VERIFIED, Handoff.FAILED)
-    skipped = count(Handoff.UNVERIFIED, Handoff.LENGTH_ONLY)
-    aborts = sum(c.totals.get(Total.MID_TRANSFER_ABORTS.value, 0) for c in leaders)
-    values = {"checked": checked, "skipped": skipped, "mid_transfer_aborts": aborts}
-    detail = f"the hooks have fully checked {checked} of {checked + skipped} handoffs"
-    if skipped:
-        seen = {outcome for c in leaders for counts in c.checks.values() for outcome in counts}
-        reasons = sorted(seen - {PASSED, FAILED})
-        fix = _INSTALL if "peer_without_hooks" in reasons else _SEE_COVERAGE
-        return subject.result(Status.WARN, f"{detail} ({', '.join(reasons)})", fix, **values)
-    if not checked:
-        detail = "the hooks are active, but have seen no handoff yet"
-        return subject.result(Status.UNKNOWN, detail, _SEND_TRAFFIC, **values)
-    return subject.result(Status.PASS, detail, **values)
+    if engine.role == UNIFIED:
+        outcomes = [counters.checks.get(Check.OWNERSHIP.value, {}) for counters in leaders]
+        return {"checked": sum(o.get(PASSED, 0) + o.get(FAILED, 0) for o in outcomes)}
+    if engine.role == PREFILL:
+        return {"stamped": total(Total.STAMPED_HANDOFFS)}
+    return {
+        "checked": handoffs(Handoff.VERIFIED, Handoff.FAILED),
+        "skipped": handoffs(Handoff.UNVERIFIED, Handoff.LENGTH_ONLY),
+        "mid_transfer_aborts": total(Total.MID_TRANSFER_ABORTS),
+    }
 
 
 def _judge_engine(subject: Subject, engine: Engine, peers: list[Engine]) -> Result:

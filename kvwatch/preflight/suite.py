@@ -1,6 +1,6 @@
 """Runs every check that only reads, and reduces the results to a verdict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 
 from kvwatch.preflight import (
@@ -14,6 +14,7 @@ from kvwatch.preflight import (
     transfer_batches,
 )
 from kvwatch.preflight.results import Deployment, Result, Status
+from kvwatch.survey.protection import Protection, Watch
 
 _CHECKS = (
     pool,
@@ -56,3 +57,11 @@ def verdict(results: Sequence[Result], *, strict: bool) -> Verdict:
     if Verdict.UNSAFE in found:
         return Verdict.UNSAFE
     return Verdict.SAFE if found == {Verdict.SAFE} else Verdict.CANNOT_TELL
+
+
+def in_words(found: Verdict, protections: Iterable[Protection]) -> str:
+    """Sound settings are not called plain "safe" while a fault is known to go unseen."""
+    watches = {protection.watch for protection in protections}
+    if found is not Verdict.SAFE or not watches & {Watch.PARTLY_WATCHED, Watch.UNWATCHED}:
+        return found.value
+    return "unwatched" if watches == {Watch.UNWATCHED} else "partly watched"
