@@ -17,6 +17,7 @@ from kvwatch.core.files import write_atomically
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
+from kvwatch.core.recent import RecentOutcomes
 from kvwatch.core.reports import (
     CLOCK_JUMP_S,
     Check,
@@ -24,6 +25,7 @@ from kvwatch.core.reports import (
     EngineFacts,
     EngineReport,
     Handoff,
+    Outcomes,
     Setup,
     Total,
 )
@@ -64,6 +66,8 @@ class Reporter:
         self._handoffs: collections.Counter[str] = collections.Counter()
         self._hook_errors: collections.Counter[str] = collections.Counter()
         self._checks = {check.value: collections.Counter[str]() for check in Check}
+        self._history = RecentOutcomes()
+        self._recent: Outcomes = {}
         self._waiting: collections.deque[Finding] = collections.deque()
         self._last_raised: dict[str, float] = {}
         self._lost_reported = 0
@@ -117,6 +121,7 @@ class Reporter:
             hooks=self.hooks,
             coverage=self.coverage,
             counters=self.counters(),
+            recent=self._recent,
             setup=self.setup,
             gauges=dict(self.gauges),
         )
@@ -169,6 +174,7 @@ class Reporter:
 
     def flush(self) -> None:
         """Write the waiting findings and the report. What cannot be written waits in memory."""
+        self._recent = self._history.update(self.counters().checks, self._clock())
         try:
             self._folder.create()
             self._spool()

@@ -21,7 +21,11 @@ SETUP = Setup(
     engine_checksum=False,
     engine_canary=False,
 )
-BUSY = Counters(totals={"stamped_handoffs": 7}, handoffs={"verified": 7, "fake": 3})
+BUSY = Counters(
+    totals={"stamped_handoffs": 7},
+    handoffs={"verified": 7, "fake": 3},
+    checks={check: {"verified": 7} for check in ("length", "checksum", "ownership")},
+)
 
 
 def report(role, pool=2_040_000, context=CONTEXT, counters=BUSY, setup=None, started=1, **changes):

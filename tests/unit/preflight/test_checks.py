@@ -133,7 +133,7 @@ def test_a_context_parallel_rank_that_gives_only_its_share_is_not_short():
         ({"counters": Counters()}, {}, {("corruption_detection", "unknown")}),
         (
             {},
-            {"counters": Counters(handoffs={"unverified": 9})},
+            {"counters": Counters(checks={"length": {"peer_without_hooks": 9}})},
             {("corruption_detection", "warn")},
         ),
     ],
