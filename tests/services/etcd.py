@@ -17,10 +17,10 @@ _ROOT = {"name": "root", "password": "root's password"}
 class Cluster:
     """A context manager. Its members are numbered from 0."""
 
-    def __init__(self, folder, size=3):
+    def __init__(self, folder, size=3, quota_bytes=2 << 30):
         self.ports = [free_port() for _ in range(size)]
         self._peers = [f"http://{HOST}:{free_port()}" for _ in range(size)]
-        self._folder = folder
+        self._folder, self._quota_bytes = folder, quota_bytes
         self._certificates = Certificates(folder)
         self._http = httpx.Client(verify=self._certificates.for_client(), trust_env=False)
         self._running = {}
@@ -80,6 +80,7 @@ class Cluster:
                 "key-file": tls.key_file,
                 "trusted-ca-file": tls.ca_file,
                 "client-cert-auth": "true",
+                "quota-backend-bytes": self._quota_bytes,
             }
             self._running[member] = debian("etcd", "etcd-server").start(
                 *(f"--{name}={value}" for name, value in options.items()),
@@ -110,6 +111,14 @@ class Cluster:
 
     def compact(self, revision):
         self._as_root("kv/compaction", {"revision": revision})
+
+    def make_room(self):
+        """What the manual asks for when the quota is used up."""
+        gone = self._as_root("kv/deleterange", {"key": _text("/another")})
+        self._as_root("kv/compaction", {"revision": gone["header"]["revision"], "physical": True})
+        self._as_root("maintenance/defragment", {})
+        for alarm in self._as_root("maintenance/alarm", {"action": "GET"}).get("alarms", ()):
+            self._as_root("maintenance/alarm", alarm | {"action": "DEACTIVATE"})
 
     def _as_root(self, path, body):
         return self._post(path, body, Authorization=self._post("auth/authenticate", _ROOT)["token"])

@@ -38,14 +38,19 @@ def site():
 
 
 @pytest.fixture
-def start(folder, pages, monkeypatch):
+def wall_clock():
+    return WallClock(time.time())
+
+
+@pytest.fixture
+def start(folder, pages, wall_clock, monkeypatch):
     """Starts an agent on the folder, in place of the last one. It has no threads of its own."""
-    running, clock = [], WallClock(time.time())
+    running, clock = [], wall_clock
     monkeypatch.setenv("ROUTING_KEY", ROUTING_KEY)
     monkeypatch.setenv("SIGNING_SECRET", PAGERDUTY_SECRET)
     monkeypatch.setattr(Router, "sleep", lambda *_: None)
 
-    def start(deployment=None, **settings):
+    def start(deployment=None, /, **settings):
         if running:
             running.pop().close()
         deployment = deployment or Deployment()

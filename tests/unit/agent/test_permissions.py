@@ -92,9 +92,7 @@ def test_a_folder_that_an_engine_of_the_same_group_made_is_used(strangers, monke
     assert permissions.secure(strangers) is None
 
 
-def test_an_agent_that_is_root_takes_the_folder_and_its_group_can_read(
-    strangers, monkeypatch
-):
+def test_an_agent_that_is_root_takes_the_folder_and_its_group_can_read(strangers, monkeypatch):
     owners = []
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     monkeypatch.setattr(os, "chown", lambda *arguments, **_: owners.append(arguments))
