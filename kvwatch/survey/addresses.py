@@ -1,5 +1,7 @@
 """Checks the addresses that people type, and that routers list."""
 
+import re
+
 import httpx
 
 from kvwatch.core.errors import InputError
@@ -36,3 +38,17 @@ def base_url(text: str) -> str:
         raise InputError(cause) from None
     path = url.raw_path.decode().rstrip("/").removesuffix("/v1")
     return f"{url.scheme}://{url.netloc.decode()}{path}"
+
+
+def without_rank(listed: str) -> str:
+    """A router lists a data-parallel engine once for each rank, as URL@rank."""
+    return re.sub(r"@[0-9]+\Z", "", listed)
+
+
+def worker_url(listed: str) -> str:
+    """The engine that a router lists so. One that `base_url` refuses keeps a name fit to show."""
+    address = without_rank(listed)
+    try:
+        return base_url(address)
+    except InputError:
+        return printable(re.sub(r"(?s)(?<=://).*@|\A[^/]*@", "", address[:2000], count=1))

@@ -4,45 +4,55 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import hashlib
-import re
 import socket
+import time
 from collections.abc import Iterable
 from typing import Any
 
 import httpx
 
 from kvwatch.core.documents import whole
-from kvwatch.core.errors import FormatError, KvwatchError
+from kvwatch.core.errors import FormatError, InputError, KvwatchError
 from kvwatch.core.reports import EngineReport
 from kvwatch.core.text import printable
 from kvwatch.survey import hooked, inbox, options
-from kvwatch.survey.addresses import base_url
-from kvwatch.survey.client import Client, UnavailableError
+from kvwatch.survey.addresses import base_url, worker_url
+from kvwatch.survey.client import Client, NoAnswerError, OtherKey, UnavailableError
 from kvwatch.survey.engines import LIMIT_MARGIN, Engine, RankSize, Survey
 
-_AT_ONCE = 16
+_AT_ONCE = 32
+# No engine is asked after this long, however many before it have let their time run out.
+_DEADLINE_S = 60.0
+MAX_WORKERS = 10_000
+_NOT_HTTP = "it has no plain HTTP address, and an engine cannot be read over gRPC or the like"
 
 
 def survey(
-    client: Client, router: str | None, engine_urls: Iterable[str], *, must_list: bool = False
+    client: Client,
+    router: str | None,
+    engine_urls: Iterable[str],
+    *,
+    must_list: bool = False,
+    router_key: OtherKey | None = None,
 ) -> Survey:
     """Read the named engines, and those that the router lists.
 
     Unless it `must_list` them, the router of named engines may be any proxy.
     """
     urls, unreadable = dict.fromkeys(engine_urls), {}
+    deadline = time.monotonic() + _DEADLINE_S
     if router:
         try:
-            urls |= dict.fromkeys(_workers(client, router))
+            urls |= _workers(client, router, router_key)
         except KvwatchError as error:
-            try:
-                describe(client, router)  # it may be an engine itself
+            if not isinstance(error, NoAnswerError) and _is_an_engine(client, router):
                 urls[router] = None
-            except KvwatchError:
-                if must_list or not urls:
-                    unreadable[router] = f"its workers cannot be listed: {error}"
+            elif must_list or not urls:
+                unreadable[router] = f"its workers cannot be listed: {error}"
 
     def read(url: str) -> Engine | str:
+        if time.monotonic() >= deadline:
+            return f"it was not asked, as the survey had used up its {_DEADLINE_S:.0f} s"
         try:
             return describe(client, url)
         except KvwatchError as error:
@@ -62,11 +72,19 @@ def is_local(engine: Engine) -> bool:
     return engine.name.rpartition(":")[0] == socket.gethostname()
 
 
-def _workers(client: Client, router: str) -> list[str]:
-    body = client.get(f"{router}/workers")
+def _is_an_engine(client: Client, url: str) -> bool:
+    with contextlib.suppress(KvwatchError):
+        describe(client, url)
+        return True
+    return False
+
+
+def _workers(client: Client, router: str, key: OtherKey | None) -> dict[str, None]:
+    body = client.get(f"{router}/workers", key)
     try:
-        # A data-parallel worker is listed once a rank, as URL@rank.
-        workers = [base_url(re.sub(r"@\d+$", "", worker["url"])) for worker in body["workers"]]
+        if len(body["workers"]) > MAX_WORKERS:
+            raise UnavailableError(f"it has more than the limit of {MAX_WORKERS}")
+        workers = dict.fromkeys(worker_url(worker["url"]) for worker in body["workers"])
     except (LookupError, TypeError):
         raise UnavailableError("it does not answer as an SGLang router does") from None
     if not workers:
@@ -75,6 +93,10 @@ def _workers(client: Client, router: str) -> list[str]:
 
 
 def describe(client: Client, url: str) -> Engine:
+    try:
+        base_url(url)
+    except InputError:
+        raise UnavailableError(_NOT_HTTP) from None
     # This body can hold API keys. Only the fields of `Engine` may leave this module.
     info = client.get(f"{url}/server_info")
     try:

@@ -2,11 +2,12 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from kvwatch.agent.config import Config
+from kvwatch.agent.settings.values import revealed
 from kvwatch.survey import live
-from kvwatch.survey.client import Client
+from kvwatch.survey.client import Client, OtherKey
 from kvwatch.survey.engines import Survey
 
 _EVERY_S = 15.0
@@ -38,18 +39,21 @@ class Lookout:
             self.refresh()
         elif self.latest.unreadable and now - self._retried >= _RETRY_S:
             silent, router = set(self.latest.unreadable), self.config.router
-            found = live.survey(
-                self._client, router if router in silent else None, silent - {router or ""}
-            )
+            found = self.read(router if router in silent else None, silent - {router or ""})
             self._retried = self._clock()
             if found.engines:
                 self.refresh()
+
+    def read(self, router: str | None, engine_urls: Iterable[str]) -> Survey:
+        """A survey with the agent's keys, which is not kept."""
+        key = OtherKey("switch.router_key", revealed(self.config.switch.router_key))
+        return live.survey(self._client, router, engine_urls, router_key=key)
 
     def refresh(self) -> Survey:
         with self._lock:
             config = self.config
             removed = [url for url in self.removed() if url not in config.engines]
-            found = live.survey(self._client, config.router, [*config.engines, *removed])
+            found = self.read(config.router, [*config.engines, *removed])
             missed = {url: why for url, why in found.unreadable.items() if url not in removed}
             self.latest = Survey(found.engines, missed)
             self._surveyed = self._retried = self._clock()
