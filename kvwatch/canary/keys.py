@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import hmac
 import os
 import secrets
 from pathlib import Path
@@ -32,6 +33,14 @@ def find(folder: Folder, file: Path | None = None) -> bytes:
     with contextlib.suppress(OSError, FormatError):
         return CanaryKey.decode(folder.canary_key.read_bytes())
     return secrets.token_bytes(32)
+
+
+def is_given(file: Path | None) -> bool:
+    return bool(file or os.environ.get(VARIABLE, "").strip())
+
+
+def identify(key: bytes) -> str:
+    return hmac.digest(key, b"the key's id", "sha256").hex()[:8]
 
 
 def share(folder: Folder, key: bytes) -> None:

@@ -49,13 +49,16 @@ def _deadlines(canary: CanarySchedule) -> Iterator[Metric]:
         "When a round through the node last reached a verdict, or else when it was first seen.",
         *("target", "size"),
     )
-    for model, timetable in canary.timetables.items():
+    for model, share in canary.shares.items():
+        timetable = canary.timetables.get(model)
+        if not (timetable and share.lanes):
+            continue
         for size in Size:
             deadline.add_metric(
                 [model, size.value], timetable.deadline_s(canary.config.canary, size)
             )
             times: dict[str, float] = {}
-            nodes = {lane.name: lane.nodes * lane.pinned for lane in canary.lanes.get(model, ())}
+            nodes = {lane.name: lane.nodes * lane.pinned for lane in share.lanes}
             for name, standing in timetable.lanes.items():
                 at = standing.slots[size].concluded or standing.first_seen
                 for target in [node.name for node in nodes.get(name, ())] or [name]:

@@ -1,4 +1,4 @@
-"""Runs each model's canary when its timetable says so, and reports what it finds."""
+"""Runs this agent's share of each model's canary when it is due, and reports what it finds."""
 
 import collections
 import contextlib
@@ -9,12 +9,15 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kvwatch.agent.canary import reckoning
+from kvwatch.agent.canary.division import Division, Share, targets_of
+from kvwatch.agent.canary.sight import Sight
 from kvwatch.agent.canary.timetable import Size, Timetable
 from kvwatch.agent.clocks import Clocks
 from kvwatch.agent.config import Config
-from kvwatch.agent.engines.lookout import Lookout
-from kvwatch.agent.identity import id_of
-from kvwatch.canary import catalogue, keys, lanes, load
+from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.fleet.duties import Duties
+from kvwatch.canary import keys, lanes, load
 from kvwatch.canary.lanes import Lane
 from kvwatch.canary.options import Options
 from kvwatch.canary.rounds import Canary
@@ -23,20 +26,15 @@ from kvwatch.canary.verdicts import Round, Signal, Verdict
 from kvwatch.core import records
 from kvwatch.core.errors import FormatError, KvwatchError
 from kvwatch.core.files import write_atomically
-from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
-from kvwatch.core.reports import EngineReport
-from kvwatch.survey import hooked, inbox
+from kvwatch.survey import inbox
 from kvwatch.survey.client import Client
 from kvwatch.survey.engines import Engine
 
 log = logging.getLogger("kvwatch")
 
 HISTORY = 50
-# A lane is reported once it has missed its deadline by as much again, and by this at least.
-_LEAST_GRACE_S = 1800.0
-_REMIND_S = 300.0
-_CATALOGUE_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -57,41 +55,41 @@ class _Saved:
 class CanarySchedule:
     def __init__(
         self,
-        config: Config,
         folder: Folder,
         client: Client,
-        lookout: Lookout,
+        sight: Sight,
+        fleet: Fleet,
+        node_id: str,
         report: Callable[[Finding], None],
-        is_disabled: Callable[[str], bool],
-        reports: Callable[[], list[EngineReport]],
         clocks: Clocks,
-        timer: Timer | None = None,
     ) -> None:
-        self.config = config
+        self.sight = sight
         # The timetables go by the steady one.
         self.clocks = clocks
-        # Whether this agent is the one that runs a model's canary.
-        self.may_run: Callable[[str], bool] = lambda model: True
+        self.timer = Timer()
         self.latest: dict[str, Finished] = {}
         self.history: collections.deque[Finished] = collections.deque(maxlen=HISTORY)
         self.rounds: collections.Counter[tuple[str, Verdict]] = collections.Counter()
         self.probes: collections.Counter[tuple[str, Signal, Verdict]] = collections.Counter()
         self.tokens: collections.Counter[str] = collections.Counter()
         self.busy_s: dict[str, float] = collections.defaultdict(float)
-        # Of the models whose canary this agent runs.
+        # One that has no lanes here still holds what its rounds have cost.
         self.timetables: dict[str, Timetable] = {}
-        self.lanes: dict[str, list[Lane]] = {}
+        self.shares: dict[str, Share] = {}
         self._folder = folder
         self._client = client
-        self._lookout = lookout
+        self._fleet = fleet
         self._report = report
-        self._is_disabled = is_disabled
-        self._reports = reports
-        self._key = keys.find(folder, config.canary.key_file)
+        self._division = Division(fleet, node_id, sight, clocks.steady)
+        self._reckoning = reckoning.Reckoning(
+            folder, sight, self._division, fleet, node_id, report, clocks
+        )
+        self._key = keys.find(folder, self.config.canary.key_file)
+        self._canary: Canary | None = None
         self._share_key()
-        self._canary = Canary(client, self._key, timer or Timer())
+        # What the other agents are told.
+        self.duties = Duties(enabled=self.config.canary.enabled)
         self._one_round = threading.Lock()
-        self._listed: tuple[list[str], float] = ([], float("-inf"))
         self._file = folder.private / "canary.json"
         with contextlib.suppress(OSError, FormatError):
             saved = inbox.read(self._file, _Saved)
@@ -99,22 +97,27 @@ class CanarySchedule:
             self.timetables = saved.timetables if saved.time <= clocks.steady() else {}
 
     @property
+    def config(self) -> Config:
+        return self.sight.config
+
+    @property
     def idle_because(self) -> str | None:
         if not self.config.canary.enabled:
             return "switched off"
-        if not (self.config.router or self.config.engines):
-            return "it has no address to probe (--router or --engine)"
         if not self.models():
-            return "no engine has answered yet"
-        if not any(self._plan(model) for model in self.models()):
+            if self.config.router or self.config.engines:
+                return "no engine has answered yet"
+            return "it has no address to probe (--router or --engine)"
+        engines = self.sight.engines()
+        serving = [model for model in self.models() if not self.sight.is_removed(model)]
+        if serving and not any(self._plan(model, engines) for model in serving):
             return "there is no router, and no prefill and decode node to pair (--router)"
         return None
 
     def models(self) -> list[str]:
         """A model that no engine serves any more is kept only while some engine cannot be read."""
-        survey = self._lookout.survey
-        earlier = list(self.latest) if survey.unreadable else ()
-        return sorted({*earlier, *(engine.model for engine in survey.engines), *self._listed[0]})
+        earlier = list(self.latest) if self.sight.lookout.survey.unreadable else ()
+        return sorted({*earlier, *self.sight.models()})
 
     def verify(self, model: str, engines: Sequence[Engine]) -> Round:
         """One round, straight at the engines of a disabled model. It reports no finding."""
@@ -128,24 +131,33 @@ class CanarySchedule:
     def step(self) -> None:
         """Blocks for the length of one round for each model at most."""
         self._share_key()
-        if not self.config.canary.enabled or self._lookout.latest is None:
-            return
-        self._list_models()
-        mine = [m for m in self.models() if self.may_run(m) and not self._is_disabled(m)]
-        self.lanes = {model: self._plan(model) for model in mine}
-        self.timetables = {model: self.timetables.get(model) or Timetable() for model in mine}
-        for model, timetable in self.timetables.items():
-            now = self.clocks.steady()
-            # A lane that is out of sight keeps its place, and so goes on being overdue.
-            if self.lanes[model]:
-                timetable.follow(self.lanes[model], now)
-                if turn := timetable.next(now):
+        self.sight.look()
+        if self.config.canary.enabled and self.sight.lookout.latest is not None:
+            models, engines = self.models(), self.sight.engines()
+            self.shares = {model: self._divide(model, engines) for model in models}
+            self.timetables = {model: self.timetables.get(model) or Timetable() for model in models}
+            for model in models:
+                self._follow(model)
+            self._tell()
+            for model in models:
+                turn = self.timetables[model].next(self.config.canary, self.clocks.steady())
+                if turn and self.shares[model].lanes:
                     self._take_turn(model, *turn)
                     self._save()
-            self._report_overdue(model, timetable)
+                    self._tell()
+        self.watch()
+
+    def watch(self) -> None:
+        """Reports what is overdue. It waits for nothing, and also runs while a round hangs."""
+        if self.config.canary.enabled:
+            self._reckoning.step(self.duties)
 
     def _share_key(self) -> None:
         """Until this works, the engines count each request as skipped by the tripwire."""
+        if not keys.is_given(self.config.canary.key_file):
+            agreed = self._fleet.agree_on_canary_key(self._key)
+            if agreed != self._key:
+                self._key, self._canary = agreed, None
         with contextlib.suppress(OSError):
             keys.share(self._folder, self._key)
 
@@ -160,51 +172,65 @@ class CanarySchedule:
         except OSError as error:
             log.warning("Cannot save the canary's timetable in %s: %s", self._file, error.strerror)
 
-    def _list_models(self) -> None:
-        """Of an endpoint whose engines cannot be read."""
-        router, now = self.config.router, self.clocks.steady()
-        if not router or self._lookout.survey.engines:
-            self._listed = ([], float("-inf"))
-        elif now - self._listed[1] >= _CATALOGUE_S:
-            models = self.config.canary.models or self._listed[0]
-            if not self.config.canary.models:
-                with contextlib.suppress(KvwatchError):
-                    models = list(catalogue.listed(self._client, router))
-            self._listed = (models, now)
+    def _plan(self, model: str, engines: Sequence[Engine]) -> list[Lane]:
+        config, own = self.config, [engine for engine in engines if engine.model == model]
+        if self.sight.is_out(model) or (self.sight.is_removed(model) and not own):
+            return []
+        planned = lanes.plan(config.router, own, direct=config.canary.direct)
+        # An endpoint that lists no engines may have more behind it than were found.
+        if config.router and model in self.sight.listed and all(lane.pinned for lane in planned):
+            planned.append(Lane(config.router))
+        return planned
 
-    def _engines(self, model: str) -> list[Engine]:
-        # A dead rank's limits could make a sound engine look faulty. Its file's time says so from
-        # the agent's start, and its silence whatever the clock does.
-        heard = {(report.facts.engine, report.facts.rank) for report in self._reports()}
-        fresh = [r for r in hooked.running(self._folder) if (r.facts.engine, r.facts.rank) in heard]
-        engines = hooked.merge(self._lookout.survey.engines, fresh)
-        return [engine for engine in engines if engine.model == model]
+    def _divide(self, model: str, engines: Sequence[Engine]) -> Share:
+        return self._division.share(model, self._plan(model, engines))
 
-    def _plan(self, model: str) -> list[Lane]:
-        config = self.config
-        return lanes.plan(config.router, self._engines(model), direct=config.canary.direct)
+    def _follow(self, model: str) -> None:
+        """A lane that another agent has probed goes on where that one stopped."""
+        timetable, mine, now = (
+            self.timetables[model],
+            self.shares[model].lanes,
+            self.clocks.steady(),
+        )
+        # With none, they keep their places: an agent that restarts has none at first.
+        if not mine:
+            return
+        new = [lane for lane in mine if lane.name not in timetable.lanes]
+        timetable.follow(mine, now)
+        for lane in new if self._fleet.is_shared else ():
+            ages = [self._reckoning.waits.ages(model, names[0]) for names in targets_of(lane)]
+            oldest = {s: max(a[s] for a in ages) for s in Size if all(s in a for a in ages)}
+            timetable.inherit(self.config.canary, lane.name, oldest, now)
+
+    def _tell(self) -> None:
+        self.duties = Duties(
+            key_id=keys.identify(self._key),
+            models={
+                model: reckoning.duty(self.config.canary, share, self.timetables[model])
+                for model, share in self.shares.items()
+                if share.lanes
+            },
+        )
 
     def _take_turn(self, model: str, name: str, size: Size) -> None:
         config, timetable = self.config.canary, self.timetables[model]
-        # Limits are read afresh: stale ones could make a mended engine look anomalous.
-        self._lookout.refresh()
-        self.lanes[model] = planned = self._plan(model)
-        lane, now = (
-            next((lane for lane in planned if lane.name == name), None),
-            self.clocks.steady(),
-        )
+        self.sight.refresh()
+        engines = [engine for engine in self.sight.engines() if engine.model == model]
+        share, now = self._divide(model, engines), self.clocks.steady()
+        lane = next((lane for lane in share.lanes if lane.name == name), None)
         if lane is None:
             timetable.put_off(config, name, size, "its engines do not answer", now)
             return
-        timetable.follow(planned, now)
+        self.shares = self.shares | {model: share}
+        self._follow(model)
         # A short round is too cheap to be worth missing the deadline for.
-        late = size is Size.SHORT and timetable.waited_s(name, size, now) >= config.interval_s * 1.2
+        late = size is Size.SHORT and timetable.is_late(config, name, now)
         if not late and (strain := load.strain(self._client, lane)):
             timetable.put_off(config, name, size, f"put off, as {strain}", now)
             return
-        engines, options = self._engines(model), config.for_round(short=size is Size.SHORT)
+        options = config.for_round(short=size is Size.SHORT)
         result = self._round(model, engines, options, self.config.router, lane)
-        timetable.note(config, name, size, result, lanes.breadth(planned), self.clocks.steady())
+        timetable.note(config, name, size, result, share.nodes, self.clocks.steady())
         log.info("Canary for %r on %s: %s (%s)", model, name, result.verdict.value, result.detail)
         if (hit := result.hit) and hit.kind:
             counts = {"prompt_tokens": hit.prompt_tokens, "planted_tokens": result.planted_tokens}
@@ -232,8 +258,9 @@ class CanarySchedule:
     ) -> Round:
         with self._one_round:
             asleep_s = self.clocks.asleep_s()
+            canary = self._canary = self._canary or Canary(self._client, self._key, self.timer)
             try:
-                result = self._canary.run(model, engines, options, url=url, only=only)
+                result = canary.run(model, engines, options, url=url, only=only)
             except KvwatchError as error:
                 return Round(model, detail=str(error))
         if frozen_s := self.clocks.asleep_s() - asleep_s:
@@ -251,26 +278,3 @@ class CanarySchedule:
         self.busy_s[model] += result.busy_s
         self.latest[model] = Finished(result, self.clocks.wall(), size)
         self.history.append(self.latest[model])
-
-    def _report_overdue(self, model: str, timetable: Timetable) -> None:
-        """The finding repeats, under ids that follow from the time, for as long as this lasts."""
-        now = self.clocks.steady()
-        for name, standing in timetable.lanes.items():
-            for size, slot in standing.slots.items():
-                deadline_s = timetable.deadline_s(self.config.canary, size)
-                waited_s = timetable.waited_s(name, size, now)
-                tried = slot.setbacks > 1 or not self.lanes[model]
-                if tried and waited_s > deadline_s + max(deadline_s, _LEAST_GRACE_S):
-                    identity = f"canary {model} {now // _REMIND_S}"
-                    why = slot.detail or "its engines do not answer"
-                    self._report(
-                        Finding(
-                            id=id_of(identity),
-                            kind=Kind.BLIND,
-                            detail=f"no {size.value} canary round on {name} has reached a verdict"
-                            f" for {waited_s / 60:.0f} minutes: {why}",
-                            model=model,
-                            node=socket.gethostname(),
-                        )
-                    )
-                    return

@@ -72,22 +72,34 @@ class Timetable:
                 standing.identity, standing.urgent = identity, True
         self.lanes = known
 
-    def next(self, now: float) -> tuple[str, Size] | None:
+    def inherit(self, config: CanaryConfig, name: str, ages: dict[Size, float], now: float) -> None:
+        """The lane's engines, as they are, had their last rounds so long ago, by any agent."""
+        standing = self.lanes[name]
+        standing.urgent = Size.LONG not in ages
+        for size, age_s in ages.items():
+            standing.slots[size].due = now - age_s + _interval_s(config, size)
+        standing.first_seen = now - ages.get(Size.SHORT, 0)
+
+    def next(self, config: CanaryConfig, now: float) -> tuple[str, Size] | None:
+        short = self._due(Size.SHORT, now)
+        # The long rounds after a rollout can take hours in all, and must not make others late.
+        if short and self.is_late(config, short[0], now):
+            return short
         for name, standing in self.lanes.items():
             if standing.urgent and now >= standing.urgent_from:
                 return name, Size.LONG
-        for size in (Size.SHORT, Size.LONG):
-            due, name = min(
-                ((s.slots[size].due, n) for n, s in self.lanes.items()), default=(0, "")
-            )
-            if name and now >= max(due, self.paid[size]):
-                return name, size
-        return None
+        return short or self._due(Size.LONG, now)
+
+    def is_late(self, config: CanaryConfig, name: str, now: float) -> bool:
+        """Whether the lane's short round has reached its deadline."""
+        standing = self.lanes[name]
+        waited_s = now - (standing.slots[Size.SHORT].concluded or standing.first_seen)
+        return waited_s >= config.interval_s * (1 + JITTER)
 
     def note(
-        self, config: CanaryConfig, name: str, size: Size, result: Round, nodes: int, now: float
+        self, config: CanaryConfig, name: str, size: Size, result: Round, nodes: float, now: float
     ) -> None:
-        """`nodes` is how many nodes the role with the fewest has."""
+        """`nodes` is how many nodes the role with the fewest has, less others' shares."""
         standing = self.lanes[name]
         slot = standing.slots[size]
         price_s = result.busy_s / (nodes * config.capacity_share / 2)
@@ -125,9 +137,9 @@ class Timetable:
         running_s += max((slot[Size.LONG].busy_s for slot in slots), default=0)
         return max(_interval_s(config, size) * (1 + JITTER), paying_s) + running_s
 
-    def waited_s(self, name: str, size: Size, now: float) -> float:
-        standing = self.lanes[name]
-        return now - (standing.slots[size].concluded or standing.first_seen)
+    def _due(self, size: Size, now: float) -> tuple[str, Size] | None:
+        due, name = min(((s.slots[size].due, n) for n, s in self.lanes.items()), default=(0, ""))
+        return (name, size) if name and now >= max(due, self.paid[size]) else None
 
 
 def _interval_s(config: CanaryConfig, size: Size) -> float:

@@ -1,20 +1,61 @@
-"""Finds and reads every engine of one model, on any node, while the router lists none."""
+"""Finds and reads engines that no router lists: other nodes', and those known from hooks alone.
 
+An agent may know its engine only by a loopback address, and a pod's name resolves only inside it.
+So each agent tells its node's addresses. Each is tried at the engine's port, and counts only if the
+engine that answers there is the one that was meant.
+"""
+
+import contextlib
+import dataclasses
 import ipaddress
+import itertools
 import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import httpx
 
+from kvwatch.agent.config import Config
 from kvwatch.agent.engines.ranks import STOPPED
-from kvwatch.agent.fleet.members import LEFT, EngineHere
+from kvwatch.agent.fleet.members import LEFT, EngineHere, Member
 from kvwatch.core.errors import InputError
 from kvwatch.survey import live, versions
 from kvwatch.survey.addresses import base_url
-from kvwatch.survey.engines import Survey
+from kvwatch.survey.client import Client
+from kvwatch.survey.engines import DECODE, PREFILL, Engine, Survey
 
 if TYPE_CHECKING:
     from kvwatch.agent.service import Agent
+
+NOT_FOUND = "it answers at none of its node's addresses; name it in `engines`"
+_MOST_ADDRESSES = 4
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Sought:
+    engine: EngineHere
+    # Where it may be, the likeliest first.
+    urls: tuple[str, ...]
+
+    @classmethod
+    def on(cls, host: str, addresses: Iterable[str], engine: EngineHere) -> "Sought":
+        """`host` and `addresses` are those of the node whose agent told of it."""
+        named, is_here = engine.name.rpartition(":")[0], host == socket.gethostname()
+        hosts = [_LOOPBACK] if is_here else list(addresses)[:_MOST_ADDRESSES]
+        if not (is_here and named == host):
+            hosts.append(named)
+        urls = [_at(each, engine) for each in [*hosts, *(addresses if is_here else ())]]
+        if engine.url and (is_here or not _is_on_loopback(engine.url)):
+            urls.insert(0, engine.url)
+        return cls(engine, tuple(dict.fromkeys(filter(None, urls))))
+
+    def is_(self, found: Engine) -> bool:
+        """Hooks give an engine the same name at any address. Without them its instance tells."""
+        told = self.engine
+        is_same = found.name == told.name or found.instance == told.instance
+        return is_same and found.model == told.model
 
 
 def is_loopback(host: str) -> bool:
@@ -24,44 +65,97 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def own_addresses(config: Config) -> tuple[str, ...]:
+    """Where other nodes may reach this one. It can wait for a name server, and sends no packet."""
+    found = []
+    for endpoint in map(httpx.URL, config.fleet.endpoints[:1] if config.fleet else ()):
+        # The address that leads to etcd is on a network that the fleet shares.
+        with contextlib.suppress(OSError, UnicodeError):
+            (family, *_, address), *_ = socket.getaddrinfo(endpoint.host, endpoint.port or 443)
+            with socket.socket(family, socket.SOCK_DGRAM) as route:
+                route.connect(address)
+                found.append(route.getsockname()[0])
+    with contextlib.suppress(OSError, UnicodeError):
+        found += [str(entry[4][0]) for entry in socket.getaddrinfo(socket.gethostname(), None)]
+    addresses = map(ipaddress.ip_address, dict.fromkeys(found))
+    usable = (str(a) for a in addresses if not (a.is_loopback or a.is_link_local))
+    return tuple(itertools.islice(usable, _MOST_ADDRESSES))
+
+
+def locate(client: Client, sought: Iterable[Sought]) -> dict[Sought, Engine]:
+    """Those that answered, each under the name that its own node gives it."""
+    wanted, found = list(sought), dict[Sought, Engine]()
+    for attempt in range(max((len(each.urls) for each in wanted), default=0)):
+        left = [each for each in wanted if each not in found and attempt < len(each.urls)]
+        answered = live.survey(client, None, [each.urls[attempt] for each in left]).engines
+        for each in left:
+            if engine := next(filter(each.is_, answered), None):
+                found[each] = dataclasses.replace(engine, name=each.engine.name)
+    return found
+
+
+def facing_outward(client: Client, config: Config, engines: Sequence[Engine]) -> list[Engine]:
+    """Decode is told where prefill is, and on another node a loopback address would mislead it."""
+    reached = [engine for engine in engines if engine.reach]
+    remote = {e.model for e in reached if e.role == DECODE and not _is_on_loopback(e.source)}
+    inward = [
+        e for e in reached if e.role == PREFILL and e.model in remote and _is_on_loopback(e.source)
+    ]
+    addresses, sought = own_addresses(config) if inward else (), []
+    for e in inward:
+        told = EngineHere(
+            name=e.name, model=e.model, role=e.role, state="", url=e.source, instance=e.instance
+        )
+        sought.append(Sought(told, tuple(filter(None, (_at(a, told) for a in addresses)))))
+    moved = {each.engine.url: engine for each, engine in locate(client, sought).items()}
+    return [moved.get(engine.source, engine) for engine in engines]
+
+
+def told_by(member: Member) -> list[Sought]:
+    """Its engines that have not shut down, and have an HTTP server of their own."""
+    return [
+        Sought.on(member.host, member.addresses, engine)
+        for engine in member.engines
+        if engine.state != STOPPED and engine.has_server
+    ]
+
+
 def find(agent: "Agent", model: str) -> Survey:
-    """`unreadable` has those that are known to be the model's and did not answer."""
-    config, here = agent.config, socket.gethostname()
+    """Every engine of a model, while the router may list none.
+
+    `unreadable` has those that are known to be the model's and did not answer.
+    """
+    config, client = agent.config, agent.client
     members = [agent.member(), *(p.member for p in agent.fleet.peers() if p.state != LEFT)]
-    told: list[EngineHere] = []
+    told = [each for member in members for each in told_by(member) if each.engine.model == model]
     # The router's addresses come first, as an engine is known by the first one that reaches it.
     urls = [w.url for w in agent.switch.state.model(model).workers.values() if w.out]
-    for member in members:
-        for engine in member.engines:
-            if engine.model == model and engine.state != STOPPED:
-                told.append(engine)
-                if engine.url and (
-                    member.host == here or not is_loopback(httpx.URL(engine.url).host)
-                ):
-                    urls.append(engine.url)
-    found = live.survey(agent.client, config.router, [*urls, *config.engines])
+    urls += [each.engine.url for each in told if each.engine.url and each.engine.url in each.urls]
+    found = agent.lookout.read(config.router, [*urls, *config.engines])
     engines = [engine for engine in found.engines if engine.model == model]
     unreadable = {url: why for url, why in found.unreadable.items() if url in urls}
 
-    # What is known only from its hooks is tried at the host name and port that they give.
-    is_one_host = all(member.host == here for member in members)
-    for by_loopback in (is_one_host, not is_one_host):
-        missing = {engine.name for engine in told} - {engine.name for engine in engines}
-        guesses = {url: name for name in missing if (url := _address(name, by_loopback))}
-        guessed = live.survey(agent.client, None, guesses)
-        engines += [e for e in guessed.engines if (e.name, e.model) == (guesses[e.source], model)]
-        if is_one_host:
-            break
-    for name in {e.name for e in told if e.url not in unreadable} - {e.name for e in engines}:
-        unreadable[name] = "it does not answer at that address; name it in `engines`"
-    assumed = config.preflight.assume_version
+    missing = [each for each in told if not any(map(each.is_, engines))]
+    located = locate(client, missing)
+    engines += {engine.instance: engine for engine in located.values()}.values()
+    for each in missing:
+        if each not in located and not unreadable.keys() & set(each.urls):
+            unreadable[each.engine.name] = NOT_FOUND
+    assumed, engines = config.preflight.assume_version, facing_outward(client, config, engines)
     return Survey([versions.assume(engine, assumed) for engine in engines], unreadable)
 
 
-def _address(name: str, by_loopback: bool) -> str | None:
-    host, _, port = name.rpartition(":")
+def _is_on_loopback(url: str) -> bool:
+    with contextlib.suppress(httpx.InvalidURL):
+        host = httpx.URL(url).host
+        return is_loopback(host) or host in ("0.0.0.0", "::")
+    return False
+
+
+def _at(host: str, engine: EngineHere) -> str | None:
+    """The engine's address, with another host in it."""
     try:
-        is_here = by_loopback and host == socket.gethostname()
-        return base_url(f"http://{'127.0.0.1' if is_here else host}:{port}")
-    except InputError:
+        url = httpx.URL(engine.url or f"http://{_LOOPBACK}:{engine.name.rpartition(':')[2]}")
+        return base_url(str(url.copy_with(host=host)))
+    except (InputError, httpx.InvalidURL):
         return None

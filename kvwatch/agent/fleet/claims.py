@@ -1,13 +1,22 @@
-"""Which agent runs each model's canary. A claim hangs on its holder's lease, and ends with it."""
+"""What the agents' canaries agree on through etcd: who has first pick of a model's lanes, and the
+key of those that were given none. A claim hangs on its holder's lease, and ends with it."""
 
 import contextlib
 from urllib.parse import quote
 
+from pydantic import Field
+
 from kvwatch.agent.fleet.etcd import EtcdError
 from kvwatch.agent.fleet.mirror import Mirror
 from kvwatch.agent.fleet.presence import Holder, Presence
+from kvwatch.agent.wire import Record
 
 _FOLDER = "canary/"
+_KEY = "canary-key"
+
+
+class _Key(Record):
+    hex: str = Field(repr=False, pattern=r"^([0-9a-f]{2}){32}$")
 
 
 class CanaryClaims:
@@ -16,15 +25,17 @@ class CanaryClaims:
         self._presence = presence
         self._wanted: set[str] = set()
 
-    def claim(self, model: str) -> bool:
+    def claim(self, model: str, *, displace: bool = False) -> bool:
+        """With `displace`, it is taken from whoever holds it."""
         mirror, presence, name = self._mirror, self._presence, _name(model)
         self._wanted.add(name)
         # etcd may then have given the claim to another agent without a word.
         if mirror.problem or presence.may_have_lapsed:
             return False
-        if mirror.entry(name) is None:
+        entry = mirror.entry(name)
+        if entry is None or (displace and not presence.holds(name)):
             with contextlib.suppress(EtcdError):
-                mirror.swap(name, 0, presence.holder, presence.lease)
+                mirror.swap(name, entry.revision if entry else 0, presence.holder, presence.lease)
         return presence.holds(name)
 
     def runner(self, model: str) -> str | None:
@@ -37,6 +48,15 @@ class CanaryClaims:
             if name not in wanted and self._presence.holds(name) and not self._mirror.problem:
                 with contextlib.suppress(EtcdError):
                     self._mirror.delete(name)
+
+    def agree_on_key(self, own: bytes) -> bytes:
+        """The first key that was offered holds. Without etcd, it is `own`."""
+        mirror = self._mirror
+        if not mirror.problem and mirror.entry(_KEY) is None:
+            with contextlib.suppress(EtcdError):
+                mirror.swap(_KEY, 0, _Key(hex=own.hex()))
+        agreed = mirror.read(_KEY, _Key)
+        return bytes.fromhex(agreed.hex) if agreed else own
 
 
 def _name(model: str) -> str:

@@ -1,12 +1,13 @@
+import shutil
+
 import httpx
 import pytest
 
 from kvwatch.agent.canary import metrics as canary_metrics
-from kvwatch.agent.canary.schedule import CanarySchedule
 from kvwatch.agent.canary.timetable import Size
 from kvwatch.agent.clocks import Clocks
 from kvwatch.agent.config import Config
-from kvwatch.agent.engines.lookout import Lookout
+from kvwatch.agent.service import Agent
 from kvwatch.canary.verdicts import Verdict
 from tests.unit.agent.node import latched, stored
 from tests.unit.canary.toy import Toy
@@ -19,28 +20,23 @@ TIMING = {"signals": ["timing"]}
 
 class Watch:
     def __init__(self, folder, toy, clocks=None, **canary):
-        folder.private.mkdir(exist_ok=True)
         self.toy, self.found = toy, []
-        config, client = Config(router=ROUTER, canary=TIMING | canary), toy.client()
+        config = Config(router=ROUTER, canary=TIMING | canary)
         self.clocks = clocks or Clocks(toy.timer.wall, toy.timer.monotonic)
-        self._lookout = Lookout(config, client, toy.clock)
-        self.schedule = CanarySchedule(
-            config,
-            folder,
-            client,
-            self._lookout,
-            self.found.append,
-            lambda _: False,
-            list,
-            self.clocks,
-            toy.timer,
-        )
+        client = toy.client()
+        client.close = lambda: None
+        agent = Agent(config, folder, client, clocks=self.clocks)
+        agent.report = self.found.append
+        self._lookout, self.schedule = agent.lookout, agent.canary
+        self.schedule.timer = toy.timer
+        # The canary needs none of what an agent keeps open, and another may take its place.
+        agent.close()
 
     def run(self, seconds, every=120):
         """Returns the sizes of the rounds in that time."""
         before, end = len(self.schedule.history), self.toy.clock.now + seconds
         while self.toy.clock.now < end:
-            self._lookout.step()
+            self._lookout.refresh()
             self.schedule.step()
             self.toy.clock.now += every
         return [finished.size.value for finished in self.schedule.history][before:]
@@ -159,17 +155,14 @@ def test_rounds_that_cannot_run_back_off_and_end_in_a_blind_finding(folder):
 
 def test_rounds_go_on_when_the_timetable_cannot_be_saved(folder):
     watch = Watch(folder, Toy(), interval_s=1000)
-    folder.private.rmdir()
+    shutil.rmtree(folder.private)
 
     assert watch.run(1500) == ["long", "short"]
 
 
-def test_no_prompt_is_sent_with_the_canary_off_or_in_another_agents_hands(folder):
+def test_no_prompt_is_sent_with_the_canary_off(folder):
     toy = Toy("leak")
     Watch(folder, toy, enabled=False).run(1000)
-    other = Watch(folder, toy)
-    other.schedule.may_run = lambda model: False
-    other.run(1000)
 
     assert toy.requests == []
 

@@ -1,0 +1,273 @@
+"""Which engines serve, as far as this agent knows, and which of them it can probe."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import httpx
+
+from kvwatch.agent.blindness import UNKNOWN_MODEL
+from kvwatch.agent.config import Config
+from kvwatch.agent.engines import finder
+from kvwatch.agent.engines.finder import Sought
+from kvwatch.agent.engines.lookout import Lookout
+from kvwatch.agent.engines.ranks import Ranks
+from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.fleet.members import LEFT, LIVE, EngineHere, Peer
+from kvwatch.agent.switch import Switch
+from kvwatch.canary import catalogue
+from kvwatch.core.errors import InputError, KvwatchError
+from kvwatch.core.folder import Folder
+from kvwatch.survey import hooked, live
+from kvwatch.survey.client import Client
+from kvwatch.survey.engines import UNIFIED, Engine
+
+_LOOK_EVERY_S = 60.0
+_NO_LANE = "no agent has a lane through it; it needs a router, or a node of the other role"
+_NO_REPORT = "no_report"
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What must be probed, or else be reported overdue."""
+
+    model: str
+    # It survives the engine's restarts.
+    label: str
+    # A round counts if it was of a target with one of these names.
+    names: frozenset[str]
+    # Why it gets no rounds, if no agent has taken it on.
+    why: str
+    # It may be behind an endpoint, which is then the only way to probe it.
+    is_hidden: bool = False
+    # Its own agent is there to report it.
+    is_looked_after: bool = False
+
+
+def names_of(engine: Engine) -> tuple[str, ...]:
+    """Without hooks, an engine's name depends on the address that it is read at."""
+    return (engine.instance, engine.name) if engine.reports else (engine.instance,)
+
+
+def endpoint_name(url: str) -> str:
+    """Each node may have a router of its own at the same loopback address."""
+    return f"{socket.gethostname()} {url}" if finder.is_loopback(httpx.URL(url).host) else url
+
+
+class Sight:
+    """`look` and `refresh` call the engines. Nothing else waits for anything."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        client: Client,
+        lookout: Lookout,
+        ranks: Ranks,
+        switch: Switch,
+        fleet: Fleet,
+        clock: Callable[[], float],
+    ) -> None:
+        # This node's, for other agents.
+        self.addresses: tuple[str, ...] = ()
+        # An endpoint's models, where its engines cannot be read.
+        self.listed: list[str] = []
+        self.lookout = lookout
+        self._folder = folder
+        self._client = client
+        self._ranks = ranks
+        self._switch = switch
+        self._fleet = fleet
+        self._clock = clock
+        self._located: dict[Sought, Engine] = {}
+        # Instance -> a prefill node of this host, at an address that other hosts can reach.
+        self._outward: dict[str, Engine] = {}
+        # Address -> the engine that last answered there.
+        self._last_at: dict[str, Engine] = {}
+        self._why_unlisted: str | None = None
+        self._looked: tuple[object, float] = (None, float("-inf"))
+
+    @property
+    def config(self) -> Config:
+        return self.lookout.config
+
+    def look(self) -> None:
+        """Does its work once a minute, and when there is something new to look for."""
+        config, survey, now = self.config, self.lookout.survey, self._clock()
+        sought = self._sought() if config.canary.enabled and config.canary.direct else []
+        cue = (sought, [engine.instance for engine in survey.engines])
+        if cue == self._looked[0] and now - self._looked[1] < _LOOK_EVERY_S:
+            return
+        self._looked = (cue, now)
+        if self._fleet.is_shared:
+            self.addresses = finder.own_addresses(config)
+        if not config.canary.enabled:
+            return
+        self._last_at = {url: e for url, e in self._last_at.items() if url in survey.unreadable}
+        self._last_at |= {engine.source: engine for engine in survey.engines}
+        self._locate(sought)
+        self._list_models()
+
+    def refresh(self) -> None:
+        """Reads the limits afresh: stale ones could make a mended engine look anomalous."""
+        self.lookout.refresh()
+        self._locate(list(self._located))
+
+    def models(self) -> set[str]:
+        engines = (*self.lookout.survey.engines, *self._located.values())
+        return {*(engine.model for engine in engines), *self.listed}
+
+    def is_out(self, model: str) -> bool:
+        return self._switch.state.model(model).is_out_everywhere
+
+    def is_removed(self, model: str) -> bool:
+        """Whether this node's own engines of it are out."""
+        return self._switch.is_disabled(model)
+
+    def engines(self) -> list[Engine]:
+        """Those that serve."""
+        # A dead rank's limits could make a sound engine look faulty. Its file's time says so from
+        # the agent's start, and its silence whatever the clock does.
+        heard = {(report.facts.engine, report.facts.rank) for report in self._ranks.live()}
+        fresh = [r for r in hooked.running(self._folder) if (r.facts.engine, r.facts.rank) in heard]
+        read = [self._outward.get(engine.instance, engine) for engine in self._read()]
+        return [e for e in hooked.merge(read, fresh) if _has_server(e) and self._serves(e)]
+
+    def serving(self) -> list[Serving]:
+        survey, is_direct = self.lookout.survey, self.config.canary.direct
+        listed = {engine.model for engine in survey.engines}
+        engines = [e for e in hooked.merge(self._read(), self._ranks.live()) if _has_server(e)]
+        found = [
+            Serving(
+                e.model,
+                e.name,
+                frozenset(names_of(e)),
+                _NO_LANE if e.reach or not is_direct else finder.NOT_FOUND,
+                is_hidden=not is_direct or e.model not in listed,
+            )
+            for e in engines
+            if self._serves(e)
+        ]
+        for peer, each in self._told():
+            told = each.engine
+            # Such an engine cannot be told from those that the router lists.
+            is_nameless = told.state == _NO_REPORT and not told.instance and self.config.router
+            # An agent that was stopped has most likely gone with its engine.
+            if not (is_nameless or peer.state == LEFT or any(map(each.is_, engines))):
+                found.append(
+                    Serving(
+                        told.model,
+                        told.name,
+                        frozenset(filter(None, [told.name, told.instance])),
+                        finder.NOT_FOUND,
+                        is_hidden=not is_direct or told.model not in listed,
+                        is_looked_after=_looks_after_its_own(peer),
+                    )
+                )
+        if router := self.config.router:
+            names = frozenset([endpoint_name(router)])
+            found += [Serving(m, router, names, _NO_LANE) for m in self.listed if not self._off(m)]
+            if self._why_unlisted and not self.listed:
+                found.append(Serving(UNKNOWN_MODEL, router, names, self._why_unlisted))
+        known = {(each.model, each.label) for each in found}
+        return found + [s for s in self._unreadable() if (s.model, s.label) not in known]
+
+    def _unreadable(self) -> Iterator[Serving]:
+        config, survey = self.config, self.lookout.survey
+        members = [peer.member for peer in self._fleet.peers() if _looks_after_its_own(peer)]
+        looked_after = {host for member in members for host in (member.host, *member.addresses)}
+        for url, why in survey.unreadable.items():
+            if last := self._last_at.get(url):
+                if self._serves(last):
+                    is_hidden = all(engine.model != last.model for engine in survey.engines)
+                    yield Serving(last.model, last.name, frozenset(names_of(last)), why, is_hidden)
+            elif url != config.router and not self.listed:
+                # A named engine that has never taken a connection may still be loading.
+                is_up = url not in config.engines or not why.startswith("cannot reach")
+                with contextlib.suppress(httpx.InvalidURL):
+                    if is_up and httpx.URL(url).host not in looked_after:
+                        yield Serving(UNKNOWN_MODEL, url, frozenset(), why)
+
+    def _read(self) -> list[Engine]:
+        surveyed = self.lookout.survey.engines
+        more = [e for each, e in self._located.items() if not any(map(each.is_, surveyed))]
+        return [*surveyed, *{engine.instance: engine for engine in more}.values()]
+
+    def _told(self) -> list[tuple[Peer, Sought]]:
+        """Other nodes' engines that serve, but for those of nodes whose canary is off."""
+        return [
+            (peer, each)
+            for peer in self._fleet.peers()
+            if not peer.member.canary or peer.member.canary.enabled
+            for each in finder.told_by(peer.member)
+            if each.engine.state in (LIVE, _NO_REPORT)
+            and not self._is_held_out(each.engine.model, each.engine.name, peer.member.id)
+        ]
+
+    def _sought(self) -> list[Sought]:
+        here, surveyed = socket.gethostname(), self.lookout.survey.engines
+        sought = [
+            Sought.on(
+                here,
+                self.addresses,
+                EngineHere(name=f.engine, model=f.model, role=f.role, state=LIVE, url=None),
+            )
+            for f in (report.facts for report in self._ranks.live())
+            if f.rank == 0
+        ]
+        # An ordinary server needs no partner, so it is left to its own agent while that is there.
+        sought += [
+            each
+            for peer, each in self._told()
+            if not (each.engine.role == UNIFIED and _looks_after_its_own(peer))
+        ]
+        # One that has outlived its agent is probed for as long as it answers.
+        named = {engine.name for peer in self._fleet.peers() for engine in peer.member.engines}
+        named |= {rank.report.facts.engine for rank in self._ranks.all()}
+        sought += [each for each in self._located if each.engine.name not in named]
+        return [each for each in dict.fromkeys(sought) if not any(map(each.is_, surveyed))]
+
+    def _locate(self, sought: list[Sought]) -> None:
+        self._located = finder.locate(self._client, sought)
+        read = self._read()
+        turned = finder.facing_outward(self._client, self.config, read)
+        self._outward = {e.instance: e for was, e in zip(read, turned, strict=True) if e is not was}
+
+    def _list_models(self) -> None:
+        router, wanted = self.config.router, self.config.canary.models
+        self._why_unlisted = None
+        if not router or self.lookout.survey.engines:
+            self.listed = []
+            return
+        try:
+            self.listed = wanted or list(catalogue.listed(self._client, router))
+        except InputError as error:
+            self._why_unlisted = str(error)
+        except KvwatchError:
+            pass  # what it listed before goes on being due
+
+    def _off(self, model: str) -> bool:
+        return self.is_out(model) or self.is_removed(model)
+
+    def _serves(self, engine: Engine) -> bool:
+        if self._is_held_out(engine.model, engine.name):
+            return False
+        if not self.is_removed(engine.model):
+            return True
+        own = {rank.report.facts.engine for rank in self._ranks.all()}
+        return not (engine.name in own or live.is_local(engine))
+
+    def _is_held_out(self, model: str, name: str, node_id: str | None = None) -> bool:
+        return any(
+            trip.scope == "model" or name in trip.engines or trip.node_id == node_id
+            for trip in self._switch.state.model(model).trips.values()
+        )
+
+
+def _looks_after_its_own(peer: Peer) -> bool:
+    return peer.state == LIVE and peer.member.canary is not None
+
+
+def _has_server(engine: Engine) -> bool:
+    """An engine that spans nodes is probed through its first rank."""
+    return bool(engine.reach) or any(report.facts.rank == 0 for report in engine.reports)
