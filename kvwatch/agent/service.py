@@ -19,6 +19,7 @@ from kvwatch.agent.actions.runner import Runner
 from kvwatch.agent.annotations import Annotator
 from kvwatch.agent.blindness import SelfCheck, blindness
 from kvwatch.agent.canary.schedule import CanarySchedule
+from kvwatch.agent.canary.sight import Sight
 from kvwatch.agent.clocks import Clocks
 from kvwatch.agent.comeback import Comeback
 from kvwatch.agent.config import FIXED_AT_START, Config, mode_from_environment
@@ -159,16 +160,14 @@ class Agent:
         self.readiness_checks = Checks(clocks.awake)
         self.actions = Runner(switch, store, node.name, clocks.awake)
         self.canary = CanarySchedule(
-            config,
             folder,
             self.client,
-            self.lookout,
+            Sight(folder, self.client, self.lookout, self.ranks, switch, self.fleet, clocks.steady),
+            self.fleet,
+            node.id,
             self._report_calmly,
-            switch.is_disabled,
-            self.ranks.live,
             clocks,
         )
-        self.canary.may_run = self.fleet.claim_canary
 
         self.triage = Triage(self)
         self.comeback = Comeback(self)
@@ -282,6 +281,7 @@ class Agent:
             standing += self.vetting.step(self.lookout.latest, self.ranks.live())
         finally:
             self.intake.note_standing(standing)
+        self.canary.watch()
 
     def _mend_the_control_file(self) -> None:
         self.folder.create()

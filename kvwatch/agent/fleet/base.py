@@ -64,8 +64,11 @@ class Fleet:
         own = self.answerers[topic](question)
         return Answers([own | {"node_id": self._node.id, "node": self._node.name}])
 
-    def claim_canary(self, model: str) -> bool:
+    def claim_canary(self, model: str, *, displace: bool = False) -> bool:
         return True
+
+    def agree_on_canary_key(self, own: bytes) -> bytes:
+        return own
 
     def canary_runner(self, model: str) -> str | None:
         """The name of the node that holds the claim. None where no claim is needed."""

@@ -45,6 +45,8 @@ def introduce(agent: "Agent") -> Member:
         incidents=tuple(
             {key: i[key] for key in ("id", "model", "class", "opened")} for i in incidents
         ),
+        addresses=agent.canary.sight.addresses,
+        canary=agent.canary.duties,
     )
 
 
@@ -62,7 +64,14 @@ def _model(agent: "Agent", name: str) -> ModelHere:
 def _engines(agent: "Agent") -> tuple[EngineHere, ...]:
     surveyed = {engine.name: engine for engine in agent.lookout.survey.engines}
     found = {
-        name: EngineHere(name=name, model=e.model, role=e.role, state="no_report", url=e.source)
+        name: EngineHere(
+            name=name,
+            model=e.model,
+            role=e.role,
+            state="no_report",
+            url=e.source,
+            instance=e.instance,
+        )
         for name, e in surveyed.items()
         if live.is_local(e) or e.source in agent.config.engines
     }
@@ -74,5 +83,6 @@ def _engines(agent: "Agent") -> tuple[EngineHere, ...]:
             role=facts.role,
             state=rank.state,
             url=surveyed[facts.engine].source if facts.engine in surveyed else None,
+            has_server=facts.rank == 0 or facts.engine in surveyed,
         )
     return tuple(found[name] for name in sorted(found))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvwatch.agent.fleet.duties import Duties
 from kvwatch.agent.paging.problems import Problem
 from kvwatch.agent.wire import Record
 
@@ -24,6 +25,9 @@ class EngineHere(Record):
     role: str
     state: str
     url: str | None
+    instance: str | None = None
+    # False for the later ranks of an engine that spans nodes.
+    has_server: bool = True
 
 
 class PageHere(Record):
@@ -42,6 +46,10 @@ class Member(Record):
     engines: tuple[EngineHere, ...] = ()
     pages: tuple[PageHere, ...] = ()
     incidents: tuple[dict[str, Any], ...] = ()
+    # Where other nodes may reach its engines.
+    addresses: tuple[str, ...] = ()
+    # None from a release that runs a model's canary whole or not at all.
+    canary: Duties | None = None
 
 
 @dataclass(frozen=True)

@@ -140,8 +140,11 @@ class SharedFleet(Fleet):
             topic, question, timeout_s, lambda: Fleet.ask(self, topic, question, timeout_s)
         )
 
-    def claim_canary(self, model: str) -> bool:
-        return self._claims.claim(model)
+    def claim_canary(self, model: str, *, displace: bool = False) -> bool:
+        return self._claims.claim(model, displace=displace)
+
+    def agree_on_canary_key(self, own: bytes) -> bytes:
+        return self._claims.agree_on_key(own)
 
     def canary_runner(self, model: str) -> str | None:
         return self._claims.runner(model)
