@@ -3,13 +3,14 @@
 import contextlib
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import typer
 
 from kvwatch.agent import summary
+from kvwatch.agent.fleet.members import LIVE
 from kvwatch.cli import inspect, output
 from kvwatch.cli.agent_client import DEFAULT_AGENT, AgentClient, AgentUrl, Command, TokenFile
 from kvwatch.core.errors import InputError, KvwatchError
@@ -33,28 +34,49 @@ def mode(
     """Show or set the mode of the whole fleet. Engines follow it without a restart."""
     client = AgentClient(agent, token_file)
     answer = client.change("/v1/mode", {"mode": new.value}) if new else client.read("/v1/status")
+    common = answer["mode"]
+    places = {
+        "models": answer.get("models", ()),
+        "nodes": [n for n in (answer.get("fleet") or {}).get("nodes", ()) if n["state"] == LIVE],
+    }
+    differing = {
+        kind: {one["name"]: one["mode"] for one in each if one.get("mode") not in (None, common)}
+        for kind, each in places.items()
+    }
     if as_json:
-        output.as_json({"mode": answer["mode"]})
+        output.as_json({"mode": common} | {kind: d for kind, d in differing.items() if d})
     else:
-        output.say(answer["mode"])
+        output.say(common)
+        for kind, modes in differing.items():
+            for name, own in modes.items():
+                output.say(f"The {kind.removesuffix('s')} {name} is in {own} mode.")
+    _warn(answer.get("warnings", ()))
 
 
 def disable(
     model: _Model,
     reason: _Reason,
+    force: Annotated[
+        bool, typer.Option("--force", help="Latch the name even if it is nearly a known model's.")
+    ] = False,
     agent: AgentUrl = DEFAULT_AGENT,
     token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Take a model out of service on every node, until someone enables it."""
-    state = AgentClient(agent, token_file).change(_route(model, "disable"), {"reason": reason})
-    _show_switch(state, as_json)
+    # Left out unless it is asked for, as an older agent refuses a field that it does not know.
+    body: dict[str, object] = {"reason": reason, "force": force or None}
+    state = AgentClient(agent, token_file).change(_route(model, "disable"), body)
+    # An older agent sends no warnings.
+    unserved = [] if state["has_engines"] else [f"no engine of {model} is known"]
+    warnings = state.get("warnings", unserved)
+    if warnings and not as_json:
+        output.say(f"The name {model} is latched.")
+    else:
+        _show_switch(state, as_json)
     if not state["published"]:
-        output.note("Warning: etcd has not taken it yet, so other nodes may still be serving.")
-    if not state["has_engines"]:
-        output.note(
-            f"Warning: no engine of {model} is known. Check the name with `kvwatch status`."
-        )
+        warnings = [*warnings, "etcd has not taken it yet, so other nodes may still be serving."]
+    _warn(warnings)
 
 
 def enable(
@@ -69,17 +91,19 @@ def enable(
 ) -> None:
     """Check a model with the preflight checks and the canary, then return it to service."""
     client, route = AgentClient(agent, token_file), _route(model, "enable")
+    seen = {m["name"]: m.get("disables_seen") for m in client.read("/v1/status")["models"]}
+    body = {"reason": reason, "force": force, "seen": seen.get(model)}
     with _showing_progress(client, model):
-        state = client.change(route, {"reason": reason, "force": force}, timeout_s=None)
+        state = client.change(route, body, timeout_s=None)
     _show_switch(state, as_json)
     unsettled = (job for job in state["actions"] if job["state"] in ("pending", "failed"))
-    for warning in (
+    warnings = (
         *(f"{engine} stays out: {why}" for engine, why in state["kept_out"].items()),
         *(f"{node} stays out: {why}" for node, why in state["nodes_out"].items()),
         *(f"{job['action']} is not done yet: {job['detail']}" for job in unsettled),
         *state["warnings"],
-    ):
-        output.note(f"Warning: {warning}")
+    )
+    _warn(warnings)
 
 
 @contextlib.contextmanager
@@ -143,6 +167,7 @@ def silence(
         output.say(said)
     else:
         inspect.show(summary.silences(found))
+    _warn(found.get("warnings", ()))
 
 
 def drill(
@@ -190,6 +215,11 @@ def _route(model: str, action: str) -> str:
     if not (model and model.isprintable()):
         raise InputError("the model name must be printable, and not empty")
     return f"/v1/models/{quote(model, safe='').replace('.', '%2E')}/{action}"
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        output.note(f"Warning: {warning}")
 
 
 def _show_switch(state: dict[str, Any], as_json: bool) -> None:

@@ -33,8 +33,9 @@ def test_any_model_name_can_be_disabled_and_enabled(agent, kvwatch, model):
         return {m["name"]: m["state"] for m in models}[model]
 
     status, out, err = kvwatch("disable", model, "--reason", "it leaks")
-    assert (status, out, state()) == (0, f"{model} is now disabled.\n", "disabled")
-    assert "no engine of" in err
+    latched = f"The name {model} is latched.\n"
+    assert (status, out, state()) == (0, latched, "disabled")
+    assert "nothing known serves" in err
     assert f" {model} " in kvwatch("status")[1]
 
     status, out, _ = kvwatch("enable", model, "--reason", "mended", "--force")

@@ -1,13 +1,18 @@
 """The load balancer's check. `/readyz` fails by itself; this sees that someone is asking."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
+from kvwatch.agent import model_names
 from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
 from kvwatch.agent.identity import Node
 from kvwatch.agent.state import ModelState
 
 _RECENT_S = 60.0
 _MAX_MODELS = 1000
+# Long enough for someone who has just tried a name to find it in the status.
+_SHOWN_S = 600.0
+_MAX_SHOWN = 10
 
 
 class Checks:
@@ -26,6 +31,16 @@ class Checks:
     def recent(self, model: str) -> bool | None:
         at, is_ready = self._last.get(model, (float("-inf"), None))
         return is_ready if self._clock() - at < _RECENT_S else None
+
+    def unknown(self, known: Collection[str]) -> list[dict[str, Any]]:
+        """The names last checked that nothing known serves. No leak will fail such a check."""
+        now = self._clock()
+        last = reversed(self._last.copy().items())
+        names = [name for name, (at, _) in last if now - at < _SHOWN_S and name not in known]
+        return [
+            {"name": name, "near": model_names.near(name, known)[:_MAX_SHOWN]}
+            for name in sorted(names[:_MAX_SHOWN])
+        ]
 
 
 class LoadBalancer(Action):

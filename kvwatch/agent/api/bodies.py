@@ -58,10 +58,15 @@ class Change(BaseModel):
 
 class Disable(Change):
     reason: Line
-
-
-class Enable(Disable):
+    # Latch the name even though it is a near match of a known model's.
     force: StrictBool = False
+
+
+class Enable(Change):
+    reason: Line
+    force: StrictBool = False
+    # The model's `disables_seen` in the status that the sender read. Any other is refused.
+    seen: Line | None = None
 
 
 class SetMode(Change):

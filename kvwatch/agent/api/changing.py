@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException
 
+from kvwatch.agent import model_names
 from kvwatch.agent.api import bodies
 from kvwatch.agent.api.access import Access
 from kvwatch.agent.api.bodies import ModelName
@@ -31,14 +32,28 @@ def routes(agent: Agent, access: Access) -> APIRouter:
     admin, disabler = Depends(access.admin), Depends(access.disabler)
 
     def known(model: str) -> str:
-        if model not in agent.models():
-            raise HTTPException(404, f"this agent knows no model {model!r}")
+        if model not in (models := agent.models()):
+            near = model_names.near(model, models)
+            hint = f"; did you mean {model_names.listed(near)}?" if near else ""
+            raise HTTPException(404, f"this agent knows no model {model!r}{hint}")
+        return model
+
+    def refuse_near_match(model: str, outcome: str) -> None:
+        if near := model_names.near(model, model_names.served(agent)):
+            meant = f"did you mean {model_names.listed(near)}?"
+            raise RefusalError(f"nothing known serves {model!r}; {meant} {outcome}")
+
+    def not_a_slip(model: str) -> str:
+        """A mistyped name that was once latched is known, but silencing it would do nothing."""
+        refuse_near_match(known(model), "Nothing was changed")
         return model
 
     @router.post("/models/{model:path}/disable")
     def disable(
         model: ModelName, change: bodies.Disable, who: Annotated[Credential, disabler]
     ) -> dict[str, Any]:
+        if not change.force:
+            refuse_near_match(model, "Nothing was disabled. To latch this very name, force it")
         try:
             is_new = agent.switch.disable(model, change.actor(who), change.reason)
         except STORAGE_ERRORS as error:
@@ -48,21 +63,26 @@ def routes(agent: Agent, access: Access) -> APIRouter:
             agent.fleet.has_published(model) or agent.fleet.problem or time.monotonic() > deadline
         ):
             time.sleep(0.01)
-        return status.describe_model(agent, model) | {"changed": is_new}
+        answer = status.describe_model(agent, model) | {"changed": is_new, "warnings": []}
+        if model not in model_names.served(agent):
+            answer["warnings"] = [
+                f"nothing known serves {model}; see the names in `kvwatch status`"
+            ]
+        return answer
 
     @router.post("/models/{model:path}/enable")
     def enable(
         model: ModelName, change: bodies.Enable, who: Annotated[Credential, admin]
     ) -> dict[str, Any]:
         result = agent.comeback.enable(
-            known(model), change.actor(who), change.reason, forced=change.force
+            known(model), change.actor(who), change.reason, forced=change.force, seen=change.seen
         )
         return status.describe_model(agent, model) | dataclasses.asdict(result)
 
     @router.post("/mode")
-    def set_mode(change: bodies.SetMode, who: Annotated[Credential, admin]) -> dict[str, str]:
+    def set_mode(change: bodies.SetMode, who: Annotated[Credential, admin]) -> dict[str, Any]:
         agent.set_mode(change.mode, change.actor(who))
-        return {"mode": change.mode.value}
+        return {"mode": change.mode.value, "warnings": agent.switch.unstored()}
 
     @router.post("/silences")
     def silence(change: bodies.Silence, who: Annotated[Credential, admin]) -> dict[str, Any]:
@@ -73,7 +93,7 @@ def routes(agent: Agent, access: Access) -> APIRouter:
             raise RefusalError(f"the limit of {MAX_SILENCES} silences is reached")
         key, now = new_id(), agent.clock()
         new = Silence(
-            model=change.model and known(change.model),
+            model=change.model and not_a_slip(change.model),
             problem=change.problem,
             node=change.node,
             since=now,
@@ -82,7 +102,7 @@ def routes(agent: Agent, access: Access) -> APIRouter:
             reason=change.reason,
         )
         agent.switch.merge_settings(Settings(silences={key: new}))
-        return {"id": key, **new.model_dump()}
+        return {"id": key, **new.model_dump(), "warnings": agent.switch.unstored()}
 
     @router.post("/silences/{key}/end")
     def end_silence(
@@ -92,11 +112,12 @@ def routes(agent: Agent, access: Access) -> APIRouter:
             raise HTTPException(404, f"no silence {key!r} is in force")
         ended = changed(active, until=agent.clock(), ended_by=change.actor(who))
         agent.switch.merge_settings(Settings(silences={key: ended}))
-        return {"id": key, **ended.model_dump()}
+        return {"id": key, **ended.model_dump(), "warnings": agent.switch.unstored()}
 
     @router.post("/drill")
     def drill(change: bodies.Drill, who: Annotated[Credential, admin]) -> dict[str, Any]:
-        models = [known(change.model)] if change.model else agent.models()
+        served = sorted(model_names.served(agent)) or agent.models()
+        models = [not_a_slip(change.model)] if change.model else served
         if not models:
             raise HTTPException(422, "this agent knows no model yet")
         if len(models) > 1:
