@@ -14,9 +14,10 @@ import typer
 from kvwatch.cli import output
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
-from kvwatch.preflight import build, junit, proxy_abort, suite
+from kvwatch.logs import files
+from kvwatch.preflight import build, certainty, junit, proxy_abort, suite
 from kvwatch.preflight.results import DEFAULT_LINK_GBIT, Deployment, Result, Status
-from kvwatch.survey import hooked, live, startup_log, versions
+from kvwatch.survey import hooked, live, protection, protection_text, startup_log, versions
 from kvwatch.survey.addresses import base_url
 from kvwatch.survey.client import Client
 from kvwatch.survey.engines import DECODE, PREFILL, Engine, Survey
@@ -24,7 +25,9 @@ from kvwatch.survey.engines import DECODE, PREFILL, Engine, Survey
 _EXIT_STATUS = {suite.Verdict.SAFE: 0, suite.Verdict.UNSAFE: 1, suite.Verdict.CANNOT_TELL: 3}
 _Sources = Annotated[
     list[str] | None,
-    typer.Option(metavar="URL_OR_LOG", help="Its address, its start-up log, or - for stdin."),
+    typer.Option(
+        metavar="URL_OR_LOG", help="Its address, its log or saved /server_info, or - for stdin."
+    ),
 ]
 # A source, and the role that it was given as.
 _Named = list[tuple[str, str | None]]
@@ -59,6 +62,9 @@ def check(
     link_gbit: Annotated[
         float, typer.Option(help="The slowest that one rank's transfer may run, in Gbit/s.")
     ] = DEFAULT_LINK_GBIT,
+    encoding: Annotated[
+        str, typer.Option(help="Of files without a byte-order mark, such as windows-1252.")
+    ] = files.DEFAULT_ENCODING,
     strict: Annotated[
         bool, typer.Option("--strict", help="Count every warning and unknown.")
     ] = False,
@@ -78,7 +84,7 @@ def check(
     named = [(source, role) for role, sources in given.items() for source in sources or ()]
 
     with contextlib.closing(Client(os.environ.get("KVWATCH_API_KEY"))) as client:
-        survey = _survey(client, router, named)
+        survey = _survey(client, router, named, encoding)
         deployment = Deployment(
             engines=[versions.assume(found, assume_version) for found in survey.engines],
             complete=bool(router or named) and not survey.unreadable,
@@ -89,18 +95,24 @@ def check(
         if proxy:
             results += _try_proxy(client, proxy, survey.engines)
 
+    results = certainty.mark(results, deployment)
     verdict = suite.verdict(results, strict=strict)
+    models = protection.of_models(deployment.engines)
+    words = suite.in_words(verdict, models.values())
+    described = {name: found.describe() for name, found in models.items()}
     if as_json:
-        document = {"verdict": verdict.value, "strict": strict}
+        document = {"verdict": words, "strict": strict, "protection": described}
         output.as_json(document | {"results": [dataclasses.asdict(r) for r in results]})
     elif as_junit:
-        output.say(junit.render(results, strict=strict))
+        output.say(junit.render(results, strict=strict, protections=models))
     else:
-        _show(results, verdict)
+        if models:
+            output.table(protection_text.COLUMNS, protection_text.rows(described))
+        _show(results, words)
     raise typer.Exit(_EXIT_STATUS[verdict])
 
 
-def _survey(client: Client, router: str | None, named: _Named) -> Survey:
+def _survey(client: Client, router: str | None, named: _Named, encoding: str) -> Survey:
     reports = hooked.running(Folder.from_environment())
     if not (router or named):
         if not reports:
@@ -114,7 +126,7 @@ def _survey(client: Client, router: str | None, named: _Named) -> Survey:
         if "://" not in source:
             logs.setdefault(source, set()).add(role)
     # Standard input can be read only once, so a log of both roles is read for both at a time.
-    from_logs = [startup_log.survey(path, roles) for path, roles in logs.items()]
+    from_logs = startup_log.survey(logs, encoding)
 
     found = live.survey(client, router, urls, must_list=True)
     for known in found.engines:
@@ -124,10 +136,7 @@ def _survey(client: Client, router: str | None, named: _Named) -> Survey:
     # Of this host's hooks, only those of the engines asked about count.
     names = {known.name for known in found.engines if known.reports}
     engines = hooked.merge(found.engines, (r for r in reports if r.facts.engine in names))
-    survey = Survey(engines, found.unreadable)
-    for from_log in from_logs:
-        survey |= from_log
-    return survey
+    return Survey(engines, found.unreadable) | from_logs
 
 
 def _try_proxy(client: Client, url: str, engines: list[Engine]) -> list[Result]:
@@ -139,15 +148,19 @@ def _try_proxy(client: Client, url: str, engines: list[Engine]) -> list[Result]:
     ]
 
 
-def _show(results: list[Result], verdict: suite.Verdict) -> None:
+def _show(results: list[Result], verdict: str) -> None:
     output.table(
         ["Result", "Check", "Node", "Found"],
         [
             (r.status.value, r.check, r.subject, r.detail + (f"\nFix: {r.fix}" if r.fix else ""))
             # The worst come last, where a terminal leaves them in view.
-            for r in sorted(results, key=lambda result: list(Status).index(result.status))
+            for r in sorted(results, key=lambda r: (list(Status).index(r.status), r.decisive))
         ],
     )
     counts = collections.Counter(result.status for result in results)
     tally = ", ".join(f"{counts[s]} {s.value}" for s in reversed(Status) if counts[s])
-    output.say(f"{verdict.value}: {tally}")
+    if verdict == suite.Verdict.CANNOT_TELL and (
+        open_checks := [r.check for r in results if r.decisive]
+    ):
+        tally += f"; it depends on {', '.join(dict.fromkeys(open_checks))}"
+    output.say(f"{verdict}: {tally}")

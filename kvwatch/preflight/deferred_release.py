@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kvwatch.core.reports import DEFERRED_RELEASE
 from kvwatch.preflight.results import SHOW_ENVIRONMENT, Deployment, Result, Status, Subject
+from kvwatch.survey import options
 
 CHECK = "deferred_release"
 
@@ -14,6 +15,10 @@ def run(deployment: Deployment) -> Iterator[Result]:
         values = {"enabled": setup.deferred_release, "timeout_s": setup.release_timeout_s}
         if setup.deferred_release is None:
             detail = f"{DEFERRED_RELEASE} cannot be seen"
+            if (default := options.defers_by_default(engine.version)) is not None:
+                detail += (
+                    f"; SGLang {engine.version} has it {'on' if default else 'off'} by default"
+                )
             yield subject.result(Status.UNKNOWN, detail, SHOW_ENVIRONMENT, **values)
         elif setup.deferred_release:
             yield subject.result(Status.PASS, "deferred KV release is on", **values)

@@ -19,8 +19,8 @@ def run(deployment: Deployment) -> Iterator[Result]:
         if engine.unseen_ranks:
             yield Subject(CHECK, [engine]).result(
                 Status.UNKNOWN,
-                f"the pools of {engine.unseen_ranks} data-parallel ranks are not in the log",
-                "give the whole log, or the engine's address",
+                f"the pools of {engine.unseen_ranks} data-parallel ranks are not in the file",
+                "give the whole file, or the engine's address",
             )
 
 

@@ -31,6 +31,8 @@ class Result:
     values: dict[str, object] = field(default_factory=dict)
     # The names of the engines that it speaks for, or against.
     engines: tuple[str, ...] = ()
+    # Whether it is an unknown on which the command's verdict depends. See `certainty`.
+    decisive: bool = False
 
 
 @dataclass(frozen=True)

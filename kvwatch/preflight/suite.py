@@ -47,7 +47,7 @@ def run(deployment: Deployment, unreadable: Mapping[str, str]) -> list[Result]:
 def counts_against(result: Result, *, strict: bool) -> Verdict:
     if result.status is Status.FAIL or (strict and result.status is Status.WARN):
         return Verdict.UNSAFE
-    if result.status is Status.UNKNOWN and (strict or result.check in ESSENTIAL):
+    if result.status is Status.UNKNOWN and (strict or result.decisive or result.check in ESSENTIAL):
         return Verdict.CANNOT_TELL
     return Verdict.SAFE
 

@@ -59,9 +59,13 @@ def setup(options: Mapping[str, Any]) -> Setup:
     )
 
 
+def defers_by_default(version: str | None) -> bool | None:
+    return versions.at_least(version, "0.5.22")
+
+
 def with_environment(known: Setup, variables: Mapping[str, Any], version: str | None) -> Setup:
     """`variables` holds those that are set. The others have their version's default."""
-    deferred = versions.at_least(version, "0.5.22")
+    deferred = defers_by_default(version)
     if DEFERRED_RELEASE in variables:
         deferred = str(variables[DEFERRED_RELEASE]).lower() in ("true", "1", "yes", "y", "on")
     known = dataclasses.replace(known, deferred_release=deferred)

@@ -1,121 +1,251 @@
-"""Picks out the lines that SGLang logs as it starts, and groups them into start-ups."""
+"""Picks out of a file the lines that show an SGLang engine starting, serving and stopping."""
 
+import collections
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 from kvwatch.core.errors import InputError
-from kvwatch.logs import files
-from kvwatch.logs.wrappers import Unwrapper
-from kvwatch.survey import options
+from kvwatch.logs import files, labels
+from kvwatch.logs.labels import Labels
+from kvwatch.logs.records import Line, Wanted
+from kvwatch.logs.search import search
+from kvwatch.survey import logged_options
 
-# A logged prompt is always quoted, so with no quote before it a match is the engine's own word.
-_UNQUOTED = r"""[^'"]{0,300}?(?<!\w)"""
-_NUMBER = r"\d{1,15}"
-_OPTIONS, ALLOCATED, _POOL, CANARY, SKIPPED = "options", "allocated", "pool", "canary", "skipped"
+
+class Kind(IntEnum):
+    """In the order in which an engine logs them."""
+
+    OPTIONS = 1
+    ALLOCATED = 2
+    SHORT = 3
+    POOL = 4
+    READY = 5
+    CANARY = 6
+    SKIPPED = 7
+    SERVING = 8
+    STOPPED = 9
+
+
+_NUMBER = r"[0-9]{1,15}"
 _LINES = {
-    kind: re.compile(_UNQUOTED + pattern)
-    for kind, pattern in {
-        _OPTIONS: r"server_args=(?P<options>.*)",
-        ALLOCATED: r"KV Cache is allocated\.(?: dtype: torch\.(?P<dtype>\w+),)?"
-        rf" #tokens: (?P<tokens>{_NUMBER})(?P<sizes>.*)",
-        _POOL: rf"max_total_num_tokens=(?P<pool>{_NUMBER}),"
-        rf"(?:.*\bcontext_len=(?P<context>{_NUMBER}),)?",
-        CANARY: rf"\[canary\] step=\d+ protected_tokens=(?P<tokens>{_NUMBER})",
-        SKIPPED: r"KV checksum skipped",
-    }.items()
+    Kind.OPTIONS: r"""server_args=(?=\w*Args\(|\{['"]|[\w{]{0,10}$)""",
+    Kind.ALLOCATED: r"KV Cache (?:is allocated|VA upper bound)\.(?: dtype: torch\.(?P<dtype>\w+),)?"
+    rf" #tokens: (?P<tokens>{_NUMBER})(?P<sizes>(?:, \w+ size: [0-9.]+ GB)*)",
+    Kind.SHORT: rf"KV pool holds (?P<pool>{_NUMBER}) tokens,"
+    rf" fewer than --context-length (?P<context>{_NUMBER})\.",
+    Kind.POOL: rf"max_total_num_tokens=(?:(?P<pool>{_NUMBER}),(?: \w+=[\w.-]+,){{0,12}}?"
+    rf" context_len=(?P<context>{_NUMBER})(?![\w.])(?P<more>, (?:\w+=[0-9.]+(?: GB)?)?)?)?",
+    Kind.READY: r"The server is fired up and ready to roll!",
+    Kind.CANARY: rf"\[canary\] step=\d+ protected_tokens=(?P<tokens>(?!0){_NUMBER})",
+    Kind.SKIPPED: r"KV checksum skipped",
+    Kind.SERVING: r"(?:Prefill|Decode) batch(?: \[\d+\])?[,.] #",
+    Kind.STOPPED: r"SIG(?:TERM|QUIT) received|Received (?:sigquit|SIGQUIT)|INFO: +Shutting down",
 }
-# The options hold API keys too, so only these are read.
-_OPTION = re.compile(
-    r"[{( ]'?(disaggregation_(?:mode|transfer_backend|enable_kv_checksum)|served_model_name"
-    r"|page_size|context_length|(?:kv_cache_)?dtype|allow_auto_truncate|kv_canary"
-    r"|dp_size|dcp_size|enable_dp_attention)(?:': |=)(?:'([^']*)'|(True|False|None|\d{1,15})\b)"
+_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _LINES.items()}
+_BEGINNINGS = {
+    "server_args": Kind.OPTIONS,
+    "KV Cache ": Kind.ALLOCATED,
+    "KV pool holds": Kind.SHORT,
+    "max_total_num_tokens": Kind.POOL,
+    "The server is fired": Kind.READY,
+    "[canary]": Kind.CANARY,
+    "KV checksum skipped": Kind.SKIPPED,
+    "Prefill batch": Kind.SERVING,
+    "Decode batch": Kind.SERVING,
+    "SIGTERM received": Kind.STOPPED,
+    "SIGQUIT received": Kind.STOPPED,
+    "Received sigquit": Kind.STOPPED,
+    "Received SIGQUIT": Kind.STOPPED,
+    "INFO:     Shutting down": Kind.STOPPED,
+}
+_BEGINNING = re.compile("|".join(map(re.escape, _BEGINNINGS)))
+# What is left of the options or of the pool's line when its beginning is elsewhere.
+_POOL_END = re.compile(r"max_running_requests=\d+, context_len=")
+_OPTIONS_PART = r"': None, '|': False|=None, |=False|'disaggregation_|, disaggregation_"
+_WANTED = Wanted(
+    words=re.compile(f"{_BEGINNING.pattern}|{_POOL_END.pattern}|{_OPTIONS_PART}"),
+    frequent=re.compile("^(?!.*server_args)(?s:.*?)(?:fill batch|code batch|canary]|checksum sk)"),
+    quoting=re.compile(
+        r"(?:Receive|Finish)(?: OpenAI)?: obj=|request\.(?:received|finished)[.\w]*"
+    ),
+    member="max_total_num_tokens",
 )
-_CONSTANTS = {"True": True, "False": False, "None": None}
-_MAX_EVENTS = 200_000
+_STAMP = re.compile(
+    r"\[(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?(?P<rank>(?: [A-Z_]+\d+)*)\]"
+)
+_PROCESS = re.compile(r" PID\d+")
+# Ray takes lines that differ only in their numbers for copies, and shows one of them.
+_FOLDED = re.compile(r"\[repeated \d+x")
+_MAX_EVENTS = 100_000
+_MAX_PARTS = 1000
+_MAX_DETECTOR_LINES = 2000
+_MAX_LABELS, _MAX_VALUES = 200, 2000
+_MAX_MESSAGES_IN_LINE = 64
+_LONGEST_PREFIX = 8000
+# Runtimes cut lines at 16 KiB, and a last part of a few characters shows no sign of what it is.
+_PART_CHARS = 16_000
 
 
 @dataclass(frozen=True)
-class _Event:
-    kind: str
+class Event:
+    kind: Kind
     time: str
+    # Such as "DP1 TP0".
     rank: str
+    labels: Labels
     values: dict[str, Any]
 
 
 @dataclass
-class Start:
-    time: str
-    options: dict[str, Any]
-    pools: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # The first line of each other kind: a draft model's pool follows the main one.
-    first: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-    @property
-    def role(self) -> str | None:
-        return options.role(self.options) if "disaggregation_mode" in self.options else None
+class Log:
+    events: list[Event] = field(default_factory=list)
+    # For each label and value among the lines of served batches, the time of the earliest.
+    serving: dict[str, dict[str, str]] = field(default_factory=dict)
+    first_served: str = ""
+    saved_infos: list[dict[str, Any]] = field(default_factory=list)
+    # Why the file may hold more than was understood.
+    doubts: list[str] = field(default_factory=list)
 
 
-def read(path: str) -> dict[str, list[Start]]:
-    """Each pod's or container's start-ups, oldest first."""
-    return {
-        source: sorted(_starts(events), key=lambda start: start.time)
-        for source, events in _events(path).items()
-    }
+@dataclass(frozen=True)
+class _Part:
+    """Of an options line. `place` counts the lines that were found before it."""
+
+    place: int
+    prefix: str
+    text: str
+    fields: dict[str, str]
+    event: Event | None = None
 
 
-def _events(path: str) -> dict[str, list[_Event]]:
-    unwrapper, count = Unwrapper(), 0
-    by_source: dict[str, list[_Event]] = {}
-    for line in files.lines(path):
-        if (entry := unwrapper.unwrap(line)) is None:
-            continue
-        head = entry.text[:400]
-        if not any(word in head for word in ("server_args=", "_tokens=", "KV ")):
-            continue
-        for kind, pattern in _LINES.items():
-            if not (match := pattern.match(entry.text)):
-                continue
-            events = by_source.setdefault(entry.source, [])
-            values = _read_options(match["options"]) if kind == _OPTIONS else match.groupdict()
-            if kind == CANARY and not int(values["tokens"]):
+def read(path: str, encoding: str = files.DEFAULT_ENCODING) -> Log:
+    reader = _Reader(files.display_name(path))
+    reader.log.doubts += search(path, _WANTED, reader.take, encoding)
+    reader.join_options()
+    return reader.log
+
+
+class _Reader:
+    def __init__(self, name: str) -> None:
+        self.log = Log()
+        self._name = name
+        self._place = 0
+        self._detector_lines = 0
+        self._cut: list[_Part] = []
+        self._parts: collections.deque[_Part] = collections.deque(maxlen=_MAX_PARTS)
+
+    def take(self, line: Line) -> None:
+        self._place += 1
+        if len(self.log.events) + len(self.log.saved_infos) > _MAX_EVENTS:
+            raise InputError(
+                f"{self._name} has more start-up lines than the limit of {_MAX_EVENTS}"
+            )
+        if line.document is not None:
+            self.log.saved_infos.append(line.document)
+            return
+        text, at, found = line.text, 0, False
+        # Where a progress bar or a crash has left a line unfinished, the next follows on it.
+        for _ in range(_MAX_MESSAGES_IN_LINE):
+            if not (beginning := _BEGINNING.search(text, at)):
                 break
-            if not (kind in (CANARY, SKIPPED) and events and events[-1].kind == kind):
-                events.append(_Event(kind, entry.time or "", entry.rank or "", values))
-                count += 1
-            break
-        if count > _MAX_EVENTS:
-            name = files.display_name(path)
-            raise InputError(f"{name} has more start-up lines than the limit of {_MAX_EVENTS}")
-    started = (_OPTIONS, _POOL)
-    return {s: found for s, found in by_source.items() if any(e.kind in started for e in found)}
+            kind, at = _BEGINNINGS[beginning[0]], beginning.end()
+            if match := _PATTERNS[kind].match(text, beginning.start()):
+                found |= self._take_message(kind, match, line)
+        if found:
+            return
+        if _POOL_END.search(text):
+            self._doubt("a line of a pool's size lacks its beginning")
+        elif not _STAMP.search(text):
+            self._parts.append(_Part(self._place, "", text[: 4 * _PART_CHARS], line.fields))
 
+    def _take_message(self, kind: Kind, match: re.Match[str], line: Line) -> bool:
+        before = line.text[: match.start()]
+        if len(before) > _LONGEST_PREFIX:
+            before = before[: _LONGEST_PREFIX // 2] + before[-_LONGEST_PREFIX // 2 :]
+        stamps = list(_STAMP.finditer(before))
+        lead = before[stamps[-1].end() :] if stamps else before
+        if before[-1:] == "_" or (stamps and (lead.count("'") % 2 or lead.count('"') % 2)):
+            return False
+        prefix = (before[: stamps[-1].start()] if stamps else before).partition("\r")[0]
+        time = stamps[-1]["time"] if stamps else labels.time({"prefix": prefix} | line.fields)
+        if kind is Kind.SERVING:
+            self._note_serving(labels.of({"prefix": prefix} | line.fields), time)
+            return True
 
-def _read_options(text: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, quoted, bare in _OPTION.findall(text):
-        value = quoted if not bare else int(bare) if bare.isdigit() else _CONSTANTS[bare]
-        found.setdefault(name, value)
-    return found
+        values: dict[str, Any] = match.groupdict()
+        rest: str | None = line.text[match.end() :]
+        if kind is Kind.OPTIONS:
+            if not stamps and len(rest or "") <= len("ServerArgs"):  # a line of a traceback
+                return False
+            parsed = logged_options.parse(line.text[match.end() :])
+            values, rest = parsed.values, parsed.rest
+        elif kind is Kind.POOL and not values["pool"]:
+            # Other lines name the same figure in passing.
+            if stamps and lead.strip():
+                return False
+            self._doubt("a line of a pool's size is cut off or damaged", time)
+            return True
+        elif kind in (Kind.CANARY, Kind.SKIPPED):
+            self._detector_lines += 1
+            if self._detector_lines > _MAX_DETECTOR_LINES:
+                return True
+        fields = {"prefix": prefix} | line.fields
+        if rest and kind in (Kind.OPTIONS, Kind.POOL, Kind.ALLOCATED, Kind.READY):
+            fields["suffix"] = rest.partition("\r")[0]
+            if kind in (Kind.OPTIONS, Kind.POOL) and _FOLDED.search(rest):
+                self._doubt("Ray has left out other engines' lines; set RAY_DEDUP_LOGS=0")
+        rank = _PROCESS.sub("", stamps[-1]["rank"]).strip() if stamps else ""
+        event = Event(kind, time, rank, labels.of(fields), values)
+        self.log.events.append(event)
+        if kind is Kind.OPTIONS and rest is None:
+            self._cut.append(_Part(self._place, prefix, line.text[match.end() :], fields, event))
+        return True
 
+    def _note_serving(self, around: Labels, time: str) -> None:
+        log = self.log
+        if time and not "" < log.first_served <= time:
+            log.first_served = time
+        for name, value in around.items():
+            if name in log.serving or len(log.serving) < _MAX_LABELS:
+                times = log.serving.setdefault(name, {})
+                if value in times or len(times) < _MAX_VALUES:
+                    times[value] = min(times.get(value, time), time)
 
-def _starts(events: list[_Event]) -> Iterator[Start]:
-    times = [event.time for event in events]
-    if times[0] > times[-1] and times == sorted(times, reverse=True):  # exported newest first
-        events = events[::-1]
-    start = None
-    for event in events:
-        if event.kind == _OPTIONS:
-            yield from [start] if start else []
-            start = Start(event.time, event.values)
-        elif start is None or (event.kind == _POOL and event.rank in start.pools):
-            # A restart whose options were not kept. Only its role can be taken as unchanged.
-            yield from [start] if start else []
-            kept = {k: v for k, v in (start.options if start else {}).items() if k.endswith("mode")}
-            start = Start(event.time, kept)
-        if event.kind == _POOL:
-            start.pools[event.rank] = event.values
-        else:
-            start.first.setdefault(event.kind, event.values)
-    yield from [start] if start else []
+    def _doubt(self, why: str, time: str = "") -> None:
+        if not any(doubt.startswith(why) for doubt in self.log.doubts):
+            self.log.doubts.append(f"{why}, at {time}" if time else why)
+
+    def join_options(self) -> None:
+        """The line is longer than a runtime's 16 KiB, so collectors often hold it in parts."""
+        for head in self._cut:
+            assert head.event
+            text, parsed = head.text, logged_options.parse(head.text)
+            while parsed.rest is None and (part := self._next_part(head)):
+                text += part
+                parsed = logged_options.parse(text)
+            head.event.values.update(parsed.values)
+            is_split = len(head.text) > _PART_CHARS and "disaggregation_mode" in parsed.values
+            if parsed.rest is None and not is_split:
+                self._doubt("a server_args line is cut off", head.event.time)
+
+    def _next_part(self, head: _Part) -> str | None:
+        """The nearest of the parts whose surroundings are most like the head's."""
+        own = labels.of(head.fields).items()
+        words = len(head.prefix.split()) if head.prefix[-1:].isspace() else 0
+        prefix = re.compile(rf"(?:\s*\S+){{{words}}}\s" if words else r"(?:[^\s'=]*:)?")
+
+        def split(part: _Part) -> tuple[str, str]:
+            found = prefix.match(part.text) if head.prefix else None
+            return (found[0], part.text[found.end() :]) if found else ("", part.text)
+
+        def unlikeness(part: _Part) -> tuple[int, int, bool]:
+            shared = own & labels.of({"prefix": split(part)[0]} | part.fields).items()
+            return -len(shared), abs(part.place - head.place), part.place < head.place
+
+        near = [part for part in self._parts if abs(part.place - head.place) < _MAX_PARTS // 10]
+        if not near:
+            return None
+        self._parts.remove(best := min(near, key=unlikeness))
+        return split(best)[1]

@@ -14,6 +14,8 @@ from tests.unit.servers import ENGINE_KEY
 from tests.unit.wrapping import FORMS
 
 SHORT, AMPLE = 681_280, 2_040_000
+VERSION = ("--assume-version", "1.0.1")
+OWN_ADDRESS = {"host": "192.0.2.7", "port": 30000}
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def save(tmp_path):
 
 
 def pools(path, *roles):
-    found = startup_log.survey(path, roles or ["prefill"])
+    found = startup_log.survey({path: roles or ["prefill"]})
     return [[rank.capacity for rank in engine.ranks] for engine in found.engines]
 
 
@@ -34,7 +36,7 @@ def pools(path, *roles):
 def test_the_incidents_pool_fails_and_an_ample_one_passes(kvwatch, save, pool, verdict, status):
     prefill, decode = save(start_up([pool])), save(start_up(role="decode"), name="decode.log")
 
-    code, out, _ = kvwatch("check", "--prefill", prefill, "--decode", decode, "--json")
+    code, out, _ = kvwatch("check", "--prefill", prefill, "--decode", decode, "--json", *VERSION)
 
     result = json.loads(out)["results"][0]
     assert (code, result["check"], result["status"]) == (status, "pool", verdict)
@@ -52,9 +54,11 @@ def test_no_output_holds_the_engines_key(kvwatch, save, output):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_log_is_read_in_every_form(save, form):
-    lines = start_up([AMPLE, AMPLE], hour=10) + start_up([AMPLE, SHORT], hour=11)
+    lines = start_up([AMPLE, AMPLE], **OWN_ADDRESS) + start_up(
+        [AMPLE, SHORT], hour=11, **OWN_ADDRESS
+    )
 
-    (engine,) = startup_log.survey(save(lines, form), [None]).engines
+    (engine,) = startup_log.survey({save(lines, form): [None]}).engines
 
     assert [rank.capacity for rank in engine.ranks] == [AMPLE, SHORT]
     assert (engine.role, engine.model, engine.page_size) == ("prefill", "glm", 64)
@@ -63,11 +67,10 @@ def test_a_log_is_read_in_every_form(save, form):
 
 
 @pytest.mark.parametrize(("old", "new"), [(SHORT, AMPLE), (AMPLE, SHORT)])
-def test_the_last_start_counts_in_whatever_order_the_lines_are(save, old, new):
-    first, last = start_up([old, old, old], hour=10), start_up([new], hour=11)
-    without_options = [line for line in start_up([old]) + last if "server_args" not in line]
+def test_an_engines_last_start_counts_in_whatever_order_the_lines_are(save, old, new):
+    first, last = start_up([old] * 3, **OWN_ADDRESS), start_up([new], hour=11, **OWN_ADDRESS)
 
-    for lines in (first + last, last + first, (first + last)[::-1], without_options):
+    for lines in (first + last, last + first, (first + last)[::-1]):
         assert pools(save(lines)) == [[new]]
 
 
@@ -84,23 +87,23 @@ def test_a_rank_that_is_missing_from_the_log_is_unknown(kvwatch, save):
     code, out, _ = kvwatch("check", "--prefill", prefill, "--decode", decode)
 
     assert code == 3
-    assert "the pools of 1 data-parallel ranks are not in the log" in out
+    assert "the pools of 1 data-parallel ranks are not in the file" in out
 
 
 def test_the_pods_of_one_log_are_told_apart(save):
     pods = {"a": start_up([SHORT]), "b": start_up(), "c": start_up([999_999], role="decode")}
     lines = [f"[pod/{pod}/sglang] {lines[n]}" for n in range(4) for pod, lines in pods.items()]
 
-    assert pools(save(lines)) == [[SHORT], [AMPLE]]
-    assert pools(save(lines), "decode") == [[999_999]]
+    assert pools(save(lines)) == [[SHORT], [AMPLE], [999_999]]
 
 
-def test_two_engines_in_one_stream_are_read_only_if_they_can_be_told_apart(save):
+def test_two_engines_in_one_stream_are_guessed_at_only_to_show_a_short_pool(save):
     prefill, decode = start_up([SHORT]), start_up(role="decode")
     mixed = [line for pair in zip(prefill, decode, strict=True) for line in pair]
 
     assert pools(save(prefill + decode), None) == [[SHORT], [AMPLE]]
-    assert pools(save(mixed), None) == []
+    assert pools(save(mixed), None) == [[SHORT]]
+    assert "whose pool is whose" in str(startup_log.survey({save(mixed): [None]}).unreadable)
 
 
 def test_standard_input_can_hold_both_roles(kvwatch, monkeypatch, save):

@@ -1,0 +1,198 @@
+"""Searches a file of text, JSON or CSV for a program's lines, and notes where it is damaged."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+
+from kvwatch.core.errors import InputError
+from kvwatch.logs import files
+from kvwatch.logs.json_stream import JsonStream
+from kvwatch.logs.records import Line, Records, Wanted
+
+_PIECE_CHARS = 1 << 20
+_JSON = re.compile(r'\s*(?:\{\s*(?:"|$)|(?:\[\s*){1,8}(?:[{"]|$))')
+# Container runtimes cut a long line into parts, and mark all but the last with P.
+_PART = re.compile(r"(.{0,300}?)\d{4}-\d\d-\d\dT\S{8,30} (stdout|stderr) ([PF])(?: |$)")
+# journald writes a line that has colour codes as an array of its bytes.
+_BYTES = re.compile(r"\[ ?\d+, ?\d+, ?\d+,")
+_COLUMN_NAME = re.compile(r"(?:[^\W\d]|[@$#])[\w@$#./() -]{0,100}|")
+_HEADING = re.compile(r"==> (.{1,300}) <==\s*")
+_DELIMITERS = ",;\t"
+_HEADER_WITHIN_LINES = 20
+
+
+def search(path: str, wanted: Wanted, take: Callable[[Line], None], encoding: str) -> list[str]:
+    """Hands each line that is found to `take`. Returns what could not be read, if anything."""
+    return _Search(path, wanted, take, encoding).run()
+
+
+class _Search:
+    def __init__(
+        self, path: str, wanted: Wanted, take: Callable[[Line], None], encoding: str
+    ) -> None:
+        self._name, self._wanted, self._take = files.display_name(path), wanted, take
+        self._records = Records(wanted, self._found)
+        self._pieces = self._read(files.text(path, encoding=encoding))
+        self._number = 1
+        self._next_number = 1
+        # The first line of each kind of damage, and their count.
+        self._damage: dict[str, tuple[int, int]] = {}
+        self._heading = ""
+        self._header: list[str] = []
+        self._delimiter = ""
+        self._is_table = False
+        self._is_text = False
+        self._parts: dict[tuple[str, str], list[str]] = {}
+        self._parts_chars = 0
+
+    def run(self) -> list[str]:
+        problems = []
+        try:
+            for piece in self._pieces:
+                rest: str | None = piece.lstrip("\ufeff\0\x1e")
+                while rest and _JSON.match(rest):
+                    rest = self._json(rest)
+                if rest:
+                    self._line(self._whole(rest))
+        except files.CutShortError as error:
+            problems.append(str(error))
+        for parts in self._parts.values():
+            self._damaged("lacks its last part")
+            self._records.read("".join(parts))
+        if self._records.too_deep:
+            problems.append("it holds JSON that is nested too deeply")
+        return problems + [
+            f"line {first} {why}" + (f", as do {count - 1} more" if count > 1 else "")
+            for why, (first, count) in self._damage.items()
+        ]
+
+    def _read(self, blocks: Iterator[str]) -> Iterator[str]:
+        """Lines with their endings. A very long one comes in pieces."""
+        held = ""
+        for block in itertools.chain(blocks, [None]):
+            held += block or ""
+            # Among lines that end in LF, a CR is a progress bar's and starts no line.
+            if "\n" not in held and (block is None or len(held) > _PIECE_CHARS):
+                held = held.replace("\r", "\n")
+            end = len(held) if block is None else held.rfind("\n") + 1
+            if not end and len(held) > _PIECE_CHARS:
+                end = len(held.rstrip("\\")) or len(held)  # an escape stays in one piece
+            for piece in io.StringIO(held[:end], newline="\n"):
+                self._number = self._next_number
+                self._next_number += piece[-1] == "\n"
+                yield piece
+            held = held[end:]
+
+    def _whole(self, piece: str) -> str:
+        if piece[-1] == "\n":
+            return piece
+        pieces, length = [piece], len(piece)
+        while pieces[-1][-1] != "\n" and (piece := next(self._pieces, "")):
+            pieces.append(piece)
+            self._limit(length := length + len(piece))
+        self._limit(length)
+        return "".join(pieces)
+
+    def _limit(self, length: int) -> None:
+        if length > files.MAX_LINE_CHARS:
+            raise InputError(f"{self._name} has a line longer than the limit of 64 Mi characters")
+
+    def _found(self, line: Line) -> None:
+        if self._heading:
+            line.fields["heading"] = self._heading
+        self._take(line)
+
+    def _damaged(self, why: str, number: int | None = None) -> None:
+        first, count = self._damage.get(why, (number or self._number, 0))
+        self._damage[why] = (first, count + 1)
+
+    def _json(self, piece: str) -> str | None:
+        """Returns a line that was taken, but is no part of the JSON."""
+        is_wanted = self._wanted.words.search(piece)
+        try:
+            # A final comma is left by searching an array that has one item a line.
+            document = json.loads(files.for_json(piece.rstrip(", \r\n")), strict=False)
+        except (ValueError, RecursionError):
+            pass
+        else:
+            if is_wanted or _BYTES.search(piece):
+                self._records.read(document)
+            return None
+        first, stream = self._number, JsonStream(piece, self._pieces, self._records.reduce)
+        for document in stream.documents():
+            self._records.read(document)
+        if not stream.broken:
+            return None
+        # A program's own output may hold what only looks like JSON.
+        if is_wanted or not self._is_text:
+            self._damaged("begins JSON that is cut off or damaged", first)
+        if stream.piece is not piece:
+            return stream.piece
+        self._records.read(self._whole(piece))
+        return None
+
+    def _line(self, line: str) -> None:
+        if self._header and self._row(line):
+            return
+        if not self._is_text and self._number <= _HEADER_WITHIN_LINES and not self._is_table:
+            self._find_header(line)
+        if line.startswith("==> ") and (heading := _HEADING.fullmatch(line)):
+            self._heading = heading[1]
+        if (self._parts or " P " in line[:400]) and (part := _PART.match(line)):
+            line = self._join(line.rstrip("\r\n"), part)
+        if self._wanted.words.search(line):
+            self._is_text = True
+            self._records.read(line)
+
+    def _join(self, line: str, part: re.Match[str]) -> str:
+        """Empty while more parts are to come."""
+        stream = (re.sub(r":\d+:$", ":", part[1]), part[2])
+        parts = self._parts.setdefault(stream, [])
+        parts.append(line[part.end() :] if parts else line)
+        self._parts_chars += len(parts[-1])
+        self._limit(self._parts_chars)
+        if part[3] == "P":
+            return ""
+        line = "".join(self._parts.pop(stream))
+        self._parts_chars -= len(line)
+        return line
+
+    def _find_header(self, line: str) -> None:
+        for delimiter in _DELIMITERS:
+            names = [name.strip('"') for name in line.rstrip("\r\n").split(delimiter)]
+            if sum(map(bool, names)) > 1 and all(map(_COLUMN_NAME.fullmatch, names)):
+                self._header, self._delimiter = names, delimiter
+
+    def _row(self, line: str) -> bool:
+        """Whether it is a row of the table."""
+        first, taken = self._number, [line]
+
+        def more() -> Iterator[str]:
+            for piece in self._pieces:
+                taken.append(self._whole(piece))
+                yield taken[-1]
+
+        csv.field_size_limit(files.MAX_LINE_CHARS)
+        try:
+            lines = itertools.chain([line], more())
+            cells = next(csv.reader(lines, delimiter=self._delimiter, strict=True))
+        except csv.Error:
+            cells = []
+        if sorted(cells) == sorted(self._header):
+            self._header = cells
+        elif len(cells) >= len(self._header) and not any(cells[len(self._header) :]):
+            if any(map(self._wanted.words.search, taken)):
+                self._is_table = True
+                names = (name or str(place) for place, name in enumerate(self._header))
+                self._records.read(dict(zip(names, cells, strict=False)))
+            return self._is_table
+        elif len(taken) > 1 or (not cells and line.strip() and self._is_table):
+            self._damaged("begins a row that is cut off or damaged", first)
+            for text in taken:
+                self._records.read(text)
+        else:
+            return False
+        return True

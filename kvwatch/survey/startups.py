@@ -1,0 +1,150 @@
+"""Groups one stream's lines into start-ups. No line of a pool's size is ever left out."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvwatch.logs.labels import Labels
+from kvwatch.survey import options
+from kvwatch.survey.startup_lines import Event, Kind
+from kvwatch.survey.streams import Stream
+
+# How many start-ups of one stream may be under way at once.
+_MAX_OPEN = 256
+_ONE_PLACE = re.compile(r"(?:DP|PP|TP)[1-9]")
+
+
+@dataclass(eq=False)
+class Start:
+    stream: Stream
+    time: str
+    # Its options line, unless that is missing.
+    launch: Event | None = None
+    # By rank.
+    pools: dict[str, Event] = field(default_factory=dict)
+    # The first line of each other kind: a draft model's pool follows the main one.
+    first: dict[Kind, Event] = field(default_factory=dict)
+    ready_times: set[str] = field(default_factory=set)
+    # The start-ups, itself among them, whose pools could as well be each other's.
+    mixed: list["Start"] = field(default_factory=list)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.launch.values if self.launch else {}
+
+    @property
+    def role(self) -> str | None:
+        return options.role(self.options) if "disaggregation_mode" in self.options else None
+
+    @property
+    def model(self) -> str:
+        return str(self.options.get("served_model_name") or self.options.get("model_path") or "")
+
+    @property
+    def labels(self) -> Labels:
+        return self.launch.labels if self.launch else self.stream.labels
+
+    def count(self, option: str) -> int:
+        value = self.options.get(option)
+        return value if isinstance(value, int) else 0
+
+
+def of(stream: Stream) -> list[Start]:
+    """The lines may be in order of time, newest first, or one file after another."""
+    events = stream.events
+    orders = [events, events[::-1]]
+    if all(event.time for event in events):
+        orders.insert(0, sorted(events, key=lambda event: (event.time, event.kind)))
+    return min((_Grouping(stream, order).starts for order in orders), key=_faults)
+
+
+def _faults(starts: list[Start]) -> tuple[int, int]:
+    broken = sum(not (s.launch and (s.pools or s.count("node_rank"))) for s in starts)
+    return broken, sum(bool(start.mixed) for start in starts)
+
+
+class _Grouping:
+    def __init__(self, stream: Stream, events: list[Event]) -> None:
+        self.starts: list[Start] = []
+        self._stream = stream
+        self._rivals: list[tuple[str, list[Start]]] = []
+        for event in events:
+            self._add(event)
+        self._settle_mixed()
+
+    def _add(self, event: Event) -> None:
+        kind = event.kind
+        running = [
+            start
+            for start in self.starts[-_MAX_OPEN:]
+            if Kind.STOPPED not in start.first and (start.time <= event.time or not event.time)
+        ]
+        if kind is Kind.OPTIONS:
+            # The Engine class logs its options twice.
+            twice = running and "random_seed" in event.values and not running[-1].pools
+            if not (
+                twice and (running[-1].time, running[-1].options) == (event.time, event.values)
+            ):
+                self.starts.append(Start(self._stream, event.time, event))
+        elif kind is Kind.POOL:
+            self._add_pool(event, running)
+        elif kind is Kind.READY:
+            waiting = [start for start in running if _awaits_ready(start, event)]
+            waiting.sort(key=lambda start: (bool(start.pools), not start.ready_times))
+            self._last(waiting, event).ready_times.add(event.time)
+        elif kind in (Kind.ALLOCATED, Kind.SHORT):
+            starting = [s for s in running if not (s.ready_times and event.rank in s.pools)]
+            self._last(starting, event).first.setdefault(kind, event)
+        elif len(running) == 1 or (running and kind is not Kind.STOPPED):
+            running[-1].first.setdefault(kind, event)
+
+    def _last(self, candidates: list[Start], event: Event) -> Start:
+        """With no candidate, the line is of a start-up whose options are missing."""
+        if not candidates:
+            self.starts.append(Start(self._stream, event.time))
+        return (candidates or self.starts)[-1]
+
+    def _add_pool(self, event: Event, running: list[Start]) -> None:
+        fits = {start: _fit(start, event) for start in running if _awaits_pool(start, event.rank)}
+        best = max(fits.values(), default=None)
+        candidates = [start for start, fit in fits.items() if fit == best]
+        self._last(candidates, event).pools[event.rank] = event
+        if len(candidates) > 1:
+            self._rivals.append((event.rank, candidates))
+
+    def _settle_mixed(self) -> None:
+        """A rival that never got a pool has died. Among the others, the first to start is first."""
+        for rank, candidates in self._rivals:
+            rivals = [start for start in candidates if rank in start.pools]
+            if len(rivals) < 2:
+                continue
+            pools = sorted((start.pools[rank] for start in rivals), key=lambda pool: pool.time)
+            group = list(dict.fromkeys(s for rival in rivals for s in rival.mixed or [rival]))
+            for start, pool in zip(rivals, pools, strict=True):
+                start.pools[rank] = pool
+            for start in group:
+                start.mixed = group
+
+
+def _awaits_ready(start: Start, event: Event) -> bool:
+    """Each tokenizer worker says that it is ready."""
+    room = len(start.ready_times) < max(1, start.count("tokenizer_worker_num"))
+    return not start.count("node_rank") and (room or event.time in start.ready_times)
+
+
+def _awaits_pool(start: Start, rank: str) -> bool:
+    if rank in start.pools or (start.count("node_rank") and not _ONE_PLACE.search(rank)):
+        return False
+    axes = re.sub(r"\d", "", rank)
+    return all(re.sub(r"\d", "", other) == axes for other in list(start.pools)[:1])
+
+
+def _fit(start: Start, pool: Event) -> tuple[bool, bool, bool, bool]:
+    """Greater is more likely."""
+    context, has_ranks = start.count("context_length"), "DP" in pool.rank
+    return (
+        not start.ready_times,
+        context in (0, int(pool.values["context"])),
+        has_ranks == (max(start.count("dp_size"), start.count("attn_dp_size")) > 1),
+        start.launch is not None,
+    )

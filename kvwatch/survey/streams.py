@@ -1,0 +1,148 @@
+"""Sorts a log's lines into streams, by whatever differs in the labels around them.
+
+No label is known by name. One that names an engine stays the same from the launcher's lines to the
+scheduler's, which a line number, a record's id or a process id does not.
+"""
+
+import collections
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from kvwatch.logs.labels import Labels
+from kvwatch.survey.startup_lines import Event, Kind, Log
+
+ROLE_WORD = re.compile("prefill|decode", re.IGNORECASE)
+_LAUNCHERS = (Kind.OPTIONS, Kind.READY)
+_SCHEDULERS = (Kind.ALLOCATED, Kind.SHORT, Kind.POOL)
+_ESSENTIAL = (Kind.OPTIONS, Kind.POOL)
+
+_Key = tuple[str | None, ...]
+
+
+@dataclass
+class Stream:
+    """The lines of one engine, or of several that nothing around them tells apart."""
+
+    labels: Labels
+    # What sets it apart from the file's other streams, for a person to find it by.
+    title: str = ""
+    events: list[Event] = field(default_factory=list)
+
+
+def split(log: Log) -> list[Stream]:
+    essential = [event for event in log.events if event.kind in _ESSENTIAL]
+    names = _naming(log.events, essential)
+    streams: dict[_Key, Stream] = {}
+    for event in essential:
+        streams.setdefault(_key(event, names), Stream(_only(event.labels, names)))
+    finest = _finest(list(streams.values()))
+    for event in log.events:
+        stream = streams.get(_key(event, names)) or _nearest(streams.values(), event, finest)
+        if stream is None and event.kind <= Kind.READY:
+            stream = streams[_key(event, names)] = Stream(_only(event.labels, names))
+        if stream:
+            stream.events.append(event)
+    _entitle(list(streams.values()))
+    return list(streams.values())
+
+
+def only_serving(log: Log, streams: list[Stream]) -> Iterator[str]:
+    """The names under which batches were served, but no start-up was logged."""
+    finest, last = _finest(streams), max((event.time for event in log.events), default="")
+    for name, values in _values(streams).items():
+        if name in finest or len(values) > 1:
+            for value, since in log.serving.get(name, {}).items():
+                # A lesser label that changes after the last start-up is a store's, such as a day's
+                # index.
+                if value not in values and (name in finest or since <= last):
+                    yield value
+
+
+def _key(event: Event, names: Collection[str]) -> _Key:
+    return tuple(map(event.labels.get, names))
+
+
+def _only(labels: Labels, names: Collection[str]) -> Labels:
+    return {name: labels[name] for name in names if name in labels}
+
+
+def _naming(events: list[Event], essential: list[Event]) -> list[str]:
+    def pairs(kinds: tuple[Kind, ...]) -> set[tuple[str, str]]:
+        return {pair for event in events if event.kind in kinds for pair in event.labels.items()}
+
+    launchers, schedulers = pairs(_LAUNCHERS), pairs(_SCHEDULERS)
+    linked = launchers & schedulers
+    linked |= {pair for pair in launchers | schedulers if ROLE_WORD.search(pair[1])}
+    unpaired = {name: _unpaired(essential, [name]) for name in sorted({n for n, _ in linked})}
+    # Counters meet by chance.
+    words = {name for name, value in linked if not value.isdigit()}
+    names = [n for n, count in unpaired.items() if n in words or 2 * count <= len(essential)]
+
+    # A label such as a store's shard parts a start-up's lines. It can go if the others tell as
+    # many start-ups apart.
+    options = [event for event in essential if event.kind is Kind.OPTIONS]
+    told_apart = len({_key(event, names) for event in options})
+    fewer = names
+    for name in sorted(names, key=lambda name: -unpaired[name]):
+        if not _unpaired(essential, fewer):
+            break
+        without = [other for other in fewer if other != name]
+        if _told_apart(options, without) == told_apart and not _names_role(essential, name):
+            fewer = without
+    return fewer if _unpaired(essential, fewer) < _unpaired(essential, names) else names
+
+
+def _told_apart(events: list[Event], names: list[str]) -> int:
+    return len({_key(event, names) for event in events})
+
+
+def _names_role(events: list[Event], name: str) -> bool:
+    return all(ROLE_WORD.search(event.labels.get(name, "")) for event in events)
+
+
+def _unpaired(essential: list[Event], names: list[str]) -> int:
+    """Options without a pool, and pools without options, if these labels make the streams."""
+    keys = {kind: {_key(e, names) for e in essential if e.kind is kind} for kind in _ESSENTIAL}
+    paired = keys[Kind.OPTIONS] & keys[Kind.POOL]
+    return sum(_key(e, names) not in paired and not e.values.get("node_rank") for e in essential)
+
+
+def _values(streams: list[Stream]) -> dict[str, set[str]]:
+    values = collections.defaultdict(set)
+    for stream in streams:
+        for name, value in stream.labels.items():
+            values[name].add(value)
+    return values
+
+
+def _finest(streams: list[Stream]) -> list[str]:
+    """The labels that tell the most streams apart, and so most likely name engines."""
+    merit = {
+        name: (len(values), all(map(ROLE_WORD.search, values)))
+        for name, values in _values(streams).items()
+    }
+    best = max(merit.values(), default=None)
+    return [name for name in merit if merit[name] == best]
+
+
+def _nearest(streams: Collection[Stream], event: Event, finest: list[str]) -> Stream | None:
+    """For a lesser line, whose other labels may differ or be missing."""
+    own = _only(event.labels, finest).items()
+    matching = [stream for stream in streams if own <= stream.labels.items()]
+    if not own and len(matching) > 1:
+        return None
+    return max(matching, key=lambda s: len(s.labels.items() & event.labels.items()), default=None)
+
+
+def _entitle(streams: list[Stream]) -> None:
+    """With as few labels as tell the streams apart."""
+    values = _values(streams)
+    names: list[str] = []
+    count = 1
+    for name in sorted(values, key=lambda n: (-len(values[n]), max(map(len, values[n])) > 60, n)):
+        more = len({tuple(map(stream.labels.get, [*names, name])) for stream in streams})
+        if more > count:
+            names, count = [*names, name], more
+    for stream in streams:
+        stream.title = " ".join(_only(stream.labels, names).values())
