@@ -57,6 +57,7 @@ from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode, least_strict
 from kvwatch.survey.client import Client
+from kvwatch.survey.transport import Bounded, fresh_connections
 
 log = logging.getLogger("kvwatch")
 
@@ -122,7 +123,7 @@ class Agent:
         config, folder, store, switch = self.config, self.folder, self.store, self.switch
         node, clocks = self.node, self.clocks
         # With a transport of its own, the client sends no key to a proxy.
-        http = httpx.Client(transport=self.transport or httpx.HTTPTransport())
+        http = httpx.Client(transport=Bounded(self.transport or fresh_connections()))
         self.http = self._resources.enter_context(http)
         self.self_check = SelfCheck(clocks)
         self.retention = Retention(store, clocks.steady)

@@ -71,6 +71,11 @@ class Worker(Record):
     url: str
     engine: str | None
     spec: dict[str, Any]
+    # The serial of the last enable before its removal. Only a later enable lets it return.
+    after_enable: int = 0
+    # How often something else has lately put it back, and how long the last time took.
+    returns: int = 0
+    away_s: float = 0
 
 
 class ModelState(Record):

@@ -151,10 +151,14 @@ class Runner:
             if before not in (PENDING, FAILED):
                 job.since, job.state = self._clock(), PENDING
             job.failures += 1
-            job.due = self._clock() + min(0.1 * 2 ** min(job.failures, 10), _LONGEST_PAUSE_S)
+            pause_s = min(0.1 * 2 ** min(job.failures, 10), _LONGEST_PAUSE_S)
+            # An action that fails in part is still to do the rest as often as one that works.
+            job.due = self._clock() + min(pause_s, action.repeat_s)
         else:
             job.state, job.detail, job.failures = outcome.state, outcome.detail, 0
             job.due = self._clock() + (action.repeat_s if job.goal == OUT else _RECHECK_BACK_S)
+            if outcome.state == PENDING:  # nothing is wrong, and only time will confirm it
+                job.since = job.due
             if outcome.state == CONFIRMED and not (job.was_confirmed and before != FAILED):
                 job.was_confirmed = True
                 log.info("The action %s for %r: %s", job.action, job.model, job.detail)

@@ -13,6 +13,7 @@ from kvwatch.agent.actions.config import WebhookConfig
 from kvwatch.agent.identity import Node
 from kvwatch.agent.settings.values import tls_context
 from kvwatch.agent.state import ModelState
+from kvwatch.survey.transport import Bounded
 from kvwatch.telemetry import tracing
 
 
@@ -59,7 +60,7 @@ class Webhook(Action):
         host = httpx.URL(config.url).host
         try:
             with (
-                httpx.Client(transport=transport, timeout=config.timeout_s) as client,
+                httpx.Client(transport=Bounded(transport), timeout=config.timeout_s) as client,
                 client.stream("POST", config.url, content=body, headers=headers) as response,
             ):
                 detail = f"{host} answered {response.status_code}"

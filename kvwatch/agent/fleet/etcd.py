@@ -18,7 +18,10 @@ from kvwatch.agent.settings.values import revealed, tls_context
 from kvwatch.core import documents
 from kvwatch.core.errors import KvwatchError
 from kvwatch.core.text import printable
+from kvwatch.survey.transport import Bounded
 
+# One answer can hold the whole fleet's records.
+_MAX_ANSWER_MIB = 256
 # A member that is cut off from its cluster then ends the watch, instead of staying quiet.
 _NEEDS_A_LEADER = {"Grpc-Metadata-Hasleader": "true"}
 _STALE_LOGIN = (
@@ -70,7 +73,7 @@ class Etcd:
             transport = httpx.HTTPTransport(verify=trust)
         else:
             transport = httpx.HTTPTransport(verify=False)
-        self._http = httpx.Client(transport=transport, timeout=config.timeout_s)
+        self._http = httpx.Client(transport=Bounded(transport, _MAX_ANSWER_MIB), timeout=config.timeout_s)
 
     def close(self) -> None:
         self._http.close()
