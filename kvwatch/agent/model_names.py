@@ -1,33 +1,44 @@
 """Which models are really served, and which of them a name that someone typed may have meant."""
 
+import collections
 import difflib
 import re
 import unicodedata
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from kvwatch.agent.policy import problem_class
+from kvwatch.core.findings import Kind
 from kvwatch.core.text import printable
 
 if TYPE_CHECKING:
     from kvwatch.agent.service import Agent
 
+_OF_FINDINGS = set(map(problem_class, Kind))
 _MAX_LISTED = 5
 # One wrong letter in seven.
 _LIKENESS = 0.85
 _SHORTEST_PART = 3
+_MAX_WORDS = 6
 _WORD = re.compile(r"[^\W_]+")
+# Punctuation between letters is part of a name, as in GLM-5.3.
+_IN_PROSE = re.compile(r"/?\w+(?:[-./@+]\w+)*")
+_GOES_ON = re.compile(r"[-./@+_]?[^\W_]")
 
 
 def served(agent: "Agent") -> set[str]:
     """Without names that were only ever latched, so that one slip does not vouch for the next."""
-    states = agent.switch.state.models.values()
+    states, peers = agent.switch.state.models.values(), agent.fleet.peers()
+    paged = (page.problem for page in agent.outbox.pages())
     return {
         *(rank.report.facts.model for rank in agent.ranks.all()),
         *(engine.model for engine in agent.lookout.survey.engines),
-        *(engine.model for peer in agent.fleet.peers() for engine in peer.member.engines),
+        *(engine.model for peer in peers for engine in peer.member.engines),
         *agent.canary.models(),
         *(s.name for s in states if s.workers or any(t.finding_id for t in s.trips.values())),
-    }
+        *(problem.model for problem in paged if problem.model and problem.name in _OF_FINDINGS),
+        *(incident.get("model") or "" for peer in peers for incident in peer.member.incidents),
+    } - {""}
 
 
 def letters(name: str) -> str:
@@ -53,6 +64,36 @@ def near(name: str, known: Collection[str]) -> list[str]:
     if name in known:
         return []
     return respelt(name, known) or sorted(m for m in known if _resembles(name, m))
+
+
+def at(text: str, start: int, known: Collection[str]) -> str | None:
+    """The longest known name that stands there exactly, and is not part of a longer word."""
+    found = (m for m in known if text.startswith(m, start))
+    whole = [m for m in found if m and not _GOES_ON.match(text, start + len(m))]
+    return max(whole, key=len, default=None)
+
+
+def within(text: str, known: Collection[str]) -> list[str]:
+    """The known models that a person's words name, in any of their `spellings`."""
+    by_spelling = collections.defaultdict(set)
+    for model in known:
+        for spelling in spellings(model):
+            by_spelling[spelling].add(model)
+    words = list(_IN_PROSE.finditer(text))
+    found: set[str] = set()
+    taken = 0
+    for place, word in enumerate(words):
+        if word.start() < taken:
+            continue
+        exact = at(text, word.start(), known)
+        end, models = (word.start() + len(exact), {exact}) if exact else (0, set())
+        for last in words[place : place + _MAX_WORDS]:
+            spelt = by_spelling.get(letters(text[word.start() : last.end()]))
+            if spelt and last.end() > end:
+                end, models = last.end(), spelt
+        found |= models
+        taken = end
+    return sorted(found)
 
 
 def listed(models: Collection[str], joiner: str = "or") -> str:

@@ -54,14 +54,14 @@ def test_limits_errors_hangs_and_a_restart_end_in_one_incident(node, pagerduty):
     assert ROUTING_KEY not in node.process.output() + node.get("/v1/status").text
 
 
-def note(title, at=None, number="01"):
+def note(title, at=None, number="01", content="kvwatch disable"):
     event = {
         "id": number,
         "event_type": "incident.annotated",
         "resource_type": "incident",
         "occurred_at": (at or datetime.datetime.now(datetime.timezone.utc)).isoformat(),
         "agent": {"summary": "A responder", "type": "user_reference"},
-        "data": {"content": "kvwatch disable", "incident": {"summary": title}},
+        "data": {"content": content, "incident": {"summary": title}},
     }
     return json.dumps({"event": event}).encode()
 
@@ -95,7 +95,7 @@ def test_only_an_authentic_new_webhook_disables_and_a_drill_never_does(node, pag
 
     assert deliver(node, body, secret="a guess").status_code == 401
     assert deliver(node, body, signed=note(title, number="02")).status_code == 401
-    assert deliver(node, note(title, yesterday, "03")).json() == {"disabled": []}
+    assert deliver(node, note(title, yesterday, "03")).json()["disabled"] == []
     assert deliver(node, iter([body]), signed=body).status_code == 411
     for route in ("pagerduty/webhook", "pagerduty/action", "alertmanager/webhook"):
         assert status_for_a_body_of(node, f"/v1/{route}", len(padded)) == 413
@@ -107,11 +107,11 @@ def test_only_an_authentic_new_webhook_disables_and_a_drill_never_does(node, pag
     }
     assert [incident.is_open for incident in pagerduty.about("model", "drill")] == [False]
 
-    assert deliver(node, body).json() == {"disabled": ["model"]}
+    assert deliver(node, body).json()["disabled"] == ["model"]
     assert node.model("model")["latch"]["by"] == "PagerDuty (A responder)"
 
     node.enable("model").raise_for_status()
-    assert deliver(node, body).json() == {"disabled": []}
+    assert deliver(node, body).json()["disabled"] == []
     assert node.latches() == set()
 
 

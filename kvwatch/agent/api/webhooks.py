@@ -1,33 +1,33 @@
-"""The remote kill switch. These routes can disable a model and nothing else."""
+"""The remote kill switch. These routes can disable a model and nothing else.
+
+Refusals suspend a PagerDuty subscription, and an error holds up the incident's later events. So
+each authentic event gets a 200, and its outcome is in the body.
+"""
 
 import hashlib
 import hmac
 import logging
-import re
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import pydantic
-from fastapi import APIRouter, Depends, HTTPException, Request
+from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import AwareDatetime, BaseModel, Field
 
 from kvwatch.agent import drill
 from kvwatch.agent.api.access import Access
-from kvwatch.agent.api.bodies import MAX_MODEL_CHARS, ModelName
+from kvwatch.agent.api.triggers import Outcome, Trigger, Triggers
 from kvwatch.agent.credentials import Credential
-from kvwatch.agent.paging import problems
 from kvwatch.agent.service import Agent
 from kvwatch.agent.settings.values import revealed
-from kvwatch.core.reports import CLOCK_JUMP_S
+from kvwatch.core import documents
 from kvwatch.core.text import printable
 
 log = logging.getLogger("kvwatch")
 
-# `kvwatch disable`, `kvwatch disable: REASON` or `kvwatch disable MODEL [REASON]`.
-_COMMAND = re.compile(
-    r"kvwatch disable(?:\.?| ?: ?(?P<why>.*)| (?P<model>\S+) ?(?P<rest>.*))", re.I
-)
-Disabled = dict[str, list[str]]
+_NOTE, _PRESS = "incident.annotated", "incident.custom"
+Answer = dict[str, Any]
+Body = TypeVar("Body", bound=BaseModel)
 
 
 class _Alert(BaseModel):
@@ -46,19 +46,14 @@ class _Summary(BaseModel):
 
 class _Note(BaseModel):
     content: str
-    incident: _Summary = _Summary()
+    incident: _Summary | None = None
 
 
 class _NoteEvent(BaseModel):
     id: str
-    event_type: str
     occurred_at: AwareDatetime
     agent: _Summary | None = None
     data: _Note
-
-
-class _Delivery(BaseModel):
-    event: _NoteEvent
 
 
 class _LogEntry(BaseModel):
@@ -73,133 +68,106 @@ class _Incident(BaseModel):
 
 class _Press(BaseModel):
     id: str
-    event: str
     created_on: AwareDatetime
     incident: _Incident
     log_entries: list[_LogEntry] | None = None
 
 
-class _Presses(BaseModel):
-    messages: list[_Press]
-
-
-class _Triggers:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-
-    def from_alerts(self, alerts: list[_Alert], by: str) -> list[str]:
-        newest: dict[str, _Alert] = {}
-        for alert in sorted(alerts, key=lambda alert: alert.starts_at.timestamp()):
-            deployment = self._agent.config.deployment
-            if alert.status != "firing" or alert.labels.get("deployment", deployment) != deployment:
-                continue
-            if number := alert.labels.get(drill.ALERT_LABEL):
-                self._agent.drills.hear(printable(number), drill.ALERT)
-            else:
-                newest[alert.labels.get("model", "")] = alert
-        disabled = []
-        for model, alert in newest.items():
-            at, reason = alert.starts_at.timestamp(), f"alert {alert.labels.get('alertname', '')}"
-            identity = ascii((sorted(alert.labels.items()), at))
-            disabled += self._disable(model, identity, at, f"{by} (Alertmanager)", reason)
-        return disabled
-
-    def from_note(self, event: _NoteEvent) -> list[str]:
-        command = _COMMAND.fullmatch(" ".join(event.data.content.split()).strip("`"))
-        if event.event_type != "incident.annotated" or command is None:
-            return []
-        title = event.data.incident.summary or ""
-        if self._is_not_for_real(title, event.id, drill.NOTE):
-            return []
-        model = command["model"] or self._model_in(title)
-        if model is None:
-            log.error("A note in PagerDuty asks to disable a model, and does not say which")
-            return []
-        by = f"PagerDuty ({(event.agent and event.agent.summary) or 'a responder'})"
-        reason = command["why"] or command["rest"] or "a note on the incident"
-        return self._disable(model, event.id, event.occurred_at.timestamp(), by, reason)
-
-    def from_button(self, press: _Press, named: str | None, by: str) -> list[str]:
-        incident = press.incident
-        keys = (str(alert.get("alert_key")) for alert in incident.alerts or ())
-        text = " ".join(filter(None, (incident.title, incident.incident_key, *keys)))
-        if press.event != "incident.custom" or self._is_not_for_real(text, press.id, drill.BUTTON):
-            return []
-        model = named or self._model_in(text)
-        if model is None:
-            raise HTTPException(422, "the incident names no model; add ?model= to the action's URL")
-        people = (entry.agent.summary for entry in press.log_entries or () if entry.agent)
-        by = f"{by} ({next(filter(None, people), 'a responder')})"
-        return self._disable(
-            model, press.id, press.created_on.timestamp(), by, "the incident's button"
-        )
-
-    def _is_not_for_real(self, text: str, event_id: str, route: str) -> bool:
-        """True for an incident of another deployment, and for a drill's."""
-        reference = problems.reference_in(text)
-        if reference is None:
-            return False
-        if reference.deployment != problems.digest(self._agent.config.deployment, 8):
-            return True
-        if reference.drill:
-            self._agent.drills.hear(
-                reference.drill, route if event_id == reference.drill else drill.RESPONDER
-            )
-        return reference.drill is not None
-
-    def _model_in(self, text: str) -> str | None:
-        reference = problems.reference_in(text)
-        models = {problems.digest(model): model for model in self._agent.models()}
-        return models.get(reference.model or "") if reference else None
-
-    def _disable(self, model: str, identity: str, at: float, by: str, reason: str) -> list[str]:
-        """Every sender repeats itself. A trigger counts once, and not after a later enable."""
-        if not (0 < len(model) <= MAX_MODEL_CHARS and model.isprintable()):
-            return []
-        switch, trigger = self._agent.switch, f"hook-{problems.digest(identity, 24)}"
-        state = switch.state.model(model)
-        if trigger in state.cleared or (state.enable and self._is_before(at, state.enable.began)):
-            return []
-        if trigger in state.trips:
-            switch.flush()  # the sender may be retrying because the disk failed
-            return []
-        switch.disable(model, printable(by), printable(reason), trigger=trigger)
-        return [model]
-
-    def _is_before(self, sent: float, enabled: float) -> bool:
-        """An enable on a clock that was ahead must not shut out the triggers that follow it."""
-        clocks = self._agent.clocks
-        return sent <= enabled < clocks.earliest() + CLOCK_JUMP_S
-
-
 def routes(agent: Agent, access: Access) -> APIRouter:
-    router, triggers = APIRouter(prefix="/v1"), _Triggers(agent)
+    router, triggers = APIRouter(prefix="/v1"), Triggers(agent)
     disabler = Depends(access.disabler)
 
     @router.post("/alertmanager/webhook")
-    def alertmanager(body: _Alerts, who: Annotated[Credential, disabler]) -> Disabled:
-        return {"disabled": triggers.from_alerts(body.alerts, who.name)}
+    def alertmanager(body: _Alerts, who: Annotated[Credential, disabler]) -> Answer:
+        outcomes = []
+        for model, alert in _newest_firing(agent, body.alerts).items():
+            at, reason = alert.starts_at.timestamp(), f"alert {alert.labels.get('alertname', '')}"
+            identity = ascii((sorted(alert.labels.items()), at))
+            trigger = Trigger(identity, at, f"{who.name} (Alertmanager)")
+            outcomes += triggers.from_alert(trigger, model, reason)
+        return _answer(outcomes)
 
     @router.post("/pagerduty/action")
-    def button(
-        body: _Presses, who: Annotated[Credential, disabler], model: ModelName | None = None
-    ) -> Disabled:
-        done = [triggers.from_button(press, model, who.name) for press in body.messages]
-        return {"disabled": [name for names in done for name in names]}
+    async def button(
+        request: Request, who: Annotated[Credential, disabler], model: str | None = None
+    ) -> Answer:
+        messages, outcomes = _field(await request.body(), "messages"), []
+        for message in messages if isinstance(messages, list) else ():
+            if press := _event(_Press, message, "event", _PRESS):
+                trigger = _pressed(press, who.name)
+                outcomes += await run_in_threadpool(triggers.from_button, trigger, model)
+        return _answer(outcomes)
 
     @router.post("/pagerduty/webhook")
-    async def note(request: Request) -> Disabled:
+    async def note(request: Request) -> Answer:
         body, secret = await request.body(), revealed(agent.config.pagerduty.webhook_secret)
         if not _is_signed(body, request.headers.get("x-pagerduty-signature", ""), secret):
             access.turn_away(request, "the signature does not match pagerduty.webhook_secret")
-        try:
-            event = _Delivery.model_validate_json(body).event
-        except pydantic.ValidationError:
-            # Refusals suspend the subscription, so every authentic event gets a 200.
-            return {"disabled": []}
-        return {"disabled": await run_in_threadpool(triggers.from_note, event)}
+        if not (event := _event(_NoteEvent, _field(body, "event"), "event_type", _NOTE)):
+            return _answer([])
+        by = f"PagerDuty ({printable(_summary(event.agent) or 'a responder')})"
+        trigger = Trigger(
+            event.id, event.occurred_at.timestamp(), by, _summary(event.data.incident)
+        )
+        return _answer(await run_in_threadpool(triggers.from_note, trigger, event.data.content))
 
     return router
+
+
+def _newest_firing(agent: Agent, alerts: list[_Alert]) -> dict[str, _Alert]:
+    newest, deployment = {}, agent.config.deployment
+    for alert in sorted(alerts, key=lambda alert: alert.starts_at.timestamp()):
+        if alert.status != "firing" or alert.labels.get("deployment", deployment) != deployment:
+            continue
+        if number := alert.labels.get(drill.ALERT_LABEL):
+            agent.drills.hear(printable(number), drill.ALERT)
+        else:
+            newest[alert.labels.get("model", "")] = alert
+    return newest
+
+
+def _pressed(press: _Press, credential: str) -> Trigger:
+    incident = press.incident
+    keys = (incident.incident_key, *(alert.get("alert_key") for alert in incident.alerts or ()))
+    people = filter(None, (_summary(entry.agent) for entry in press.log_entries or ()))
+    return Trigger(
+        press.id,
+        press.created_on.timestamp(),
+        f"{credential} ({printable(next(people, 'a responder'))})",
+        incident.title or "",
+        " ".join(map(str, keys)),
+    )
+
+
+def _field(body: bytes, name: str) -> Any:
+    try:
+        return documents.parse(body)[name]
+    except (ValueError, LookupError, TypeError):
+        log.error("A webhook from PagerDuty has no %r, and is ignored", name)
+        return None
+
+
+def _event(kind: type[Body], given: Any, field: str, wanted: str) -> Body | None:
+    if not (isinstance(given, dict) and given.get(field) == wanted):
+        return None
+    try:
+        return kind.model_validate(given)
+    except pydantic.ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        log.error("Cannot read %s in a PagerDuty event %s, so it disables nothing", place, wanted)
+        return None
+
+
+def _summary(reference: _Summary | None) -> str:
+    return (reference.summary if reference else None) or ""
+
+
+def _answer(outcomes: list[Outcome]) -> Answer:
+    told = [
+        {"model": o.model, "result": o.result, "detail": printable(o.detail, 2000)}
+        for o in outcomes
+    ]
+    return {"disabled": [o.model for o in outcomes if o.is_counted], "outcomes": told}
 
 
 def _is_signed(body: bytes, header: str, secret: str | None) -> bool:

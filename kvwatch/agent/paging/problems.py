@@ -15,11 +15,14 @@ from kvwatch.core.text import printable
 DISABLED, NODE_REMOVED = "disabled", "node_removed"
 ACTION_FAILED, FLEET_UNREACHABLE, STORAGE = "action_failed", "fleet_unreachable", "storage"
 DRILL = "drill"
+# What came of a note or of the button. The second calls for action.
+REPLY, DISABLE_FAILED = "reply", "disable_failed"
 CLASSES = (
     *dict.fromkeys(map(problem_class, Kind)),
     *(DISABLED, NODE_REMOVED, ACTION_FAILED, FLEET_UNREACHABLE, STORAGE, DRILL),
+    *(REPLY, DISABLE_FAILED),
 )
-NEVER_SILENCED = (LEAK, DISABLED, DRILL)
+NEVER_SILENCED = (LEAK, DISABLED, DRILL, REPLY, DISABLE_FAILED)
 RUNBOOKS = Path(__file__).with_name("runbooks")
 Severity = Literal["critical", "error", "warning", "info"]
 _REFERENCE = re.compile(r"kvwatch-([0-9a-f]{8})-(?:([0-9a-f]{12})|drill-([0-9a-f]{12}))")
@@ -35,6 +38,10 @@ class Problem(Record):
     severity: Severity
     summary: str
     details: dict[str, Any] = {}
+    # For news that nothing else ends: how long its page stays open.
+    lasts_s: float | None = None
+    # It ends sooner once a person disables one of these models.
+    awaits: tuple[str, ...] = ()
     # It is another node's, which this one pages for or resolves.
     is_relayed: bool = False
 

@@ -11,7 +11,6 @@ from tests.unit.samples import MODEL
 
 LONG_AGO = "2020-01-01T00:00:00.123456789Z"
 TITLE = problems.problem("default", "blind", MODEL).summary
-NOTHING = {"disabled": []}
 
 
 def moment(timestamp):
@@ -57,35 +56,39 @@ def press(api, headers, incident, event="incident.custom", **query):
 def test_a_firing_alert_disables_its_model_and_only_a_later_one_undoes_an_enable(
     api, agent, hook, folder
 ):
-    assert alert(api, hook).json() == {"disabled": [MODEL]}
+    assert alert(api, hook).json()["disabled"] == [MODEL]
     alert(api, hook, "resolved")
     assert latched(folder) == {MODEL}
 
     force(agent)
 
     assert (
-        alert(api, hook).json() == alert(api, hook, at=moment(agent.clock() - 1)).json() == NOTHING
+        alert(api, hook).json()["disabled"]
+        == alert(api, hook, at=moment(agent.clock() - 1)).json()["disabled"]
+        == []
     )
     assert latched(folder) == set()
-    assert alert(api, hook, at=moment(agent.clock() + 1)).json() == {"disabled": [MODEL]}
+    assert alert(api, hook, at=moment(agent.clock() + 1)).json()["disabled"] == [MODEL]
 
 
 def test_a_repeat_is_no_new_disable_even_if_its_clock_runs_ahead(api, agent, folder):
+    rank(folder)
+    agent.look_around()
     ahead = moment(agent.clock() + 3600)
     note(api, occurred_at=ahead)
     before = agent.switch.state
 
-    assert note(api, occurred_at=ahead).json() == NOTHING
+    assert note(api, occurred_at=ahead).json()["disabled"] == []
     assert agent.switch.state == before
     force(agent)
-    assert note(api, occurred_at=ahead).json() == NOTHING
+    assert note(api, occurred_at=ahead).json()["disabled"] == []
     assert latched(folder) == set()
 
 
 def test_an_alert_needs_a_token_a_model_and_this_deployment(api, hook, folder):
     assert alert(api, {}).status_code == 401
-    assert alert(api, hook, model="").json() == NOTHING
-    assert alert(api, hook, deployment="staging").json() == NOTHING
+    assert alert(api, hook, model="").json()["disabled"] == []
+    assert alert(api, hook, deployment="staging").json()["disabled"] == []
     assert latched(folder) == set()
 
 
@@ -103,7 +106,7 @@ def test_a_signed_note_disables_the_model_and_names_the_responder(
     rank(folder)
     agent.look_around()
 
-    assert note(api, content, title=title).json() == {"disabled": [MODEL]}
+    assert note(api, content, title=title).json()["disabled"] == [MODEL]
 
     latch = agent.switch.control.latches[MODEL]
     assert (latch.by, latch.reason) == ("PagerDuty (A responder)", reason)
@@ -115,7 +118,9 @@ def test_a_forged_note_is_refused_and_so_is_any_while_no_secret_is_set(api, star
     assert latched(folder) == set()
 
 
-def test_other_authentic_events_get_a_200_and_change_nothing(api, folder):
+def test_other_authentic_events_get_a_200_and_change_nothing(api, agent, folder):
+    rank(folder)
+    agent.look_around()
     for changes in (
         {"content": f"should we kvwatch disable {MODEL}?"},
         {"content": f"kvwatch enable {MODEL}"},
@@ -127,7 +132,7 @@ def test_other_authentic_events_get_a_200_and_change_nothing(api, folder):
         {"occurred_at": "yesterday"},
     ):
         response = note(api, **changes)
-        assert (response.status_code, response.json()) == (200, NOTHING), changes
+        assert (response.status_code, response.json()["disabled"]) == (200, []), changes
     assert latched(folder) == set()
 
 
@@ -140,15 +145,15 @@ def test_the_button_disables_the_model_of_its_incident(api, agent, hook, folder)
     }
 
     assert press(api, {}, renamed).status_code == 401
-    assert press(api, hook, renamed, "incident.resolve").json() == NOTHING
-    assert press(api, hook, {"title": "Slow answers"}).status_code == 422
+    assert press(api, hook, renamed, "incident.resolve").json()["disabled"] == []
+    assert press(api, hook, {"title": "Slow answers"}).json()["disabled"] == []
     assert latched(folder) == set()
 
-    assert press(api, hook, renamed).json() == {"disabled": [MODEL]}
+    assert press(api, hook, renamed).json()["disabled"] == [MODEL]
     assert agent.switch.control.latches[MODEL].by == "webhook (A responder)"
-    assert press(api, hook, {"title": "Slow answers"}, model="other").json() == {
-        "disabled": ["other"]
-    }
+    assert press(api, hook, {"title": "Slow answers"}, model="other").json()["disabled"] == [
+        "other"
+    ]
 
 
 def test_a_note_that_was_written_while_an_enable_ran_its_checks_wins(api, agent, folder):
@@ -160,4 +165,4 @@ def test_a_note_that_was_written_while_an_enable_ran_its_checks_wins(api, agent,
     agent.fleet.answerers = {"latch": slowly}
     force(agent)
 
-    assert note(api, occurred_at=moment(agent.clock() - 30)).json() == {"disabled": [MODEL]}
+    assert note(api, occurred_at=moment(agent.clock() - 30)).json()["disabled"] == [MODEL]

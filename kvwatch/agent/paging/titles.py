@@ -1,0 +1,59 @@
+"""Works out what an incident is about from its title, which is all that a note's event carries."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from kvwatch.agent import model_names
+from kvwatch.agent.paging import problems
+from kvwatch.agent.policy import LEAK
+
+# PagerDuty's limit.
+_MAX_CHARS = 1024
+_MODEL, _DEPLOYMENT = "(?P<model>.+)", "(?P<deployment>.+)"
+_CLASS = "|".join(name for name in problems.CLASSES if name != LEAK)
+# The summaries in alerts/rules.yml. Only these say which deployment is meant: a person's "in
+# production" need not be its name.
+_ALERTS = [
+    re.compile(rf"(?:\[.*?\] )?{summary}")
+    for summary in (
+        f"KV cache crossed between requests on {_MODEL} in {_DEPLOYMENT}",
+        f"{_MODEL} is disabled in {_DEPLOYMENT}",
+        rf"The action .+? has failed for {_MODEL} in {_DEPLOYMENT}",
+        f"A preflight check fails for {_MODEL} in {_DEPLOYMENT}",
+        f"kvwatch cannot see all of {_MODEL} in {_DEPLOYMENT}",
+        f"The canary of {_MODEL} in {_DEPLOYMENT} is overdue",
+        f"(?:{_CLASS})(?: on {_MODEL})? in {_DEPLOYMENT}",
+        f"The agents of {_DEPLOYMENT} cannot reach PagerDuty",
+    )
+]
+
+
+@dataclass(frozen=True)
+class Subject:
+    # More than one if the title is ambiguous.
+    models: list[str] = field(default_factory=list)
+    is_foreign: bool = False
+    drill: str | None = None
+
+
+def subject(
+    title: str, keys: str, deployment: str, served: Collection[str], latched: Collection[str]
+) -> Subject:
+    """A name that was only ever `latched` counts where kvwatch or its alerts wrote it."""
+    title, known = title[:_MAX_CHARS].strip(), {*served, *latched}
+    if reference := problems.reference_in(f"{title} {keys}"):
+        return Subject(
+            [model for model in known if problems.digest(model) == reference.model],
+            reference.deployment != problems.digest(deployment, 8),
+            reference.drill,
+        )
+    for pattern in _ALERTS:
+        if alert := pattern.fullmatch(title):
+            model = alert.groupdict().get("model")
+            # A deployment's own name may hold " in ".
+            place = f"{model} in {alert['deployment']}" if model else alert["deployment"]
+            if place != deployment and not place.endswith(f" in {deployment}"):
+                return Subject(is_foreign=True)
+            return Subject([name for name in known if place == f"{name} in {deployment}"])
+    return Subject(model_names.within(title, served))
