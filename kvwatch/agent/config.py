@@ -29,6 +29,7 @@ from kvwatch.agent.settings.values import (
 from kvwatch.core.errors import InputError
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import DEFAULT_MODE, Mode
+from kvwatch.core.text import printable
 from kvwatch.preflight import build
 from kvwatch.preflight.results import DEFAULT_LINK_GBIT
 from kvwatch.survey import versions
@@ -114,6 +115,8 @@ class GrafanaConfig(Section):
 
 
 class Config(Section):
+    never_blank = ("pagerduty",)
+
     deployment: Label = "default"
     node: Label | None = None
     listen: Address = DEFAULT_LISTEN
@@ -143,16 +146,18 @@ def load(path: Path | None, flags: dict[str, Any], *, no_canary: bool = False) -
     settings = Settings()
     if path:
         settings.read_file(path)
-    settings.read_environment(os.environ)
+    settings.read_environment(os.environ, Config.may_be_blank)
     for name, value in flags.items():
-        if value:
+        if value not in (None, []):
             settings.set((name,), value, "")
     if no_canary:
         settings.set(("canary", "enabled"), False, "--no-canary")
     for variable, place in _USUAL_VARIABLES.items():
         section = settings.values.get(place[0]) if place[1:] else settings.values
         is_set = isinstance(section, dict) and section.get(place[-1])
-        if os.environ.get(variable, "").strip() and not is_set:
+        # An engine may have no key, but a blank one for PagerDuty would cost every page.
+        is_given = os.environ.get(variable, "").strip() or (place[1:] and variable in os.environ)
+        if is_given and not is_set:
             settings.set(place, {"env": variable}, variable)
     try:
         return Config.model_validate(
@@ -164,12 +169,12 @@ def load(path: Path | None, flags: dict[str, Any], *, no_canary: bool = False) -
         place = tuple(str(part) for part in problem["loc"] if part != "[key]")
         cause = _PLAIN_CAUSES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
         parts = (settings.source_of(place), ".".join(place), cause)
-        raise InputError(": ".join(filter(None, parts))) from None
+        raise InputError(": ".join(printable(part, 1000) for part in parts if part)) from None
 
 
 def mode_from_environment() -> Mode:
     """The mode while neither a setting nor an engine gives one."""
-    value = os.environ.get("KVWATCH_MODE", "").strip().lower() or DEFAULT_MODE.value
+    value = os.environ.get("KVWATCH_MODE", DEFAULT_MODE.value).strip().lower()
     try:
         # Where the hooks are off, a canary should not be the first thing to disable a model.
         return Mode.OBSERVE if value == "off" else Mode(value)

@@ -23,6 +23,7 @@ from kvwatch.agent.settings.values import tls_context
 from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.agent.wire import changed
 from kvwatch.core.findings import Finding, Kind
+from kvwatch.survey.transport import Bounded, cause
 
 if TYPE_CHECKING:
     from kvwatch.agent.service import Agent
@@ -178,13 +179,13 @@ class Drills:
         public = self._agent.config.url
         url = f"{public or self._agent.own_address()}/v1/{route}"
         # Its own port needs no proof of identity, and its certificate is for another name.
-        transport = httpx.HTTPTransport(verify=tls_context(None) if public else False)
+        transport = Bounded(httpx.HTTPTransport(verify=tls_context(None) if public else False))
         headers = headers | {"Content-Type": "application/json"}
         try:
             with httpx.Client(transport=transport, timeout=_ECHO_S) as client:
                 response = client.post(url, content=json.dumps(body).encode(), headers=headers)
         except httpx.HTTPError as error:
-            return Outcome(f"cannot reach {url}: {type(error).__name__}", FAILED)
+            return Outcome(f"cannot reach {url}: {cause(error)}", FAILED)
         if not response.is_success:
             return Outcome(f"{url} answered {response.status_code}", FAILED)
         is_heard = _wait(lambda: source in self._heard, _LATE_S)

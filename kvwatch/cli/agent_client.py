@@ -17,6 +17,7 @@ from kvwatch.core import documents
 from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.core.folder import Folder
 from kvwatch.survey.addresses import base_url
+from kvwatch.survey.transport import Bounded, cause
 from kvwatch.text_files import read_secret
 
 DEFAULT_AGENT = "http://127.0.0.1:19710"
@@ -27,6 +28,7 @@ TokenFile = Annotated[
 Command = Callable[..., None]
 _CONNECT_S = 10.0
 _TIMEOUT_S = 60.0
+_MAX_ANSWER_MIB = 256
 
 
 class AgentClient:
@@ -57,14 +59,16 @@ class AgentClient:
         transport = httpx.HTTPTransport(verify=_trust() if self._url.startswith("https") else False)
         timeout = httpx.Timeout(timeout_s, connect=_CONNECT_S)
         try:
-            with httpx.Client(transport=transport, timeout=timeout) as client:
+            with httpx.Client(
+                transport=Bounded(transport, _MAX_ANSWER_MIB), timeout=timeout
+            ) as client:
                 return client.request(method, self._url + path, **options)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             advice = "set KVWATCH_CA_FILE" if "CERTIFICATE" in str(error) else "see --agent"
             raise KvwatchError(f"no agent answers at {self._url} ({error}); {advice}") from error
         except httpx.HTTPError as error:
             raise KvwatchError(
-                f"{self._url} gave no answer ({type(error).__name__}). If it serves TLS, use"
+                f"{self._url} gave no answer ({cause(error)}). If it serves TLS, use"
                 " https://. Otherwise it may still be at work: see `kvwatch status`"
             ) from error
         except UnicodeEncodeError as error:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvwatch.core.text import printable
+from kvwatch.core.text import one_line
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _STYLES = dict.fromkeys(
@@ -43,4 +43,4 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def _plain(text: str) -> str:
-    return "\n".join(printable(line, len(line)) for line in text.split("\n"))
+    return "\n".join(map(one_line, text.split("\n")))

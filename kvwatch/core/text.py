@@ -13,3 +13,8 @@ def printable(text: object, limit: int = MAX_FIELD_CHARS) -> str:
     return "".join(
         c if c.isprintable() or c in _HARMLESS else "\N{REPLACEMENT CHARACTER}" for c in cut
     )
+
+
+def one_line(text: str) -> str:
+    """All of it, so that nothing in it can pass for another line of a log."""
+    return printable(text.rstrip("\n").replace("\n", " "), len(text))

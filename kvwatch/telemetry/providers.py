@@ -21,6 +21,7 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from prometheus_client.registry import Collector
 
 import kvwatch
+from kvwatch.core.text import one_line
 from kvwatch.telemetry import metric_bridge, tracing
 
 # For the last export, which a dead collector would otherwise drag out.
@@ -71,7 +72,7 @@ class _Forwarder(logging.Handler):
                 timestamp=int(record.created * 1e9),
                 severity_number=_SEVERITIES.get(record.levelno, SeverityNumber.DEBUG),
                 severity_text=record.levelname,
-                body=record.getMessage().encode(errors="replace").decode(),
+                body=one_line(record.getMessage()),
             )
         except Exception:
             self.handleError(record)

@@ -4,8 +4,10 @@ import json
 import subprocess
 import sys
 
+import httpx
 import pytest
 
+from kvwatch.cli import agent_client
 from kvwatch.core.folder import Folder
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.process import free_port, wait_until
@@ -147,3 +149,13 @@ def test_an_install_without_the_agents_libraries_says_so_in_one_line():
 
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert done.stderr.startswith("kvwatch: typer is missing")
+
+
+def test_an_answer_without_end_is_refused_at_its_limit(kvwatch, monkeypatch):
+    endless = httpx.MockTransport(lambda _: httpx.Response(200, content=iter([b" " * 2**20] * 9)))
+    monkeypatch.setattr(httpx, "HTTPTransport", lambda **_: endless)
+    monkeypatch.setattr(agent_client, "_MAX_ANSWER_MIB", 1)
+
+    status, _, err = kvwatch("status")
+
+    assert (status, "larger than the limit of 1 MiB" in err) == (1, True)
