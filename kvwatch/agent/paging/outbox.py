@@ -41,6 +41,10 @@ class Page(Record):
     def is_leak(self) -> bool:
         return self.problem.name == LEAK
 
+    def lasts(self, now: float) -> bool:
+        since = self.triggered if self.owed_since is None else self.owed_since
+        return since is not None and now - since < (self.problem.lasts_s or 0)
+
     def no_later_than(self, now: float) -> "Page":
         """For one that was stored before the clock was set back."""
         times = {
@@ -115,11 +119,16 @@ class Outbox:
             if problem.key not in self._pages:
                 self._put(Page(problem=problem, triggered=self._clock()))
 
+    def end(self, key: str) -> None:
+        with self._lock:
+            if (page := self._pages.get(key)) and page.is_open:
+                self._put(changed(page, is_open=False, ended=self._clock()))
+
     def end_all_but(self, keys: Collection[str], *, can_send: bool) -> None:
         with self._lock:
             now = self._clock()
             for key, page in list(self._pages.items()):
-                if page.is_open and key not in keys:
+                if page.is_open and key not in keys and not page.lasts(now):
                     self._put(changed(page, is_open=False, ended=now))
                 elif page.resolved is not None and self.is_open_elsewhere(page.problem):
                     self._put(changed(page, resolved=None, owed_since=now))

@@ -108,6 +108,7 @@ class Pager:
 
     def page_latches(self) -> set[str]:
         """Returns the keys of the pages that latches, and the other nodes, keep open here."""
+        self._end_what_was_awaited()
         keys, theirs = set(), {}
         for model, state in self._switch.state.models.items():
             for trip in state.trips.values():
@@ -147,6 +148,13 @@ class Pager:
                 self._outbox.adopt(changed(page.problem, is_relayed=True))
             log.info("Forgetting the node %r", member.name)
             self._fleet.forget(member)
+
+    def _end_what_was_awaited(self) -> None:
+        for page in self._outbox.pages():
+            states = map(self._switch.state.model, page.problem.awaits)
+            # A finding's trip has a page.
+            if any(t.scope == "model" and not t.page for s in states for t in s.trips.values()):
+                self._outbox.end(page.problem.key)
 
     def _stand_in(self, unpaged: dict[str, tuple[Problem, str]]) -> None:
         now, known = self._clocks.awake(), self._unpaged_since

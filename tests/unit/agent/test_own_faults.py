@@ -144,7 +144,8 @@ def test_a_disable_that_only_the_database_took_is_not_called_done(
 ):
     with monkeypatch.context() as broken:
         broken.setattr(agent.switch.file, "write", disk_error)
-        assert [alert(api, bearer()).status_code for _ in range(2)] == [507, 507]
+        for answer in (alert(api, bearer()).json() for _ in range(2)):
+            assert (answer["disabled"], answer["outcomes"][0]["result"]) == ([], "not_stored")
         agent.triage.step()
         agent.triage.step()
         assert "No space" in agent.triage.storage_problem
