@@ -29,6 +29,7 @@ from kvwatch.core.reports import (
     Setup,
     Total,
 )
+from kvwatch.core.text import one_line
 from kvwatch.core.wall_lead import WallLead
 from kvwatch.engine_hooks.stopwatch import Stopwatch
 
@@ -137,7 +138,7 @@ class Reporter:
         finding = Finding(kind=kind, detail=detail, mode=self.mode, **source, **fields)
         self._waiting.append(finding)
         # The engine's own log is the record of last resort when the folder is unusable.
-        log.warning("kvwatch %s: %s (finding %s)", kind.value, detail, finding.id)
+        log.warning("kvwatch %s: %s (finding %s)", kind.value, one_line(detail), finding.id)
         self._wake.set()
 
     def prompt_key(self, prompt: object) -> str:
