@@ -3,22 +3,18 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import hashlib
 import socket
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import httpx
 
 from kvwatch.core.documents import whole
-from kvwatch.core.errors import FormatError, InputError, KvwatchError
-from kvwatch.core.reports import EngineReport
-from kvwatch.core.text import printable
-from kvwatch.survey import hooked, inbox, options
+from kvwatch.core.errors import InputError, KvwatchError
+from kvwatch.survey import options, server_info
 from kvwatch.survey.addresses import base_url, worker_url
 from kvwatch.survey.client import Client, NoAnswerError, OtherKey, UnavailableError
-from kvwatch.survey.engines import LIMIT_MARGIN, Engine, RankSize, Survey
+from kvwatch.survey.engines import Engine, Survey
 
 _AT_ONCE = 32
 # No engine is asked after this long, however many before it have let their time run out.
@@ -100,60 +96,10 @@ def describe(client: Client, url: str) -> Engine:
     # This body can hold API keys. Only the fields of `Engine` may leave this module.
     info = client.get(f"{url}/server_info")
     try:
-        return _engine(client, url, info)
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        engine = server_info.engine(info, url, _name(url), lambda: _context_length(client, url))
+        return dataclasses.replace(engine, reach=options.reach(info))
+    except server_info.MALFORMED:
         raise UnavailableError("it does not describe itself as an SGLang engine does") from None
-
-
-def _engine(client: Client, url: str, info: dict[str, Any]) -> Engine:
-    states = info.get("internal_states") or []
-    if states and (reports := _reports(states)):
-        return dataclasses.replace(hooked.engine(reports), source=url, reach=options.reach(info))
-    version, page_size = printable(info["version"]), whole(info["page_size"], 1)
-    context_length = whole(info.get("context_length") or 0) or _context_length(client, url)
-    ranks = _ranks(info, states, context_length)
-    setup, first = options.setup(info), states[0] if states else {}
-    if isinstance(variables := first.get("env_vars"), dict):
-        setup = options.with_environment(setup, variables, version)
-    if pool_gib := first.get("memory_usage", {}).get("kvcache"):
-        size = options.page_bytes(float(pool_gib), ranks[0].pool_tokens, page_size)
-        setup = dataclasses.replace(setup, page_bytes=size)
-    # The start-up's timings differ between any two runs.
-    birth = (first.get("startup_time") or url, info.get("port"), info.get("random_seed"))
-    return Engine(
-        source=url,
-        name=_name(url),
-        instance=hashlib.sha256(repr(birth).encode()).hexdigest()[:16],
-        role=options.role(info),
-        model=str(info["served_model_name"]),
-        version=version,
-        ranks=ranks,
-        page_size=page_size,
-        context_length=context_length,
-        setup=setup,
-        reach=options.reach(info),
-    )
-
-
-def _reports(states: list[Any]) -> list[EngineReport]:
-    with contextlib.suppress(KeyError, FormatError):
-        return [inbox.parse(state["kvwatch"].encode(), EngineReport) for state in states]
-    return []
-
-
-def _ranks(info: dict[str, Any], states: list[Any], context: int | None) -> tuple[RankSize, ...]:
-    """The engine gives its first rank's limit only, so the others' follow from their pools."""
-    pool, limit = whole(info["max_total_num_tokens"], 1), whole(info["max_req_input_len"])
-    pools = [whole(s.get("memory_usage", {}).get("token_capacity") or pool, 1) for s in states]
-    if len(pools) < 2:
-        return (RankSize("", pool, limit),)
-    shares = whole(info.get("dcp_size") or 1, 1) if limit > pool else 1
-    context = context or limit + LIMIT_MARGIN
-    margin = min(pool * shares, context) - limit
-    return tuple(
-        RankSize(f"DP{rank}", own, min(own * shares, context) - margin)
-        for rank, own in enumerate(pools)
-    )
 
 
 def _context_length(client: Client, url: str) -> int | None:

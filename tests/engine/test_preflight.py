@@ -20,8 +20,9 @@ def check(deployment, *options):
     return status, {(result["check"], result["status"]): result for result in document["results"]}
 
 
-def by_logs(deployment):
-    return check(deployment, *(f"--{r}={deployment.lab.processes[r].log}" for r in ROLES))
+def by_logs(deployment, *options):
+    logs = (f"--{role}={deployment.lab.processes[role].log}" for role in ROLES)
+    return check(deployment, *logs, *options)
 
 
 @without_hooks
@@ -40,10 +41,12 @@ def test_the_short_pool_is_refused_live_and_from_logs_alone(deployment):
 @pytest.mark.setups("1.0.1")
 def test_a_sound_deployment_is_safe_unless_a_node_cannot_be_reached(deployment):
     router = ("--router", deployment.router)
-    for status, results in (check(deployment, *router), by_logs(deployment)):
+    version = ("--assume-version", "1.0.1")
+    for status, results in (check(deployment, *router), by_logs(deployment, *version)):
         assert status == 0
         assert {("pool", "pass"), ("input_limit", "pass"), ("kv_dtype", "pass")} <= {*results}
 
+    assert by_logs(deployment)[0] == 3
     assert check(deployment, *router, "--strict")[0] == 1
     assert check(deployment, *router, f"--decode=http://{HOST}:{free_port()}")[0] == 3
 
