@@ -18,6 +18,7 @@ from kvwatch.agent import comeback
 from kvwatch.agent.actions.router import Router
 from kvwatch.agent.clocks import Clocks
 from kvwatch.agent.config import Config
+from kvwatch.agent.engines import finder
 from kvwatch.agent.fleet import shared
 from kvwatch.agent.fleet.base import Answers
 from kvwatch.agent.fleet.etcd import Entry, EtcdError
@@ -282,6 +283,7 @@ class Fleet(Site, contextlib.AbstractContextManager):
             mock.patch.object(sqlite3, "connect", open_database),
             mock.patch.object(Router, "sleep", lambda *_: None),
             mock.patch.object(comeback, "time", mock.Mock(sleep=self._wait)),
+            mock.patch.object(finder, "own_addresses", lambda _config: ()),
             mock.patch.object(Canary, "run", self._probe),
         ):
             self._patches.enter_context(patch)

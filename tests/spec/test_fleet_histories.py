@@ -1,0 +1,53 @@
+"""No unverified engine serves, every leak and disable pages, and each engine is probed or overdue.
+
+`HISTORIES=500` runs more.
+"""
+
+import collections
+import logging
+import os
+
+import pytest
+
+from kvwatch.agent.canary.schedule import CanarySchedule
+from kvwatch.agent.comeback import Comeback
+from kvwatch.agent.engines.local import LocalEngines
+from kvwatch.agent.paging.pager import Pager
+from tests.spec import histories
+
+SEEDS = range(int(os.environ.get("HISTORIES", "20")))
+
+
+@pytest.fixture(autouse=True)
+def _quiet(caplog):
+    caplog.set_level(logging.CRITICAL + 1, "kvwatch")
+
+
+def run(folder):
+    return sum((histories.run(folder / str(seed), seed) for seed in SEEDS), collections.Counter())
+
+
+def test_three_agents_keep_their_promises_whatever_fails(tmp_path):
+    seen = run(tmp_path)
+
+    print(dict(seen))
+    assert seen.keys() >= {
+        *("model out", "node out", "enable", "kept out", "enable on a full disk", "silence"),
+        *("relayed page", "probed", "overdue"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "flawed", "promise"),
+    [
+        (LocalEngines, "are_verified", lambda *_: True, "no unverified engine"),
+        (Comeback, "_flush", lambda *_: {}, "no unverified engine"),
+        (Pager, "_stand_in", lambda *_: None, "is paged"),
+        (CanarySchedule, "watch", lambda *_: None, "is probed or overdue"),
+    ],
+)
+def test_the_histories_notice_a_flaw(tmp_path, monkeypatch, owner, name, flawed, promise):
+    monkeypatch.setattr(owner, name, flawed)
+
+    with pytest.raises(histories.BrokenPromiseError, match=promise):
+        run(tmp_path)
