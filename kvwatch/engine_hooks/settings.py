@@ -33,7 +33,8 @@ class Settings:
         problems = []
 
         def choose(name: str, default: str, choices: list[str], if_wrong: str = "") -> str:
-            value = os.environ.get(name, "").strip().lower() or default
+            # A blank is what a template leaves of a value that it lacks.
+            value = os.environ.get(name, default).strip().lower() or ("" if if_wrong else default)
             if value in choices:
                 return value
             used = if_wrong or default

@@ -73,7 +73,9 @@ class Etcd:
             transport = httpx.HTTPTransport(verify=trust)
         else:
             transport = httpx.HTTPTransport(verify=False)
-        self._http = httpx.Client(transport=Bounded(transport, _MAX_ANSWER_MIB), timeout=config.timeout_s)
+        self._http = httpx.Client(
+            transport=Bounded(transport, _MAX_ANSWER_MIB), timeout=config.timeout_s
+        )
 
     def close(self) -> None:
         self._http.close()

@@ -34,7 +34,7 @@ def test_an_observing_agent_disables_nothing_for_an_engine_that_is_gone(start, f
     assert (agent.mode_of(), latched(folder), len(stored(agent))) == (Mode.OBSERVE, set(), 1)
 
 
-@pytest.fixture(params=["obsreve", "false", "0", "disabled"])
+@pytest.fixture(params=["obsreve", "false", "0", "disabled", ""])
 def mistyped(request, folder, monkeypatch):
     with monkeypatch.context() as engine:
         engine.setenv("KVWATCH_MODE", request.param)
