@@ -14,6 +14,7 @@ from kvwatch.agent.actions.fleet import FleetLatch
 from kvwatch.agent.actions.load_balancer import LoadBalancer
 from kvwatch.agent.actions.router import Router
 from kvwatch.agent.actions.router_api import RouterApi
+from kvwatch.agent.actions.router_engines import Engines
 from kvwatch.agent.actions.webhook import Webhook
 from kvwatch.agent.settings.values import Secret, revealed
 from kvwatch.survey import live
@@ -37,16 +38,18 @@ def actions(agent: "Agent") -> Iterator[Action]:
         dict.fromkeys(filter(None, [config.router] if switch.routers is None else switch.routers))
     )
     key = revealed(switch.router_key or config.api_key)
+    describe = functools.partial(live.describe, agent.client)
+    engines = Engines(agent.lookout, describe, agent.clocks.steady)
     for url in routers:
         yield Router(
             "router" if len(routers) == 1 else f"router:{httpx.URL(url).netloc.decode()[:100]}",
             *here,
             RouterApi(url, agent.http, key, revealed(config.api_key)),
             agent.switch,
-            agent.lookout,
-            functools.partial(live.describe, agent.client),
+            engines,
             agent.clocks.earliest,
             may_be_a_proxy=switch.routers is None,
+            has_own_actions=bool(switch.webhooks or switch.commands),
         )
     for webhook in switch.webhooks:
         yield Webhook(*here, webhook, agent.transport)

@@ -1,23 +1,50 @@
-"""Takes a model's workers off an SGLang router, and puts back those that an enable admitted."""
+"""Takes a model's workers off a router, and puts back those that an enable admitted."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from kvwatch.agent.actions import router_returns as returns
 from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
-from kvwatch.agent.actions.router_api import Listed, NotARouterError, RouterApi
-from kvwatch.agent.engines.lookout import Lookout
+from kvwatch.agent.actions.router_api import Listed, NotARouterError, RouterApi, few, is_from_smg
+from kvwatch.agent.actions.router_engines import Engines
+from kvwatch.agent.actions.router_records import (
+    Records,
+    is_released,
+    last_enable,
+    verified_instance,
+)
+from kvwatch.agent.actions.router_replicas import Replica, on_each
 from kvwatch.agent.identity import Node
 from kvwatch.agent.state import ModelState, Worker
-from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.agent.switch import Switch
 from kvwatch.agent.wire import changed
 from kvwatch.core.errors import KvwatchError
-from kvwatch.survey.engines import Engine
 
 # A worker that no enable has admitted for this long is taken to be gone.
 FORGET_AFTER_S = 86_400.0
-_CONFIRM_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+# When its 5 s are over, smg removes whatever has the drained worker's address, even if restored.
+_DRAIN_S, _DRAIN_STEP_S = 6.0, 0.2
+_SEVERAL = (
+    "several routers answer at {}, and not all can be reached for certain. List each in"
+    " switch.routers, or give a name that resolves to each, such as a headless Service's"
+)
+_UNKNOWN = (
+    "{} lists workers that may serve the model, but that do not say which engine they are."
+    " Remove them, or make their /server_info answer: {}"
+)
+
+
+@dataclass
+class _Seen:
+    """What earlier attempts saw, for as long as the same is to be out."""
+
+    extent: object
+    # A replica's address -> the workers that it was left with.
+    listed: dict[str | None, set[str]] = field(default_factory=dict)
+    # A worker's address -> its count of returns.
+    returns: dict[str, int] = field(default_factory=dict)
+    is_several: bool = False
 
 
 class Router(Action):
@@ -31,167 +58,296 @@ class Router(Action):
         node: Node,
         api: RouterApi,
         switch: Switch,
-        lookout: Lookout,
-        describe: Callable[[str], Engine],
+        engines: Engines,
         clock: Callable[[], float],
         *,
         may_be_a_proxy: bool,
+        has_own_actions: bool,
     ) -> None:
         super().__init__(name, deployment, node)
         self._api = api
         self._switch = switch
-        self._lookout = lookout
-        self._describe = describe
+        self._engines = engines
+        self._records = Records(api.url, switch, clock)
         self._clock = clock
         self._may_be_a_proxy = may_be_a_proxy
+        self._has_own_actions = has_own_actions
+        self._seen: dict[str, _Seen] = {}
+        # Model -> when one of its workers may last have begun to drain.
+        self._drains: dict[str, float] = {}
 
     def covers(self, state: ModelState) -> bool:
         return bool(state.trips)
 
     def is_unfinished(self, state: ModelState) -> bool:
-        return bool(self._saved(state))
+        return bool(self._records.out(state))
 
     def take_out(self, state: ModelState) -> Outcome:
-        try:
-            listed = self._api.workers()
-        except NotARouterError as error:
-            return self._unless_expected(error)
-        self._remove(state, [worker for worker in listed if self._must_go(state, worker)])
-        self._restore(state.name, listed)
-        if saved := self._saved(self._switch.state.model(state.name)):
-            return Outcome(f"{len(saved)} workers are off {self._api.url}")
+        listings, errors = self._clear_all(state)
+        if not self._out(state.name) and (skipped := self._as_a_proxy(listings, errors)):
+            return skipped
+        errors += self._restore(state.name, listings, is_whole=not errors)
+        if self._seen[state.name].is_several:
+            errors.append(ActionError(_SEVERAL.format(self._api.url)))
+        errors += self._doubts(state, listings)
+        _raise_any(errors)
+        if saved := self._out(state.name):
+            return self._unless_they_stay_off(state) or Outcome(
+                f"{len(saved)} workers are off {self._api.url}{_addresses(listings)}"
+            )
         return Outcome(f"{self._api.url} lists no worker to remove", SKIPPED)
 
     def bring_back(self, state: ModelState) -> Outcome:
+        enabled = state.enable.time if state.enable else 0
         expired = [
             worker
-            for worker in self._saved(state)
-            if self._clock() - max(worker.time, state.enable.time if state.enable else 0)
-            > FORGET_AFTER_S
+            for worker in self._records.out(state).values()
+            if self._clock() - max(worker.time, enabled) > FORGET_AFTER_S
         ]
-        self._save(state.name, expired, out=False)
-        try:
-            listed = self._api.workers()
-        except ActionError:
-            if any(self._admitted(state, worker) for worker in self._saved(state)):
-                raise
-        else:
-            self._restore(state.name, listed)
-        left = self._saved(self._switch.state.model(state.name))
-        return Outcome(f"{len(left)} workers stay out" if left else "its workers are back")
+        self._records.save(state.name, expired, out=False)
+        listings, errors = self._clear_all(state)
+        errors += self._restore(state.name, listings, is_whole=not errors)
+        left = self._out(state.name).values()
+        # A router that is gone is no failure while nothing is to be put back on it.
+        if listings or any(verified_instance(state, worker) is not None for worker in left):
+            _raise_any(errors)
+        if not left:
+            return Outcome("its workers are back")
+        return self._unless_they_stay_off(state) or Outcome(
+            f"{len(left)} workers stay out until an enable verifies them"
+        )
 
     def rehearse(self, model: str, drill: str) -> Outcome:
-        try:
-            listed = self._api.workers()
-        except NotARouterError as error:
-            return self._unless_expected(error)
-        self._api.check_access()
-        if count := sum(self._serves(worker, model) for worker in listed):
-            return Outcome(f"{self._api.url} would give up {count} workers")
+        state = ModelState(name=model)
+
+        def try_out(replica: Replica) -> list[Listed]:
+            listed = replica.look(closely=True)
+            replica.api.check_access()
+            if replica.is_several:
+                raise ActionError(_SEVERAL.format(replica.api))
+            self._engines.ask(w.url for w in listed if self._serves(state, w) is None)
+            return listed
+
+        self._engines.forget_old_answers()
+        listings, errors = on_each(self._replicas(is_several=False), try_out)
+        if skipped := self._as_a_proxy(listings, errors):
+            return skipped
+        _raise_any(errors + self._doubts(state, listings))
+        specs = {
+            w.url: w.spec for listed in listings.values() for w in listed if self._serves(state, w)
+        }
+        if discovered := list(filter(returns.is_discovered, specs.values())):
+            detail = f"the discovery of {self._api.url} would put {len(discovered)} workers back"
+            if self._has_own_actions:
+                return Outcome(f"{detail}, unless a command or webhook stops it", SKIPPED)
+            raise ActionError(f"{detail}. Add a command or webhook to {returns.remedy(discovered)}")
+        if specs:
+            where = _addresses(listings)
+            return Outcome(f"{self._api.url} would give up {len(specs)} workers{where}")
         return Outcome(f"{self._api.url} lists no worker of the model", SKIPPED)
 
-    def _unless_expected(self, error: NotARouterError) -> Outcome:
-        if not self._may_be_a_proxy:
-            raise error
-        return Outcome(str(error), SKIPPED)
+    def _replicas(self, *, is_several: bool) -> list[Replica]:
+        return [Replica(api, self.sleep, is_several=is_several) for api in self._api.each_address()]
 
-    def _remove(self, state: ModelState, going: list[Listed]) -> None:
-        if not going:
-            return
-        records = {
-            worker.url: Worker(
-                serial=0,
-                time=0,
-                out=True,
-                router=self._api.url,
-                url=worker.url,
-                engine=self._engine_name(state, worker.url),
-                spec=worker.spec,
-            )
-            for worker in going
-        }
-        saved = {worker.url: worker.spec for worker in self._saved(state)}
-        self._save(
-            state.name, [r for r in records.values() if saved.get(r.url) != r.spec], out=True
-        )
-        removed = {worker.url for worker in going if self._api.remove(worker.id)}
+    def _as_a_proxy(
+        self, listings: dict[Replica, list[Listed]], errors: list[ActionError]
+    ) -> Outcome | None:
+        no_router = next((error for error in errors if isinstance(error, NotARouterError)), None)
+        is_proxy = self._may_be_a_proxy and no_router and not listings
+        return Outcome(str(no_router), SKIPPED) if is_proxy else None
+
+    def _clear_all(
+        self, state: ModelState
+    ) -> tuple[dict[Replica, list[Listed]], list[ActionError]]:
+        """Removes what must be off. Returns what the replicas that did so still list."""
+        nodes = {trip.node_id for trip in state.trips.values()}
+        extent = (last_enable(state), state.is_out_everywhere or nodes)
+        seen = self._seen.get(state.name)
+        if seen is None or seen.extent != extent:
+            seen = self._seen[state.name] = _Seen(extent)
+            if state.trips:  # another agent may have been quicker
+                self._drains[state.name] = self._clock()
+        self._engines.forget_old_answers()
         try:
-            if left := self._await(records, listed=False):
-                # Router 0.3.2 ignores the id of a rank. It removes all ranks by the id of their
-                # address, which it tells only to someone who adds that address.
-                for url in left & {worker.url for worker in going if worker.is_one_rank}:
-                    if worker_id := self._api.add(records[url].spec):
-                        self.sleep(1)
-                        self._api.remove(worker_id)
-                if left := self._await(left, listed=False):
-                    raise ActionError(f"{self._api.url} still lists {', '.join(sorted(left)[:8])}")
+            replicas = self._replicas(is_several=seen.is_several)
+        except ActionError as error:
+            return {}, [error]
+        result = on_each(replicas, lambda replica: self._clear(state, seen, replica))
+        seen.is_several |= any(replica.is_several for replica in replicas)
+        seen.returns = {url: worker.returns for url, worker in self._out(state.name).items()}
+        return result
+
+    def _clear(self, state: ModelState, seen: _Seen, replica: Replica) -> list[Listed]:
+        before = seen.listed.get(replica.api.address)
+        removed: dict[str, Worker] = {}
+
+        def choose(listed: list[Listed]) -> list[Listed]:
+            going = [w for w in listed if not w.is_draining and self._must_go(state, w)]
+            new = {
+                w.url: self._record(state, w, seen, before is not None and w.url not in before)
+                for w in going
+                if w.url not in removed
+            }
+            self._save_removed(state.name, list(new.values()), again=False)
+            removed.update(new)
+            return going
+
+        try:
+            listed = replica.remove(replica.look(closely=False), choose)
+            if before is None and not removed:
+                listed = replica.remove(replica.look(closely=True), choose)
+            if state.trips and (unknown := self._unknown(state, listed)):
+                # Asking can take long, so it comes after the removal of those that are known.
+                self._engines.ask(worker.url for worker in unknown)
+                listed = replica.remove(listed, choose)
         finally:
-            # Again, as an agent that saw them listed meanwhile may have marked them restored.
-            self._save(state.name, [records[url] for url in removed], out=True)
+            if removed:
+                self._drains[state.name] = self._clock()
+        # Again, as an agent that saw them listed meanwhile may have marked them restored.
+        self._save_removed(state.name, list(removed.values()), again=True)
+        seen.listed[replica.api.address] = {w.url for w in listed if not w.is_draining}
+        return listed
 
-    def _restore(self, model: str, listed: list[Listed]) -> None:
-        state, present = self._switch.state.model(model), {worker.url for worker in listed}
-        free = [w for w in self._saved(state) if not self._is_held(state, w.url)]
-        self._save(model, [worker for worker in free if worker.url in present], out=False)
-        added, problems = {}, []
-        for worker in free:
-            if worker.url not in present and (instance := self._admitted(state, worker)):
-                try:
-                    # An engine that has restarted since is not the one that was verified.
-                    is_same = self._describe(worker.url).instance == instance
-                    if is_same and not self._is_held(self._switch.state.model(model), worker.url):
-                        self._api.add(worker.spec)
-                        added[worker.url] = worker
-                except KvwatchError as error:
-                    problems.append(f"{worker.url}: {error}")
-        absent = self._await(added, listed=True) if added else set()
-        self._save(model, [added[url] for url in added.keys() - absent], out=False)
-        if problems := problems + [f"{url}: it is not listed" for url in sorted(absent)]:
-            raise ActionError(f"cannot restore {'; '.join(problems[:5])}")
+    def _record(self, state: ModelState, worker: Listed, seen: _Seen, is_back: bool) -> Worker:
+        now = self._switch.state.model(state.name)
+        # An enable that came after `state` has followed the disable that removes this worker.
+        after_enable = last_enable(state if self._is_held(state, worker.url) else now)
+        record = Worker(
+            serial=0,
+            time=self._clock(),
+            out=True,
+            router=self._api.url,
+            url=worker.url,
+            engine=self._engine_name(state, worker.url),
+            spec=worker.spec,
+            after_enable=after_enable,
+        )
+        known = self._records.of(now, worker.url)
+        if known and known.out and known.after_enable >= after_enable:
+            record = changed(known, engine=record.engine, spec=record.spec)
+        if is_back:
+            return returns.returned(record, seen.returns.get(worker.url, 0), self._clock())
+        return record
 
-    def _await(self, urls: Iterable[str], *, listed: bool) -> set[str]:
-        """Returns those of `urls` whose change the router has not carried out."""
-        waiting = set(urls)
-        for pause_s in _CONFIRM_PAUSES_S:
-            if waiting:
-                self.sleep(pause_s)
-                present = {worker.url for worker in self._api.workers()}
-                waiting = waiting - present if listed else waiting & present
-        return waiting
+    def _save_removed(self, model: str, workers: list[Worker], *, again: bool) -> None:
+        """A router that goes on listing them causes no write at each attempt."""
+        saved = self._out(model)
+        self._records.save(model, [w for w in workers if again or saved.get(w.url) != w], out=True)
+
+    def _restore(
+        self, model: str, listings: dict[Replica, list[Listed]], *, is_whole: bool
+    ) -> list[ActionError]:
+        """A worker counts as back once every replica lists it, so `is_whole` must hold."""
+        state = self._switch.state.model(model)
+        free = {
+            url: worker
+            for url, worker in self._records.out(state).items()
+            if is_released(state, worker) and not self._is_held(state, url)
+        }
+        if not (free and listings):
+            return []
+
+        def may_add(url: str) -> bool:
+            return not self._is_held(self._switch.state.model(model), url)
+
+        present = [{w.url for w in listed if not w.is_draining} for listed in listings.values()]
+        due, errors = {}, []
+        for url, worker in free.items():
+            instance = verified_instance(state, worker) if may_add(url) else None
+            try:
+                # An engine that has restarted since is not the one that was verified.
+                if instance is not None and (
+                    all(url in urls for urls in present)
+                    or self._engines.describe(url).instance == instance
+                ):
+                    due[url] = worker.spec
+            except KvwatchError as error:
+                errors.append(ActionError(f"cannot restore {url}: {error}"))
+        # Those that something else has added.
+        back = set(filter(may_add, free.keys() - due.keys())).intersection(*present)
+        if due:
+            if any(map(is_from_smg, due.values())):
+                self._wait_for_drains(model, lambda: any(map(may_add, due)))
+            absent, failures = on_each(list(listings), lambda replica: replica.add(due, may_add))
+            errors += failures + [
+                ActionError(f"cannot restore {few(urls)}: {replica.api} does not list them")
+                for replica, urls in absent.items()
+                if urls
+            ]
+            back |= set() if failures else set(due).difference(*absent.values())
+        if is_whole:
+            self._records.save(model, [free[url] for url in back], out=False)
+        return errors
+
+    def _wait_for_drains(self, model: str, is_wanted: Callable[[], bool]) -> None:
+        """In steps, because a new disable waits for this attempt to end."""
+        left_s = min(self._drains.get(model, 0) + _DRAIN_S - self._clock(), _DRAIN_S)
+        while left_s > 0 and is_wanted():
+            self.sleep(_DRAIN_STEP_S)
+            left_s -= _DRAIN_STEP_S
+
+    def _unless_they_stay_off(self, state: ModelState) -> Outcome | None:
+        off = [
+            worker
+            for url, worker in self._out(state.name).items()
+            if worker.after_enable >= last_enable(state) or self._is_held(state, url)
+        ]
+        return returns.unless_they_stay_off(self._api.url, off, self._clock())
+
+    def _doubts(
+        self, state: ModelState, listings: dict[Replica, list[Listed]]
+    ) -> list[ActionError]:
+        """Removing such a worker could take another model, or a sound node, out of service."""
+        urls = [w.url for listed in listings.values() for w in self._unknown(state, listed)]
+        return [ActionError(_UNKNOWN.format(self._api.url, few(urls)))] if urls else []
+
+    def _unknown(self, state: ModelState, listed: list[Listed]) -> list[Listed]:
+        """Those that get requests, and of which it is not known whether they must go."""
+        live = [worker for worker in listed if worker.is_healthy]
+        if state.is_out_everywhere or not state.trips:
+            return [worker for worker in live if self._serves(state, worker) is None]
+        names = {self._engine_name(state, url) for url in self._out(state.name)}
+        if all(names.issuperset(trip.engines) for trip in state.trips.values()):
+            return []
+        return [
+            worker
+            for worker in live
+            if self._serves(state, worker) is not False and not self._engines.at(worker.url)
+        ]
 
     def _must_go(self, state: ModelState, worker: Listed) -> bool:
-        return self._serves(worker, state.name) and self._is_held(state, worker.url)
+        if not self._serves(state, worker):
+            return False
+        now = self._switch.state.model(state.name)
+        saved = self._records.of(now, worker.url)
+        is_kept_out = saved is not None and saved.out and not is_released(now, saved)
+        return is_kept_out or self._is_held(state, worker.url)
 
-    def _serves(self, worker: Listed, model: str) -> bool:
-        """The router may know a model only by its path, or not at all."""
-        surveyed = (e.model for e in self._lookout.survey.engines if e.source == worker.url)
-        return model in (*worker.models, *surveyed)
+    def _serves(self, state: ModelState, worker: Listed) -> bool | None:
+        serves, saved = (
+            self._engines.serves(worker, state.name),
+            self._records.of(state, worker.url),
+        )
+        return True if serves is None and saved and saved.out else serves
 
     def _is_held(self, state: ModelState, url: str) -> bool:
+        if state.is_out_everywhere:
+            return True
         name = self._engine_name(state, url)
-        return any(trip.scope == "model" or name in trip.engines for trip in state.trips.values())
+        return any(name in trip.engines for trip in state.trips.values())
 
     def _engine_name(self, state: ModelState, url: str) -> str | None:
-        surveyed = (e.name for e in self._lookout.survey.engines if e.source == url)
-        saved = state.workers.get(self._key(url))
-        return next(surveyed, saved.engine if saved else None)
+        engine, saved = self._engines.at(url), self._records.of(state, url)
+        return engine.name if engine else saved.engine if saved else None
 
-    def _admitted(self, state: ModelState, worker: Worker) -> str | None:
-        admitted = state.enable.admitted if state.enable else ()
-        return next((engine.instance for engine in admitted if engine.url == worker.url), None)
+    def _out(self, model: str) -> dict[str, Worker]:
+        return self._records.out(self._switch.state.model(model))
 
-    def _saved(self, state: ModelState) -> list[Worker]:
-        return [w for w in state.workers.values() if w.out and w.router == self._api.url]
 
-    def _save(self, model: str, workers: list[Worker], *, out: bool) -> None:
-        known, updates = self._switch.state.model(model).workers, {}
-        for worker in workers:
-            key = self._key(worker.url)
-            serial = known[key].serial + 1 if key in known else 1
-            updates[key] = changed(worker, serial=serial, time=self._clock(), out=out)
-        # A failing disk must not keep a leaking worker in service. The record holds in memory.
-        with contextlib.suppress(*STORAGE_ERRORS):
-            self._switch.merge(ModelState(name=model, workers=updates))
+def _raise_any(errors: list[ActionError]) -> None:
+    if errors:
+        raise ActionError("; ".join(map(str, errors[:5])))
 
-    def _key(self, url: str) -> str:
-        return f"{self._api.url} {url}"
+
+def _addresses(listings: dict[Replica, list[Listed]]) -> str:
+    return f", at each of its {len(listings)} addresses" if len(listings) > 1 else ""

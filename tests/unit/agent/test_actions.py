@@ -33,7 +33,7 @@ def test_the_models_workers_stay_off_the_router_and_no_others_go(start, site, ra
     site.register(url=ENGINES["decode"], worker_type="decode")
     tick(agent, 2)
 
-    assert (site.listed(), states(agent)["router"]) == (set(), "confirmed")
+    assert (site.listed(), states(agent)["router"]) == (set(), "pending")
 
 
 def test_saved_workers_outlive_the_agent(start, site):

@@ -1,0 +1,304 @@
+"""What the router action says and does, against stand-ins and with the clock in the test's hand."""
+
+import errno
+import itertools
+import socket
+
+import httpx
+import pytest
+
+from kvwatch.canary.verdicts import Round, Verdict
+from tests.unit.agent.node import force, tick
+from tests.unit.agent.site import Site
+from tests.unit.samples import MODEL
+from tests.unit.servers import ENGINES, ROUTER
+
+BOTH, PREFILL, DECODE = set(ENGINES.values()), ENGINES["prefill"], ENGINES["decode"]
+STRANGER = "http://127.0.0.1:9"
+DISCOVERED = {"smg.ai/pod-uid": "1"}
+
+
+def job(agent):
+    return next((job for job in agent.actions.jobs() if job.action == "router"), None)
+
+
+def disable(agent):
+    agent.switch.disable(MODEL, "me", "a test")
+    tick(agent)
+    return agent
+
+
+def states_over(agent, seconds, every_s=10):
+    return {tick(agent, every_s) or job(agent).state for _ in range(seconds // every_s)}
+
+
+class Replicas(Site):
+    """Routers with workers of their own, of which `choose` picks one for each request."""
+
+    def __init__(self, count, choose):
+        super().__init__()
+        self.each = [
+            {f"{key}-{number}": worker for key, worker in self.workers.items()}
+            for number in range(count)
+        ]
+        self.hosts = set()
+        self._choose = choose
+
+    def serving(self):
+        return [{worker["url"] for worker in workers.values()} & BOTH for workers in self.each]
+
+    def handle(self, request):
+        if request.url.port != 1:
+            return super().handle(request)
+        self.hosts.add(request.headers["host"])
+        replica = Site()
+        replica.workers = self.each[self._choose(request)]
+        return replica._route(request, request.url.path.removeprefix("/workers/"))
+
+
+@pytest.fixture
+def resolve(monkeypatch):
+    def resolve(*addresses):
+        found = [(0, 0, 0, "", (address, 0)) for address in addresses]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+
+    return resolve
+
+
+def test_each_address_is_called_under_the_routers_name(start, resolve):
+    addresses = ["127.0.0.2", "127.0.0.3", "::1"]
+    resolve(*addresses)
+    site = Replicas(3, lambda request: addresses.index(request.url.host))
+    agent = disable(start(site, switch={"routers": ["http://routers.test:1"]}))
+    assert (job(agent).state, site.serving()) == ("confirmed", [set()] * 3)
+
+    force(agent)
+
+    assert (site.serving(), site.hosts) == ([BOTH] * 3, {"routers.test:1"})
+
+
+@pytest.mark.parametrize(
+    ("other", "cause", "state"),
+    [
+        ("::1", errno.ECONNREFUSED, "confirmed"),
+        ("::1", errno.EMFILE, "pending"),
+        ("127.0.0.3", errno.ECONNREFUSED, "pending"),
+    ],
+)
+def test_only_an_unused_address_family_may_go_unanswered(start, resolve, other, cause, state):
+    def choose(request):
+        if request.url.host == other:
+            raise httpx.ConnectError("no") from OSError(cause, "no")
+        return 0
+
+    resolve("127.0.0.2", other)
+    site = Replicas(1, choose)
+
+    agent = disable(start(site, switch={"routers": ["http://routers.test:1"]}))
+
+    assert (job(agent).state, site.serving()) == (state, [set()])
+
+
+def test_a_worker_is_not_back_until_every_replica_has_it(start, resolve):
+    down = set()
+
+    def choose(request):
+        if request.url.host in down:
+            raise httpx.ConnectTimeout("no")
+        return int(request.url.host == "127.0.0.3")
+
+    resolve("127.0.0.2", "127.0.0.3")
+    site = Replicas(2, choose)
+    agent = disable(start(site, switch={"routers": ["http://routers.test:1"]}))
+    down.add("127.0.0.3")
+    force(agent)
+    assert (job(agent).state, site.serving()) == ("pending", [BOTH, set()])
+
+    down.clear()
+    tick(agent, 5)
+
+    assert site.serving() == [BOTH, BOTH]
+
+
+@pytest.mark.parametrize("count", [2, 3, 20])
+def test_a_balancer_before_several_routers_pages(start, pages, count):
+    turns = itertools.cycle(range(count))
+    site = Replicas(count, lambda _: next(turns))
+
+    agent = disable(start(site, switch={"routers": [ROUTER]}))
+
+    assert states_over(agent, 40) == {"pending", "failed"}
+    assert "several routers answer" in pages.titles()[0]
+    assert site.serving() == [set()] * count
+
+
+@pytest.mark.parametrize("every_s", [10, 60, 120])
+@pytest.mark.parametrize("labels", [DISCOVERED, {}])
+def test_workers_that_keep_returning_page_until_they_stop(start, site, pages, labels, every_s):
+    site.register(url=DECODE, labels=labels)
+    agent, states = disable(start(site, router=ROUTER)), set()
+    for _ in range(5):
+        site.register(url=DECODE, labels=labels)
+        states |= states_over(agent, every_s)
+        assert site.listed() == set()
+
+    assert (states - {"pending"}, job(agent).state) == ({"failed"}, "failed")
+    assert [action for action, _ in pages.events] == ["trigger"]
+    assert ("label that the router selects" if labels else "whatever else") in job(agent).detail
+
+    tick(agent, 300)
+    assert (job(agent).state, pages.titles()) == ("confirmed", [])
+
+
+def test_pods_that_return_under_new_addresses_page(start, site):
+    agent = disable(start(site, router=ROUTER))
+    for port in range(20, 25):
+        site.register(url=f"http://127.0.0.1:{port}")
+        states_over(agent, 60)
+
+    assert job(agent).state == "failed"
+
+
+def test_returns_are_remembered_by_the_next_agent(start, site):
+    disable(start(site, router=ROUTER))
+    for _ in range(2):
+        agent = start(site, router=ROUTER)
+        tick(agent)
+        site.register(url=DECODE)
+        tick(agent, 2)
+
+    assert "keep returning" in job(agent).detail
+
+
+@pytest.mark.parametrize("is_discovered", [True, False])
+def test_a_restarted_router_or_a_stopped_discovery_is_watched_and_pages_nobody(
+    start, site, pages, is_discovered
+):
+    site.register(url=DECODE, labels=DISCOVERED if is_discovered else {})
+    agent = disable(start(site, router=ROUTER))
+    if not is_discovered:
+        site.register(url=DECODE)
+
+    assert states_over(agent, 120) == {"pending"}
+    tick(agent, 20)
+    assert (job(agent).state, pages.events) == ("confirmed", [])
+
+
+def test_a_second_outage_is_no_return(start, site):
+    agent = start(site, router=ROUTER)
+    for _ in range(3):
+        assert job(disable(agent)).state == "confirmed"
+        force(agent)
+        assert site.listed() == BOTH
+
+
+def test_an_admission_from_before_a_removal_does_not_bring_the_worker_back(start, site):
+    agent = start(site, router=ROUTER)
+    agent.lookout.step()
+    force(disable(agent))
+    agent.lookout.refresh()
+    disable(agent)
+    state = agent.switch.state.model(MODEL)
+    assert {admitted.url for admitted in state.enable.admitted} == BOTH
+
+    agent.switch.merge(state.enabled(state, state.enable))
+    tick(agent, 10)
+
+    assert (agent.switch.state.model(MODEL).trips, site.listed()) == ({}, set())
+
+
+def test_a_worker_that_was_kept_out_stays_out_whoever_adds_it(start, site):
+    def enable(*passed):
+        agent.canary.verify = lambda *_: Round(MODEL, verdict=Verdict.CLEAN, passed=list(passed))
+        agent.comeback.enable(MODEL, "me", "mended", forced=False)
+
+    for info in site.info.values():
+        info["disaggregation_mode"] = "null"
+    agent = disable(start(site, router=ROUTER))
+    agent.switch.stays_out = lambda *_: ()  # they are on other nodes
+    enable(DECODE)
+
+    site.register(url=PREFILL)
+    tick(agent, 10)
+    assert site.listed() == {DECODE}
+
+    site.register(url=PREFILL, model_id="the address's next owner")
+    tick(agent, 10)
+    assert site.listed() == BOTH
+
+
+def test_after_a_forced_enable_a_worker_that_did_not_answer_may_be_added(start, site):
+    agent = disable(start(site, router=ROUTER))
+    site.down.add(PREFILL)
+    force(agent)
+
+    site.register(url=PREFILL)
+    tick(agent, 10)
+    tick(agent)
+
+    assert (site.listed(), job(agent)) == (BOTH, None)
+
+
+@pytest.mark.parametrize(
+    ("spec", "state"),
+    [
+        ({"model_id": "unknown"}, "pending"),
+        ({"model_id": None}, "pending"),
+        ({"model_id": "/models/m"}, "pending"),
+        ({"model_id": "org/m", "labels": {"model_path": "org/m"}}, "pending"),
+        ({"model_id": "unknown", "is_healthy": False}, "confirmed"),
+        ({"model_id": None, "runtime_type": "external"}, "confirmed"),
+        ({"model_id": "/m", "labels": {"served_model_name": "/m"}}, "confirmed"),
+    ],
+)
+def test_a_worker_of_no_known_model_is_left_alone_and_casts_doubt(start, site, spec, state):
+    site.register(url=STRANGER, **spec)
+    agent = start(site, router=ROUTER)
+    steps = agent.drills.answer({"model": MODEL, "id": "1"})["steps"]
+
+    disable(agent)
+
+    assert (job(agent).state, site.listed()) == (state, {STRANGER})
+    assert any(STRANGER in step["detail"] for step in steps) == (state == "pending")
+
+
+def test_a_worker_that_has_the_model_as_an_alias_goes(start, site):
+    site.register(url=STRANGER, model_id="m", models=[{"id": "m", "aliases": [MODEL]}])
+
+    disable(start(site, router=ROUTER))
+
+    assert site.listed() == set()
+
+
+@pytest.mark.parametrize(
+    ("down", "state", "left"), [((), "confirmed", {DECODE}), ([PREFILL], "pending", BOTH)]
+)
+def test_a_nodes_workers_are_found_without_a_survey_or_doubted(start, site, down, state, left):
+    site.down.update(down)
+    agent = start(site, switch={"routers": [ROUTER]})
+
+    agent.switch.disable(
+        MODEL, "policy", "checksums", scope="node", engines=[f"{socket.gethostname()}:2"]
+    )
+    tick(agent)
+
+    assert (job(agent).state, site.listed()) == (state, left)
+
+
+def test_a_router_that_stops_listing_workers_is_not_taken_for_a_proxy(start, site):
+    agent = disable(start(site, router=ROUTER))
+    site.broken[f"{ROUTER}/workers"] = 404
+    tick(agent, 2)
+    assert job(agent).state == "pending"
+
+    agent.switch.disable("another", "me", "a test")
+    tick(agent)
+    assert agent.actions.jobs("another")[-1].state == "skipped"
+
+
+def test_a_list_without_end_is_refused(start, site):
+    site._route = lambda *_: httpx.Response(200, content=itertools.repeat(b" " * 2**20, 99))
+
+    agent = disable(start(site, router=ROUTER))
+
+    assert (job(agent).state, "limit of 16 MiB" in job(agent).detail) == ("pending", True)
