@@ -110,7 +110,7 @@ def test_a_typo_in_the_environment_leaves_protection_on_and_is_named(monkeypatch
 
     assert (settings.mode, settings.checksum) == (Mode.BLOCK, "full")
     assert settings.problems == (
-        "KVWATCH_MODE=of is not one of observe, block, enforce, off; using enforce",
+        "KVWATCH_MODE=of is not one of observe, block, enforce, off; using block",
     )
 
 
