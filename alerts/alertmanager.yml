@@ -31,7 +31,7 @@ inhibit_rules:
     target_matchers: ['alertname="KvwatchModelDisabled"']
     equal: [deployment, model]
   - source_matchers: ['alertname="KvwatchBlind"']
-    target_matchers: ['alertname="KvwatchCanaryStale"']
+    target_matchers: ['alertname=~"KvwatchCanaryStale|KvwatchPartlyWatched"']
     equal: [deployment, model]
 
 receivers:

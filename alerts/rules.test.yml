@@ -42,7 +42,7 @@ tests:
           - exp_labels: {severity: critical, deployment: prod, model: m, pager: alertmanager}
             exp_annotations:
               summary: m is disabled in prod
-              description: At least one node refuses it until a person enables it. `kvwatch status` says why.
+              description: It is latched off until a person enables it. `kvwatch status` says why, and whether anything still serves.
               runbook_url: http://kv/runbooks/disabled
       - {eval_time: 5m, alertname: KvwatchModelDisabled}
       - {eval_time: 2m, alertname: KvwatchProblem}
@@ -118,7 +118,7 @@ tests:
           - exp_labels: {severity: error, deployment: prod, model: m, pager: agent}
             exp_annotations:
               summary: kvwatch cannot see all of m in prod
-              description: A hook, an engine, or an agent's process, folder or clock failed. `kvwatch findings` says which.
+              description: A hook, a check, an engine, or an agent's process, folder or clock failed. `kvwatch findings` says which.
               runbook_url: http://kv/runbooks/blind
       - eval_time: 1m
         alertname: KvwatchProblem
@@ -217,6 +217,30 @@ tests:
               summary: NVML fails or hangs at a
               description: The health of that node's GPUs is unknown. A hung driver is often a failed GPU.
               runbook_url: http://kv/runbooks/gpu_fault
+
+  - name: a fault that stays unwatched alerts once for all agents, and a restart or a reply does not
+    interval: 1m
+    input_series:
+      - *a
+      - *b
+      - *a_key
+      - *b_key
+      - {series: 'kvwatch_model_fault_unwatched{job="kvwatch", instance="a", model="m", fault="late_write"}', values: 1x11 0}
+      - {series: 'kvwatch_model_fault_unwatched{job="kvwatch", instance="b", model="m", fault="late_write"}', values: 1x11 0}
+      - {series: 'kvwatch_model_fault_unwatched{job="kvwatch", instance="a", model="m", fault="short_handoff"}', values: 0x4 1x5 0x3}
+      - {series: 'kvwatch_pages_open{job="kvwatch", instance="a", model="m", class="reply"}', values: 1x12}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: KvwatchPartlyWatched}
+      - eval_time: 10m
+        alertname: KvwatchPartlyWatched
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: prod, model: m, fault: late_write}
+            exp_annotations:
+              summary: kvwatch cannot see all of m in prod
+              description: The hooks would miss the fault late_write. `kvwatch status` says where and why.
+              runbook_url: http://kv/runbooks/partly_watched
+      - {eval_time: 12m, alertname: KvwatchPartlyWatched}
+      - {eval_time: 10m, alertname: KvwatchProblem}
 
   - name: the watchdog needs no series, and is never silent
     alert_rule_test:

@@ -63,7 +63,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.model }} is disabled in {{ $labels.deployment }}"
-          description: At least one node refuses it until a person enables it. `kvwatch status` says why.
+          description: It is latched off until a person enables it. `kvwatch status` says why, and whether anything still serves.
           runbook_url: '{{ query "url:kvwatch_runbooks:info" | first | label "url" }}/runbooks/disabled'
 
       - alert: KvwatchActionFailed
@@ -94,14 +94,30 @@ groups:
           severity: error
         annotations:
           summary: "kvwatch cannot see all of {{ $labels.model }} in {{ $labels.deployment }}"
-          description: A hook, an engine, or an agent's process, folder or clock failed. `kvwatch findings` says which.
+          description: A hook, a check, an engine, or an agent's process, folder or clock failed. `kvwatch findings` says which.
           runbook_url: '{{ query "url:kvwatch_runbooks:info" | first | label "url" }}/runbooks/blind'
+
+      # One for each fault, so that a silence for a gap that is accepted hides no other. It waits
+      # for longer than a fleet remembers a node that has left.
+      - alert: KvwatchPartlyWatched
+        expr: |
+          max by (deployment, model, fault) (
+            (kvwatch_model_fault_unwatched == 1)
+              * on (job, instance) group_left (deployment) instance:kvwatch_pager:info
+          )
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "kvwatch cannot see all of {{ $labels.model }} in {{ $labels.deployment }}"
+          description: The hooks would miss the fault {{ $labels.fault }}. `kvwatch status` says where and why.
+          runbook_url: '{{ query "url:kvwatch_runbooks:info" | first | label "url" }}/runbooks/partly_watched'
 
       # Whatever else an agent pages for.
       - alert: KvwatchProblem
         expr: |
           model_class:kvwatch_pages_open:max{
-            class!~"leak|disabled|action_failed|unsafe_config|blind|drill"
+            class!~"leak|disabled|action_failed|unsafe_config|blind|drill|reply"
           }
         labels:
           severity: error

@@ -22,6 +22,10 @@ The agent serves these at `/metrics`, and can [send them over OTLP](telemetry.md
 the labels `model`, `engine`, `role` and `rank`. No label holds a request id.
 """
 _NOTES = {
+    "Models": (
+        "[The status page](status-page.md#conditions) explains the conditions, faults and levels.\n"
+        "Of the series that are 1 with a label, only the one that applies exists."
+    ),
     "Actions, fleet and paging": "The `fleet_` series exist only with etcd.",
     "Engines": (
         "An engine that the agent reads over HTTP has its sizes with an empty `rank`. The hooks'\n"

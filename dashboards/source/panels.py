@@ -26,6 +26,9 @@ Steps = Sequence[tuple[float | None, str]]
 ANY_IS_BAD: Steps = ((None, "green"), (1, "red"))
 ANY_WARNS: Steps = ((None, "green"), (1, "orange"))
 BELOW_ZERO_IS_BAD: Steps = ((None, "red"), (0, "green"))
+_NO_DATA, _GREY = "no data", "gray"
+# Below any value that a metric has.
+_LEAST = -(2**53)
 
 
 def of(metric: str, *more: str, scope: str = MODEL) -> str:
@@ -76,14 +79,17 @@ def frame(
     return board
 
 
-def number(title: str, text: str, query: str, steps: Steps, unit: str = "none") -> stat.Panel:
+def number(
+    title: str, text: str, query: str, steps: Steps, unit: str = "none", width: int = 4
+) -> stat.Panel:
     return (
-        _panel(stat.Panel(), title, text, unit, [_query(query).instant()], 4, 4)
+        _panel(stat.Panel(), title, text, unit, [_query(query).instant()], width, 4)
         .thresholds(_thresholds(steps))
+        .mappings([_no_data()])
         .color_mode(kinds.BigValueColorMode.BACKGROUND)
         .graph_mode(kinds.BigValueGraphMode.NONE)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
-        .no_value("no data")
+        .no_value(_NO_DATA)
     )
 
 
@@ -120,7 +126,7 @@ def states(
         _panel(statetimeline.Panel(), title, text, "none", queries, width, 8)
         .mappings([model.ValueMap(options=results)])
         # With its default, thresholds, the panel would merge values across the mappings.
-        .color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("gray"))
+        .color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color(_GREY))
         .legend(common.VizLegendOptions().show_legend(False))
     )
 
@@ -137,6 +143,7 @@ def listing(
     organize = {"excludeByName": {"Time": True}, "renameByName": names}
     panel = (
         _panel(table.Panel(), title, text, "none", queries, width, 8)
+        .mappings([_no_data()])
         .with_transformation(model.DataTransformerConfig(id_val="merge", options={}))
         .with_transformation(model.DataTransformerConfig(id_val="organize", options=organize))
     )
@@ -168,10 +175,24 @@ def _query(expression: str) -> prometheus.Dataquery:
 
 
 def _thresholds(steps: Steps) -> dashboard.ThresholdsConfig:
+    """Grafana gives a missing value the colour of the first step, so that one is grey."""
+    coloured = [
+        model.Threshold(value=_LEAST if value is None else value, color=colour)
+        for value, colour in steps
+    ]
     return (
         dashboard.ThresholdsConfig()
         .mode(model.ThresholdsMode.ABSOLUTE)
-        .steps([model.Threshold(value=value, color=colour) for value, colour in steps])
+        .steps([model.Threshold(value=None, color=_GREY), *coloured])
+    )
+
+
+def _no_data() -> model.SpecialValueMap:
+    return model.SpecialValueMap(
+        options=model.DashboardSpecialValueMapOptions(
+            match=model.SpecialValueMatch.NULL_AND_NAN,
+            result=model.ValueMappingResult(text=_NO_DATA, color=_GREY),
+        )
     )
 
 

@@ -4,7 +4,12 @@ import datetime
 from dataclasses import dataclass
 from typing import Any
 
+from kvwatch.agent import model_names
+from kvwatch.core.modes import Mode
 from kvwatch.core.reports import ACTIVE
+from kvwatch.survey import protection_text
+
+_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,15 @@ def warnings(status: dict[str, Any]) -> list[str]:
     if fleet and not fleet["joined"]:
         effect = "refuses all of them" if fleet["refusing_all"] else "may be serving one"
         found.append(f"This node does not know which models the fleet has disabled, and {effect}.")
+    if unreadable := list(status["unreadable_engines"]):
+        more = f" and {len(unreadable) - 1} more" if unreadable[1:] else ""
+        found.append(f"{unreadable[0]}{more} cannot be read, so an engine may be missing here.")
+    for check in status.get("unknown_readyz", ()):
+        guess = f" Did you mean {model_names.listed(check['near'])}?" if check["near"] else ""
+        found.append(
+            f"Something checks /readyz/{check['name']}, and nothing known serves that name, so no"
+            f" leak will fail that check.{guess}"
+        )
     if problem := status["storage_problem"]:
         found.append(f"Storage is failing: {problem}")
     if problem := status["reload_problem"]:
@@ -78,7 +92,9 @@ def sections(status: dict[str, Any]) -> list[Section]:
         [_node(node) for node in (status["fleet"] or {}).get("nodes", ())],
         "",
     )
-    return [models, *(s for s in (actions, nodes, silences(status)) if s.rows), *rest]
+    protections = {m["name"]: m["protection"] for m in status["models"] if "protection" in m}
+    faults = Section("Protection", protection_text.COLUMNS, protection_text.rows(protections), "")
+    return [models, *(s for s in (faults, actions, nodes, silences(status)) if s.rows), *rest]
 
 
 def _node(node: dict[str, Any]) -> tuple[str, ...]:
@@ -106,7 +122,7 @@ def _usual_sections(status: dict[str, Any]) -> list[Section]:
     return [
         Section(
             "Models",
-            ("Model", "State", "Why", "Canary"),
+            ("Model", "Condition", "Mode", "Why", "Canary"),
             [_model(model, idle, status) for model in status["models"]],
             "No model is known.",
         ),
@@ -128,55 +144,80 @@ def _usual_sections(status: dict[str, Any]) -> list[Section]:
         ),
         Section(
             "Incidents",
-            ("Incident", "Model", "Class", "Findings", "Last seen"),
-            [
-                (str(i["id"]), i["model"], i["class"], str(i["findings"]), moment(i["last_seen"]))
-                for i in status["incidents"]
-            ],
+            ("Incident", "Model", "Class", "State", "Findings", "Last seen"),
+            [_incident(incident) for incident in status["incidents"]],
             "No incidents.",
         ),
     ]
 
 
-def _model(model: dict[str, Any], idle: str | None, status: dict[str, Any]) -> tuple[str, ...]:
-    why = []
+def _incident(incident: dict[str, Any]) -> tuple[str, ...]:
+    closed = incident["closed"]
+    return (
+        *(str(incident[key]) for key in ("id", "model", "class")),
+        "open" if closed is None else f"closed {moment(closed)}",
+        str(incident["findings"]),
+        moment(incident["last_seen"]),
+    )
+
+
+def notes(model: dict[str, Any], status: dict[str, Any]) -> list[str]:
+    """Sentences that explain a model's condition. An older agent gives fewer fields."""
+    found = []
     if latch := model["latch"]:
-        why.append(f"{latch['reason']} ({latch['by']}, {moment(latch['since'])})")
-        why.append(f"{model['refusing_ranks']} of {model['hooked_ranks']} hooked ranks refuse")
-    elif held := model["held_engines"]:
-        why.append(f"/readyz holds back {', '.join(held)}: see the preflight results")
-    if status["fleet"] and latch and latch["scope"] == "model":
-        done, late = len(model["confirmed_nodes"]), model["unconfirmed_nodes"]
-        why.append(f"{done} of {done + len(late)} nodes have confirmed")
-        why += [f"not confirmed: {', '.join(late)}"] if late else []
-    why += [f"{node} is out: {reason}" for node, reason in model["nodes_out"].items()]
-    if model["workers_out"] and not latch:
-        why.append(f"off the router: {', '.join(model['workers_out'])}")
+        if model["hooked_ranks"]:
+            found.append(f"{model['refusing_ranks']} of {model['hooked_ranks']} ranks here refuse.")
+        found += [f"{h['engine']}: {h['why']}." for h in model.get("holdouts", [])[:_LISTED]]
+        if status["fleet"] and latch["scope"] == "model":
+            done, late = len(model["confirmed_nodes"]), model["unconfirmed_nodes"]
+            found.append(f"{done} of {done + len(late)} nodes have confirmed.")
+            found += [f"Not confirmed: {', '.join(late)}."] if late else []
+    if held := model["held_engines"]:
+        found.append(f"/readyz holds back {', '.join(held)}: see the preflight results.")
+    found += [f"{node} is out: {reason}." for node, reason in model["nodes_out"].items()]
+    if model["workers_out"]:
+        found.append(f"Off the router: {', '.join(model['workers_out'])}.")
     if model["enabling"]:
-        why.append(f"an enable is {model['enabling']}")
-    if not model["hooked_ranks"]:
-        why.append("no hooks report on it here")
+        found.append(f"An enable is {model['enabling']}.")
+    if problems := model.get("problems"):
+        found.append(f"Open incidents: {', '.join(problems)}.")
+    if model.get("condition") == "leaking" and model["mode"] != Mode.ENFORCE.value:
+        found.append(f"The mode is {model['mode']}, which has not disabled it.")
+    return found
+
+
+def _model(model: dict[str, Any], idle: str | None, status: dict[str, Any]) -> tuple[str, ...]:
+    why = [f"It {model['summary']}."] if "summary" in model else []
+    if latch := model["latch"]:
+        why.append(f"Reason: {latch['reason']} ({latch['by']}, {moment(latch['since'])}).")
     canary = f"not running: {idle}" if idle else "no round yet"
     if last := model["canary"]:
         canary = f"{last['verdict']} at {moment(last['time'])}"
     if model["canary_node"] not in (None, status["node"]):
         canary = f"runs on {model['canary_node']}"
-    return model["name"], model["state"], "; ".join(why), canary
+    condition, mode = model.get("condition", model["state"]), model.get("mode", status["mode"])
+    return (
+        model["name"],
+        condition.replace("_", " "),
+        mode,
+        " ".join(why + notes(model, status)),
+        canary,
+    )
 
 
 def _engine(engine: dict[str, Any]) -> tuple[str, ...]:
-    notes = [f"{check}: {why}" for check, why in engine["coverage"].items() if why != ACTIVE]
+    checks = [f"{check}: {why}" for check, why in engine["coverage"].items() if why != ACTIVE]
     if counters := engine["counters"]:
-        notes += [f"{count} {result}" for result, count in sorted(counters["handoffs"].items())]
+        checks += [f"{count} {result}" for result, count in sorted(counters["handoffs"].items())]
         if stamped := counters["totals"].get("stamped_handoffs"):
-            notes.append(f"{stamped} stamped")
+            checks.append(f"{stamped} stamped")
     else:
-        notes.append("unverified: no hooks report here")
+        checks.append("unverified: no hooks report here")
     rank = "" if engine["rank"] is None else f" rank {engine['rank']}"
     return (
         f"{engine['engine']}{rank}",
         engine["role"],
         engine["state"],
         f"{engine['pool_tokens']} / {engine['context_length'] or 'unknown'}",
-        ", ".join(notes) or "all active",
+        ", ".join(checks) or "none is off",
     )

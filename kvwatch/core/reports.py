@@ -10,7 +10,7 @@ class Check(str, Enum):
     LATCH = "latch"
     LENGTH = "length"
     CHECKSUM = "checksum"
-    # Listed only on a rank that finds a bad handoff, and cannot fail its request.
+    # Whether decode can fail the request of a handoff that it finds bad.
     HANDOFF_BLOCKING = "handoff_blocking"
     STATE_CHECKSUM = "state_checksum"
     FAKE_TRANSFER = "fake_transfer"

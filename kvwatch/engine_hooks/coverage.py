@@ -53,8 +53,7 @@ def assess(
     if role == "decode":
         unhooked = (not hooked(role, Check.FAKE_TRANSFER), MISSING_HOOK)
         obstacles[Check.FAKE_TRANSFER] = [*length, unhooked, *pool]
-        if transport.pipelined:
-            coverage[Check.HANDOFF_BLOCKING] = "pipeline_parallelism"
+        obstacles[Check.HANDOFF_BLOCKING] = [(transport.pipelined, "pipeline_parallelism")]
     for check, reasons in obstacles.items():
         coverage[check] = next((reason for applies, reason in reasons if applies), ACTIVE)
     return coverage

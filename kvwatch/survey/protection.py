@@ -17,8 +17,9 @@ from kvwatch.survey.engines import DECODE, PREFILL, UNIFIED, Engine
 
 # A check is skipping once it has left out this many of its latest requests, and this share.
 LEAST_SKIPPED, LEAST_SKIPPED_SHARE = 3, 0.05
-# The outcomes of a request that the check did judge. Any other is a reason for skipping it.
-_JUDGED = (PASSED, FAILED, Kind.MISPAIRED_REQUEST.value)
+# The request was judged, failed for a client's doing, or had nothing to check. Any other outcome
+# is a reason for skipping it.
+_NO_SKIPS = (PASSED, FAILED, Kind.MISPAIRED_REQUEST.value, "aborted", "no_kv_buffers")
 _NAMED = 3
 
 
@@ -141,6 +142,10 @@ def of_ranks(role: str, reports: Sequence[EngineReport]) -> Covers:
     """Takes the reports of one engine's ranks."""
     if not reports:
         return alike(role, Level.UNSEEN, "no hooks report")
+    for report in reports:
+        # Such hooks may still fail a request, but they disable nothing and may tell nobody.
+        if (state := report.coverage.get(Check.LATCH.value, ACTIVE)) != ACTIVE:
+            return alike(role, Level.UNSEEN, f"its hooks obey no latch: {printable(state)}")
     return {fault: _cover(fault, reports) for fault in _faults_of(role)}
 
 
@@ -193,6 +198,8 @@ def _shared(found: Sequence[tuple[str, Cover]]) -> Cover:
     for name, cover in found:
         if cover.level is worst.level:
             by_cause[cover.why].append(name)
+    if len(by_cause) == 1 and len(by_cause[worst.why]) == len(found) > 1:
+        return Cover(worst.level, f"{worst.why} (on every engine)")
     causes = [f"{why} (on {_some(names, ', ')})" for why, names in by_cause.items()]
     return Cover(worst.level, _some(causes, "; "))
 
@@ -212,7 +219,7 @@ def _cover(fault: Fault, reports: Sequence[EngineReport]) -> Cover:
             if reason := _skipping(report, check.value):
                 why = f"the {check.value} check skips requests: {printable(reason)}"
                 return Cover(Level.UNSEEN, why)
-    if doubt := _doubt(fault, counted, reports):
+    if doubt := _doubt(fault, [counted, *optional], reports):
         return Cover(Level.UNPROVEN, doubt)
     if leniency := next(filter(None, (_leniency(fault, report) for report in reports)), None):
         return Cover(Level.REPORTED, leniency)
@@ -221,17 +228,18 @@ def _cover(fault: Fault, reports: Sequence[EngineReport]) -> Cover:
     return Cover(Level.STOPPED, f"by the {finder.value} check")
 
 
-def _doubt(fault: Fault, check: Check, reports: Sequence[EngineReport]) -> str | None:
+def _doubt(fault: Fault, checks: list[Check], reports: Sequence[EngineReport]) -> str | None:
     """One rank's work shows that a check works: data-parallel ranks may each be idle for long."""
     if fault in _OF_A_HANDOFF and reports[0].facts.role == PREFILL:
         stamped = (report.counters.totals.get(Total.STAMPED_HANDOFFS.value) for report in reports)
         return None if any(stamped) else "no handoff has been stamped yet"
-    outcomes = [(report, _latest(report, check.value)) for report in reports]
+    outcomes = [(report, _latest(report, check.value)) for report in reports for check in checks]
+    name = checks[0].value
     if not any(latest.get(PASSED) or latest.get(FAILED) for _, latest in outcomes):
-        return f"the {check.value} check has verified no request yet"
+        return f"the {name} check has verified no request yet"
     for report, latest in outcomes:
         if report.recent is None and sum(_skipped(latest).values()) >= LEAST_SKIPPED:
-            return f"the {check.value} check has skipped requests, and older hooks do not say when"
+            return f"the {name} check has skipped requests, and older hooks do not say when"
     return None
 
 
@@ -242,8 +250,8 @@ def _leniency(fault: Fault, report: EngineReport) -> str | None:
             return None
         # Older hooks do not list it, and show a pipeline only by what it switches off.
         is_split = report.coverage.get(Check.OWNERSHIP.value) == "unsupported_parallelism"
-        assumed = "unsupported_parallelism" if is_split and report.recent is None else None
-        if reason := report.coverage.get(Check.HANDOFF_BLOCKING.value, assumed):
+        assumed = "unsupported_parallelism" if is_split else ACTIVE
+        if (reason := report.coverage.get(Check.HANDOFF_BLOCKING.value, assumed)) != ACTIVE:
             return f"a bad handoff cannot be failed: {printable(reason)}"
     return None if report.mode.blocks else f"the mode is {report.mode.value}"
 
@@ -262,4 +270,4 @@ def _latest(report: EngineReport, check: str) -> Mapping[str, int]:
 
 
 def _skipped(outcomes: Mapping[str, int]) -> dict[str, int]:
-    return {reason: count for reason, count in outcomes.items() if reason not in _JUDGED}
+    return {reason: count for reason, count in outcomes.items() if reason not in _NO_SKIPS}

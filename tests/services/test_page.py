@@ -69,11 +69,12 @@ def test_it_follows_a_leak_by_itself_shows_markup_as_text_and_works_the_switch(
 
     engine(node)
     node.find(MODEL, request_id=REQUEST, previous_owner=REQUEST, pages=PageMap(10, ((3, 10),)))
-    expect(page.locator("h1")).to_have_text(f"{MODEL} is disabled")
+    expect(page.locator("h1")).to_have_text(f"{MODEL} is disabled, but 1 rank still serves")
+    expect(page.locator("#models .faults")).to_contain_text("check is off: layout_<b>differs")
     expect(page.locator("#offenders dd code").first).to_have_text(REQUEST)
     assert [page.locator(f".pages.unwritten .{c}").count() for c in ("none", "all")] == [3, 7]
     expect(page.locator("#engines")).to_contain_text("1,280 tokens short of the context")
-    expect(page.locator("#engines")).to_contain_text("off: layout_<b>differs")
+    expect(page.locator("#engines")).to_contain_text("not active: layout_<b>differs")
     expect(page.locator("#timeline")).to_contain_text("disabled by policy")
     expect(page.locator("#preflight .pill").first).to_have_text(re.compile("^(fail|warn)$"))
     page.set_viewport_size(browser.PHONE)
@@ -96,7 +97,7 @@ def test_it_follows_a_leak_by_itself_shows_markup_as_text_and_works_the_switch(
     page.keyboard.press("Escape")
     change(page, "Disable", token)
     send.click()
-    expect(page.locator("h1")).to_have_text(f"{MODEL} is disabled")
+    expect(page.locator("h1")).to_contain_text(f"{MODEL} is disabled")
     assert node.model(MODEL)["latch"]["by"] == "admin (the status page)"
     expect(page.get_by_label("Token")).to_have_value("")
     assert page.evaluate("[window.hacked, window.sameDocument]") == [None, True]
@@ -120,7 +121,7 @@ def test_behind_a_password_it_keeps_updating_and_the_password_cannot_disable(
     )
 
     node.find(MODEL, Kind.FOREIGN_PAGE, request_id="r", pages=PageMap(1000, ((5, 6),)))
-    expect(page.locator("h1")).to_have_text(f"{MODEL} had a leak and is still serving")
+    expect(page.locator("h1")).to_have_text(f"{MODEL} had a leak and is not disabled")
     expect(page.locator("#offenders")).to_contain_text("served to its client")
     assert page.locator(".pages.foreign .some").count() == 1
     change(page, "Disable", READ_TOKEN)

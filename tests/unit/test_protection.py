@@ -48,6 +48,13 @@ def each(faults, level):
         ({}, {}, "watched", {}),
         ({}, {"is_old": True}, "watched", {}),
         ({}, {"coverage": {"tripwire": "no_tokenizer", "scrub": "unknown_pool"}}, "watched", {}),
+        ({}, {"checks": {"length": {"verified": 1, "aborted": 9}}}, "watched", {}),
+        (
+            {},
+            {"checks": {"checksum": {"no_kv_buffers": 9}, "state_checksum": {"verified": 9}}},
+            "watched",
+            {},
+        ),
         ({}, {"coverage": SPECULATING}, "partly_watched", each(LEDGER, "unseen")),
         ({"coverage": SPECULATING}, {}, "partly_watched", each(LEDGER, "unseen")),
         (

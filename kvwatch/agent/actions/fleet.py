@@ -6,10 +6,12 @@ from kvwatch.agent.fleet.members import LIVE, LOST
 from kvwatch.agent.identity import Node
 from kvwatch.agent.state import ModelState
 
+NAME = "fleet"
+
 
 class FleetLatch(Action):
     def __init__(self, deployment: str, node: Node, fleet: Fleet) -> None:
-        super().__init__("fleet", deployment, node)
+        super().__init__(NAME, deployment, node)
         self._fleet = fleet
 
     def covers(self, state: ModelState) -> bool:

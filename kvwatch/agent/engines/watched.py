@@ -1,51 +1,43 @@
-"""Each engine as a whole: whether its hooks can see a leak, and what its ranks have checked."""
+"""Each engine as a whole: what its hooks cover, and what its ranks have checked."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from kvwatch.agent.engines.ranks import LIVE, STOPPED, RankStatus
-from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, EngineReport
+from kvwatch.agent.engines.ranks import RankStatus
+from kvwatch.core.reports import FAILED, PASSED, EngineReport
+from kvwatch.survey import protection
+from kvwatch.survey.engines import Engine
+from kvwatch.survey.protection import Covers, Level, Watch
 
-if TYPE_CHECKING:
-    from kvwatch.agent.service import Agent
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Watched:
     model: str
     engine: str
     role: str
-    pool_tokens: int
-    context_length: int | None
-    # Of its ranks. They come over HTTP from an engine of another node.
-    reports: Sequence[EngineReport]
-    is_local: bool
-    # Why a leak could pass unseen.
-    gap: str | None
+    # Those that report to this agent's folder.
+    ranks: Sequence[RankStatus] = ()
+    # Of those ranks, or else as they came over HTTP.
+    reports: Sequence[EngineReport] = ()
+    # As it last answered at its address.
+    surveyed: Engine | None = None
+    # The node whose agent its hooks report to, if that is another.
+    keeper: str | None = None
+    # What that agent says of it.
+    told: Covers | None = None
+    # Why nothing recent is known of it.
+    out_of_sight: str | None = None
 
+    @functools.cached_property
+    def covers(self) -> Covers:
+        if self.out_of_sight:
+            return protection.alike(self.role, Level.UNSEEN, self.out_of_sight)
+        return self.told or protection.of_ranks(self.role, self.reports)
 
-def engines(agent: "Agent") -> list[Watched]:
-    ranks: dict[str, list[RankStatus]] = {}
-    for rank in sorted(agent.ranks.all(), key=lambda rank: rank.report.facts.rank):
-        if rank.state != STOPPED:
-            ranks.setdefault(rank.report.facts.engine, []).append(rank)
-    found = {
-        e.name: Watched(
-            *(e.model, e.name, e.role, e.pool_tokens, e.context_length),
-            *(e.reports, False, _gap(e.reports)),
-        )
-        for e in agent.lookout.survey.engines
-    }
-    for name, own in ranks.items():
-        reports, facts = [rank.report for rank in own], own[0].report.facts
-        silent = [str(rank.report.facts.rank) for rank in own if rank.state != LIVE]
-        gap = f"rank {', '.join(silent)} went silent" if silent else _gap(reports)
-        pool = min(report.facts.pool_tokens for report in reports)
-        found[name] = Watched(
-            facts.model, name, facts.role, pool, facts.context_length, reports, True, gap
-        )
-    return sorted(found.values(), key=lambda e: (e.model, e.role != "prefill", e.engine))
+    @property
+    def watch(self) -> Watch:
+        return protection.watch_of(self.covers.values())
 
 
 def groups(reports: Sequence[EngineReport]) -> list[list[EngineReport]]:
@@ -69,12 +61,3 @@ def outcomes(group: Sequence[EngineReport], check: str) -> dict[str, int]:
         outcome: (min if outcome == PASSED else max)(count.get(outcome, 0) for count in counts)
         for outcome in sorted({PASSED, FAILED}.union(*counts))
     }
-
-
-def _gap(reports: Sequence[EngineReport]) -> str | None:
-    """Pages arrive by handoff, or on a single node by its own steps."""
-    for report in reports:
-        check = Check.OWNERSHIP if report.facts.role == "unified" else Check.LENGTH
-        if (state := report.coverage.get(check.value, "unknown")) != ACTIVE:
-            return f"the {check.value} check cannot run: {state}"
-    return None if reports else "no hooks report"

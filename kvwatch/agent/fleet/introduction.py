@@ -1,28 +1,33 @@
 """Describes this agent to the others."""
 
-import contextlib
+import collections
 import socket
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import kvwatch
 from kvwatch.agent.actions import engines as engine_latch
 from kvwatch.agent.actions.base import CONFIRMED, SKIPPED
+from kvwatch.agent.actions.runner import Job
 from kvwatch.agent.fleet.members import EngineHere, Member, ModelHere, PageHere
-from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.agent.wire import changed
+from kvwatch.canary.verdicts import Verdict
 from kvwatch.survey import live
 
 if TYPE_CHECKING:
     from kvwatch.agent.service import Agent
 
 _MAX_LISTED = 100
+# A canary whose last verdict is this many intervals old is not counted on.
+_STALE_INTERVALS = 3
 
 
 def introduce(agent: "Agent") -> Member:
     """It holds nothing that changes all the time, as every change goes to every node."""
-    incidents = []
-    with contextlib.suppress(*STORAGE_ERRORS):
-        incidents = agent.store.open_incidents()[:_MAX_LISTED]
+    incidents = agent.open_incidents.refresh()[:_MAX_LISTED]
+    jobs = collections.defaultdict(list)
+    for job in agent.actions.jobs():
+        jobs[job.model].append(job)
     return Member(
         id=agent.node.id,
         name=agent.node.name,
@@ -30,11 +35,12 @@ def introduce(agent: "Agent") -> Member:
         version=kvwatch.__version__,
         mode=agent.mode_of().value,
         models={
-            name: _model(agent, name)
+            name: model_here(agent, name, jobs[name])
             for name, state in agent.switch.state.models.items()
             if state.trips
         },
         engines=_engines(agent),
+        probed=probed(agent),
         pages=tuple(
             PageHere(
                 problem=changed(page.problem, details={}), delivered=page.triggered is not None
@@ -43,15 +49,26 @@ def introduce(agent: "Agent") -> Member:
             if page.is_open and agent.config.pagerduty.routing_key
         )[:_MAX_LISTED],
         incidents=tuple(
-            {key: i[key] for key in ("id", "model", "class", "opened")} for i in incidents
+            {key: i[key] for key in ("id", "model", "class", "opened", "pages")} for i in incidents
         ),
         addresses=agent.canary.sight.addresses,
         canary=agent.canary.duties,
     )
 
 
-def _model(agent: "Agent", name: str) -> ModelHere:
-    actions = {job.action: job.state for job in agent.actions.jobs(name)}
+def probed(agent: "Agent") -> tuple[str, ...]:
+    """The models on which this agent's canary is reaching verdicts."""
+    config = agent.config.canary
+    since = agent.clock() - _STALE_INTERVALS * config.interval_s
+    return tuple(
+        model
+        for model, last in sorted(agent.canary.latest.items())
+        if config.enabled and last.result.verdict is not Verdict.INCONCLUSIVE and last.time >= since
+    )
+
+
+def model_here(agent: "Agent", name: str, jobs: Iterable[Job]) -> ModelHere:
+    actions = {job.action: job.state for job in jobs}
     latched = agent.switch.is_disabled(name)
     return ModelHere(
         latched=latched,
@@ -85,4 +102,8 @@ def _engines(agent: "Agent") -> tuple[EngineHere, ...]:
             url=surveyed[facts.engine].source if facts.engine in surveyed else None,
             has_server=facts.rank == 0 or facts.engine in surveyed,
         )
+    for engine in agent.roster.engines(fleet=False):
+        if listed := found.get(engine.engine):
+            faults = tuple((f.value, c.level.value, c.why) for f, c in engine.covers.items())
+            found[engine.engine] = changed(listed, faults=faults)
     return tuple(found[name] for name in sorted(found))

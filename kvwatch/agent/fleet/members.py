@@ -6,6 +6,7 @@ from typing import Any
 from kvwatch.agent.fleet.duties import Duties
 from kvwatch.agent.paging.problems import Problem
 from kvwatch.agent.wire import Record
+from kvwatch.survey.protection import Cover, Covers, Fault, Level
 
 # An agent that was asked to stop has left. One whose lease ran out is lost.
 LIVE, LEFT, LOST = "live", "left", "lost"
@@ -13,7 +14,7 @@ LIVE, LEFT, LOST = "live", "left", "lost"
 
 class ModelHere(Record):
     latched: bool
-    # The latch is on disk, and every hooked rank here refuses.
+    # The latch is on disk, and no engine that this agent answers for may still serve.
     confirmed: bool
     outage: int
     actions: dict[str, str]
@@ -28,6 +29,17 @@ class EngineHere(Record):
     instance: str | None = None
     # False for the later ranks of an engine that spans nodes.
     has_server: bool = True
+    # Each fault, its level and the reason. An older agent gives none.
+    faults: tuple[tuple[str, str, str], ...] = ()
+
+    def covers(self) -> Covers:
+        """A later release may know more faults, and more levels."""
+        faults, levels = {f.value: f for f in Fault}, {level.value: level for level in Level}
+        return {
+            faults[fault]: Cover(levels.get(level, Level.UNPROVEN), why)
+            for fault, level, why in self.faults
+            if fault in faults
+        }
 
 
 class PageHere(Record):
@@ -44,6 +56,8 @@ class Member(Record):
     left: bool = False
     models: dict[str, ModelHere] = {}
     engines: tuple[EngineHere, ...] = ()
+    # The models on which its canary is reaching verdicts.
+    probed: tuple[str, ...] = ()
     pages: tuple[PageHere, ...] = ()
     incidents: tuple[dict[str, Any], ...] = ()
     # Where other nodes may reach its engines.

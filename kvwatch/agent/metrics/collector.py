@@ -11,13 +11,12 @@ from kvwatch.agent.canary import metrics as canary_metrics
 from kvwatch.agent.engines.ranks import STOPPED
 from kvwatch.agent.gpu import metrics as gpu_metrics
 from kvwatch.agent.metrics import engines as engine_metrics
+from kvwatch.agent.metrics import models as model_metrics
 from kvwatch.agent.metrics import requests as request_metrics
 from kvwatch.agent.metrics import switch as switch_metrics
-from kvwatch.agent.metrics.families import counter, gauge, single
-from kvwatch.agent.policy import LEAK
+from kvwatch.agent.metrics.families import gauge, single
 from kvwatch.agent.service import Agent
-from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
+from kvwatch.agent.views.overview import Overview
 
 
 class AgentCollector(Collector):
@@ -31,35 +30,17 @@ class AgentCollector(Collector):
 
     def topics(self) -> dict[str, Iterator[Metric]]:
         """The titles are those of the reference page."""
-        agent = self._agent
+        agent, overview = self._agent, Overview(self._agent)
         reports = [rank.report for rank in agent.ranks.all() if rank.state != STOPPED]
         return {
-            "Models": self._models(),
+            "Models": model_metrics.collect(agent, overview),
             "Actions, fleet and paging": switch_metrics.collect(agent),
-            "Engines": engine_metrics.collect(agent, reports),
+            "Engines": engine_metrics.collect(agent, overview, reports),
             "Requests": request_metrics.collect(reports),
             "Canary": canary_metrics.collect(agent.canary),
             "GPUs": gpu_metrics.collect(agent.gpus, reports),
             "The agent": self._itself(),
         }
-
-    def _models(self) -> Iterator[Metric]:
-        agent = self._agent
-        disabled = gauge("model_disabled", "1 while the model is latched off.", ["model"])
-        text = "1 while a leak that this node found keeps the model disabled."
-        leaked = gauge("model_disabled_by_leak", text, ["model"])
-        for model in agent.models():
-            disabled.add_metric([model], agent.switch.is_disabled(model))
-            trips = agent.switch.state.model(model).trips.values()
-            own = (trip for trip in trips if trip.node_id == agent.node.id)
-            leaked.add_metric([model], any(trip.page == LEAK for trip in own))
-        findings = counter("findings", "Findings taken. It survives restarts.", ["kind"])
-        for kind in Kind:
-            findings.add_metric([kind.value], agent.intake.counts[kind.value])
-        modes, in_force = gauge("mode", "1 for the mode in force.", ["mode"]), agent.mode_of()
-        for mode in Mode:
-            modes.add_metric([mode.value], mode is in_force)
-        yield from (disabled, leaked, findings, modes)
 
     def _itself(self) -> Iterator[Metric]:
         agent = self._agent

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
-from kvwatch.agent.engines import watched
 from kvwatch.agent.engines.ranks import LIVE, STOPPED
 from kvwatch.agent.metrics.families import RANK, counter, gauge, of_rank
 from kvwatch.agent.service import Agent
 from kvwatch.agent.views import status
+from kvwatch.agent.views.overview import Overview
 from kvwatch.core.reports import ACTIVE, EngineFacts, EngineReport, Gauge, Total
 from kvwatch.preflight.results import Status
+from kvwatch.survey import protection
 from kvwatch.survey.engines import Engine
+from kvwatch.survey.protection import Watch
 
 # Metric -> the engine fact behind it, and its help.
 _SIZES = {
@@ -27,10 +29,10 @@ _GAUGES = {
 }
 
 
-def collect(agent: Agent, reports: list[EngineReport]) -> Iterator[Metric]:
+def collect(agent: Agent, overview: Overview, reports: list[EngineReport]) -> Iterator[Metric]:
     yield from _sizes(agent, reports)
     yield from _gauges(reports)
-    yield from _coverage(agent, reports)
+    yield from _coverage(agent, overview, reports)
     yield from _hooks(reports)
     yield from _preflight(agent)
 
@@ -63,18 +65,20 @@ def _gauges(reports: list[EngineReport]) -> Iterator[Metric]:
         yield family
 
 
-def _coverage(agent: Agent, reports: list[EngineReport]) -> Iterator[Metric]:
+def _coverage(agent: Agent, overview: Overview, reports: list[EngineReport]) -> Iterator[Metric]:
     up = gauge("engine_up", "1 while the rank reports, 0 once it has gone silent.", RANK)
     for rank in agent.ranks.all():
         if rank.state != STOPPED:
             up.add_metric(of_rank(rank.report.facts), rank.state == LIVE)
-    text = "1 while every rank runs the length check, or on a single node the ownership check."
-    seen = gauge("engine_watched", text, RANK[:3])
-    for engine in watched.engines(agent):
-        seen.add_metric([engine.model, engine.engine, engine.role], engine.gap is None)
-    active = gauge("check_active", "1 if the rank can run the check.", [*RANK, "check"])
+    seen = gauge("engine_watched", "0 while some fault would go unseen on the engine.", RANK[:3])
+    for engine in (engine for engines in overview.engines.values() for engine in engines):
+        if engine.ranks or engine.surveyed:
+            is_watched = engine.watch in (Watch.WATCHED, Watch.UNPROVEN)
+            seen.add_metric([engine.model, engine.engine, engine.role], is_watched)
+    text = "1 if the rank can run the check, and is not skipping its requests."
+    active = gauge("check_active", text, [*RANK, "check"])
     for report in reports:
-        for check, state in report.coverage.items():
+        for check, state in protection.coverage([agent.roster.with_recent(report)]).items():
             active.add_metric(of_rank(report.facts, check), state == ACTIVE)
     yield from (up, seen, active)
 

@@ -76,10 +76,11 @@ def _paging(agent: Agent) -> Iterator[Metric]:
         "How long that one has waited. It is right even if the agent's clock is not.",
         0 if oldest is None else agent.clocks.steady() - oldest,
     )
+    models = agent.models()
     known = [
         (model, name)
         for name in problems.CLASSES
-        for model in ([""] if name in _OF_NO_MODEL else agent.models())
+        for model in ([""] if name in _OF_NO_MODEL else models)
     ]
     text = "Problems that call for a page and are not silenced, with or without a routing key."
     yield labelled("pages_open", text, ["model", "class"], dict.fromkeys(known, 0) | pages)

@@ -7,12 +7,13 @@ from kvwatch.agent.engines.watched import Watched
 from kvwatch.agent.service import Agent
 from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Gauge
 from kvwatch.preflight.results import Status
+from kvwatch.survey import protection
 
 
 @dataclass(frozen=True)
 class CheckRow:
     name: str
-    # Why some rank cannot run it.
+    # Why some rank cannot run it, or is skipping its requests.
     obstacle: str | None
     verified: int
     failed: int
@@ -26,21 +27,27 @@ class CheckRow:
 @dataclass(frozen=True)
 class EngineCard:
     watched: Watched
+    pool_tokens: int
+    context_length: int | None
     used_tokens: int | None
     checks: list[CheckRow]
 
     def percent(self, tokens: int) -> str:
-        longest = max(self.watched.pool_tokens, self.watched.context_length or 0, 1)
+        longest = max(self.pool_tokens, self.context_length or 0, 1)
         return f"{100 * min(tokens, longest) / longest:.1f}%"
 
 
 def describe(agent: Agent) -> list[EngineCard]:
     cards = []
-    for engine in watched.engines(agent):
+    for engine in agent.roster.engines():
+        facts = [report.facts for report in engine.reports]
+        sized = min(facts, key=lambda rank: rank.pool_tokens) if facts else engine.surveyed
+        if sized is None:  # another node's page has its sizes
+            continue
         used = [r.gauges.get(Gauge.POOL_USED_TOKENS.value) for r in engine.reports]
-        names = dict.fromkeys(name for report in engine.reports for name in report.coverage)
         fullest = max((int(tokens) for tokens in used if tokens is not None), default=None)
-        cards.append(EngineCard(engine, fullest, [_row(engine, name) for name in names]))
+        rows = [_row(engine, *check) for check in protection.coverage(engine.reports).items()]
+        cards.append(EngineCard(engine, sized.pool_tokens, sized.context_length, fullest, rows))
     return cards
 
 
@@ -55,11 +62,10 @@ def preflight(agent: Agent) -> dict[tuple[str, str, str, str], list[str]]:
     return shared
 
 
-def _row(engine: Watched, name: str) -> CheckRow:
-    states = (report.coverage.get(name, ACTIVE) for report in engine.reports)
+def _row(engine: Watched, name: str, state: str) -> CheckRow:
     outcomes: dict[str, int] = {}
     for group in watched.groups(engine.reports):
         for outcome, count in watched.outcomes(group, name).items():
             outcomes[outcome] = outcomes.get(outcome, 0) + count
-    obstacle = next((state for state in states if state != ACTIVE), None)
+    obstacle = None if state == ACTIVE else state
     return CheckRow(name, obstacle, outcomes.pop(PASSED, 0), outcomes.pop(FAILED, 0), outcomes)

@@ -47,8 +47,9 @@ function say(text, tone) {
   answer.className = tone ? `text ${tone}` : "";
 }
 
-function ask({ change, model }) {
-  asked = { change, model };
+function ask({ change, model, seen }) {
+  // An enable clears only the disables that were shown when its dialog was opened.
+  asked = { change, model, seen };
   form.reset();
   send.textContent = change === "disable" ? "Disable" : "Enable";
   send.className = change === "disable" ? "danger" : "";
@@ -61,10 +62,10 @@ function ask({ change, model }) {
 }
 
 // Returns what the person should know, and its tone. Nothing means that all went well.
-async function post({ change, model }, { reason, token, force }) {
+async function post({ change, model, seen }, { reason, token, force }) {
   if (!/^[ -~]+$/.test(token.value.trim())) return ["A token is one line of ASCII.", "bad"];
   const body = { reason: reason.value, by: "the status page" };
-  if (change === "enable") body.force = force.checked;
+  if (change === "enable") Object.assign(body, { force: force.checked, seen });
   try {
     const response = await fetch(new URL(`v1/models/${encodeURIComponent(model)}/${change}`, base), {
       method: "POST",

@@ -50,7 +50,7 @@ class Page:
         agent = self._agent
         now = status.describe(agent)
         seen = engines.describe(agent)
-        cards = models.describe(agent, now, [engine.watched for engine in seen])
+        cards = models.describe(now)
         order = {card.status["name"]: place for place, card in enumerate(cards)}
         warnings = summary.warnings(now)
         return self._templates.get_template("page.html").render(

@@ -4,10 +4,13 @@ import dataclasses
 from typing import Any
 
 import kvwatch
-from kvwatch.agent import history
+from kvwatch.agent import history, model_names
+from kvwatch.agent.engines import ranks
 from kvwatch.agent.engines.ranks import RankStatus
 from kvwatch.agent.fleet.members import LEFT, LIVE, Peer
 from kvwatch.agent.service import Agent
+from kvwatch.agent.views.overview import Overview
+from kvwatch.survey import protection
 from kvwatch.survey.engines import Engine
 
 SERVING, DISABLED, UNKNOWN = "serving", "disabled", "unknown"
@@ -15,23 +18,28 @@ _RECENT = 20
 
 
 def describe(agent: Agent) -> dict[str, Any]:
-    nodes, fleet = _nodes(agent), agent.fleet
+    agent.open_incidents.refresh()
+    overview, fleet = Overview(agent), agent.fleet
     return {
         "version": kvwatch.__version__,
         "deployment": agent.config.deployment,
         "node": agent.node.name,
         "mode": agent.mode_of().value,
-        "models": [describe_model(agent, name, nodes) for name in agent.models()],
+        "models": [_describe_model(agent, name, overview) for name in overview.models()],
         "engines": [
-            *map(_describe_rank, agent.ranks.all()),
+            *(_describe_rank(agent, rank) for rank in agent.ranks.all()),
             *map(_describe_unreported, unreported(agent)),
         ],
         "gpus": [dataclasses.asdict(gpu) for gpu in agent.gpus.all()],
         "gpu_problem": agent.gpus.problem,
         "unreadable_engines": agent.lookout.survey.unreadable,
+        "unknown_readyz": agent.readiness_checks.unknown(model_names.served(agent)),
         "preflight": [dataclasses.asdict(result) for result in agent.vetting.results],
         "canary_idle_because": agent.canary.idle_because,
-        "incidents": agent.store.incidents(_RECENT),
+        "incidents": [
+            incident | {"state": "open" if incident["closed"] is None else "closed"}
+            for incident in _incidents(agent)
+        ],
         "events": agent.store.events(_RECENT, actions=history.BY_THE_SWITCH),
         "fleet": {
             "connected": not fleet.problem,
@@ -40,7 +48,7 @@ def describe(agent: Agent) -> dict[str, Any]:
             "refusing_all": agent.switch.control.refuse_all,
             "nodes": [
                 node.member.model_dump(exclude={"left", "pages"}) | {"state": node.state}
-                for node in nodes
+                for node in _nodes(agent)
             ],
         }
         if fleet.is_shared
@@ -53,47 +61,64 @@ def describe(agent: Agent) -> dict[str, Any]:
 
 
 def model_state(agent: Agent, name: str) -> str:
+    """The switch's position, as `/readyz` gives it."""
     control = agent.switch.control
     return DISABLED if name in control.latches else UNKNOWN if control.refuse_all else SERVING
 
 
-def describe_model(agent: Agent, name: str, nodes: list[Peer] | None = None) -> dict[str, Any]:
+def describe_model(agent: Agent, name: str) -> dict[str, Any]:
+    agent.open_incidents.refresh()
+    return _describe_model(agent, name, Overview(agent, only=name))
+
+
+def _describe_model(agent: Agent, name: str, overview: Overview) -> dict[str, Any]:
     latch, state = agent.switch.control.latches.get(name), agent.switch.state.model(name)
-    canary, nodes = agent.canary.latest.get(name), nodes or _nodes(agent)
-    live = [report for report in agent.ranks.live() if report.facts.model == name]
-    # A node whose agent has gone matters only if it had engines of the model.
-    asked = [node for node in nodes if node.state == LIVE or node.serves(name)]
-    confirmed = [
-        node
-        for node in asked
-        if node.has_latched(name, state.outage) and node.member.models[name].confirmed
-    ]
+    canary, standing = agent.canary.latest.get(name), overview.judge(name)
+    live = [rank.report for rank in overview.ranks[name] if rank.state == ranks.LIVE]
     return {
         "name": name,
+        # Where the switch stands. What has come of that is the condition.
         "state": DISABLED if agent.switch.control.disables(name) else SERVING,
+        "condition": standing.condition.value,
+        "summary": standing.summary,
+        "mode": standing.mode.value,
+        "protection": standing.protection.describe(),
+        "problems": standing.problems,
         "latch": dataclasses.asdict(latch) if latch else None,
-        "held_engines": [engine.name for engine in agent.vetting.held if engine.model == name],
+        "disables_seen": state.fingerprint,
+        "holdouts": [dataclasses.asdict(holdout) for holdout in standing.holdouts],
+        "held_engines": [engine.name for engine in overview.held[name]],
         # Without one, a latch fails /readyz but no engine here refuses anything.
         "hooked_ranks": len(live),
         "refusing_ranks": sum(report.disabled for report in live),
-        "has_engines": any(node.serves(name) for node in nodes)
-        or any(engine.model == name for engine in agent.lookout.survey.engines),
+        "has_engines": bool(
+            overview.engines[name] or overview.ranks[name] or overview.served_by[name]
+        ),
         "published": agent.fleet.has_published(name),
-        "confirmed_nodes": [node.member.name for node in confirmed],
-        "unconfirmed_nodes": [
-            node.member.name for node in asked if state.is_out_everywhere and node not in confirmed
-        ],
+        "confirmed_nodes": standing.confirmed_nodes,
+        "unconfirmed_nodes": standing.unconfirmed_nodes,
         "nodes_out": {t.node: t.reason for t in state.trips.values() if t.scope == "node"},
         "workers_out": sorted({worker.url for worker in state.workers.values() if worker.out}),
         "actions": [
             {key: getattr(job, key) for key in ("action", "goal", "state", "detail")}
-            for job in agent.actions.jobs(name)
+            for job in overview.jobs[name]
         ],
         "last_enable": state.enable and state.enable.model_dump(exclude={"admitted"}),
         "enabling": agent.comeback.stages.get(name),
         "canary": dataclasses.asdict(canary.result) | {"time": canary.time} if canary else None,
         "canary_node": agent.fleet.canary_runner(name),
     }
+
+
+def _incidents(agent: Agent) -> list[dict[str, Any]]:
+    """The latest, and then those that are older and still open."""
+    latest = agent.store.incidents(_RECENT)
+    first = min((incident["id"] for incident in latest), default=0)
+    older = (incident for incident in agent.open_incidents.known if incident["id"] < first)
+    return latest + [
+        {key: incident[key] for key in latest[0]}
+        for incident in sorted(older, key=lambda incident: incident["id"], reverse=True)
+    ]
 
 
 def _nodes(agent: Agent) -> list[Peer]:
@@ -138,7 +163,9 @@ def _describe_unreported(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _describe_rank(rank: RankStatus) -> dict[str, Any]:
-    report = dataclasses.asdict(rank.report)
+def _describe_rank(agent: Agent, rank: RankStatus) -> dict[str, Any]:
+    latest = agent.roster.with_recent(rank.report)
+    report = dataclasses.asdict(latest)
     del report["sequence"]
-    return {**report.pop("facts"), "state": rank.state, **report, "mode": rank.report.mode.value}
+    report |= {"mode": latest.mode.value, "coverage": protection.coverage([latest])}
+    return {**report.pop("facts"), "state": rank.state, **report}

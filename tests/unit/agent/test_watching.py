@@ -11,10 +11,9 @@ from kvwatch.agent.fleet.members import LIVE, LOST, EngineHere, Member, Peer
 from kvwatch.agent.metrics.collector import AgentCollector
 from kvwatch.agent.page import offenders
 from kvwatch.agent.page.render import Page
-from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from kvwatch.core.page_maps import PageMap
-from kvwatch.core.reports import ACTIVE, SILENT_AFTER_S, Check
+from kvwatch.core.reports import ACTIVE, Check
 from tests.unit.agent.node import force, rank, tick
 from tests.unit.samples import MODEL, finding
 
@@ -91,27 +90,6 @@ def test_a_persons_disable_is_no_leak_and_an_enable_ends_a_leak(agent):
     assert set(series(agent, "pages_open", "model", "class").values()) == {0}
 
 
-def test_the_headline_is_green_only_while_every_engine_is_watched(agent, folder):
-    page, reporter = Page(agent), watching(folder, length="unknown_version")
-    agent.look_around()
-    assert headline(page) == f"{MODEL} is serving, but not fully watched"
-    assert series(agent, "engine_watched") == {(): 0}
-
-    reporter.coverage = {Check.LENGTH.value: ACTIVE}
-    reporter.flush()
-    agent.ranks.refresh()
-    for incident in agent.store.open_incidents():
-        agent.store.close_incident(incident["id"], 1)
-    assert headline(page) == f"{MODEL} is serving and watched"
-    assert series(agent, "engine_watched") == {(): 1}
-    agent.report(finding(Kind.DOUBLE_FREE))
-    assert headline(page) == f"{MODEL} is serving, with an open problem"
-
-    tick(agent, SILENT_AFTER_S)
-    assert headline(page) == f"{MODEL} is serving, but not fully watched"
-    assert series(agent, "engine_watched") == {(): 0}
-
-
 def test_a_blocked_request_does_not_hide_those_that_were_served(agent):
     page = Page(agent)
     agent.report(finding(request_id="first", mode=Mode.OBSERVE))
@@ -148,8 +126,8 @@ def test_a_leak_on_another_node_is_shown_with_its_request(agent, monkeypatch):
     assert len(asked) == 1
 
     peers[0] = Peer(member, LOST)
-    assert headline(page) == f"{MODEL} is serving, but not fully watched"
-    assert "there:1: its agent on there is gone" in page.render()
+    assert headline(page) == f"{MODEL} is out of sight: it is down, or serving unwatched"
+    assert "its agent on there is gone (on there:1)" in page.render()
 
 
 @pytest.mark.parametrize(

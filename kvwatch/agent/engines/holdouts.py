@@ -1,0 +1,95 @@
+"""The engines of a latched model that are not seen to refuse, and that nothing has taken out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvwatch.agent.actions.base import CONFIRMED, SKIPPED
+from kvwatch.agent.actions.runner import OUT, Job
+from kvwatch.agent.engines.ranks import LIVE, RankStatus
+from kvwatch.agent.engines.watched import Watched
+from kvwatch.agent.state import ModelState, Trip
+
+if TYPE_CHECKING:
+    from kvwatch.agent.service import Agent
+
+
+@dataclass(frozen=True)
+class Holdout:
+    engine: str
+    # How many of its ranks say that they serve. With none, nobody knows whether it does.
+    serving_ranks: int
+    why: str
+
+
+def find(
+    agent: "Agent", state: ModelState, engines: Sequence[Watched], jobs: Sequence[Job]
+) -> list[Holdout]:
+    """`engines` and `jobs` are the model's. Another agent answers for the engines that it keeps."""
+    if (holding := state.holding(agent.node.id)) is None:
+        return []
+    trip, found = holding[1], []
+    is_cut_off, off_the_routers = _is_cut_off(agent, jobs), _off_the_routers(state, jobs)
+    for engine in engines:
+        if trip.scope == "node" and not (engine.ranks or engine.engine in trip.engines):
+            continue
+        # A rank that hears the latch and serves on is at fault, whatever stands in front of it.
+        if serving := [r for r in engine.ranks if r.state == LIVE and not r.report.disabled]:
+            numbers = ", ".join(str(rank.report.facts.rank) for rank in serving)
+            found.append(Holdout(engine.engine, len(serving), f"rank {numbers} still serving"))
+            continue
+        names = {engine.engine, engine.surveyed and engine.surveyed.source}
+        is_out = is_cut_off or names & off_the_routers
+        if not is_out and (holdout := _unless_refusing(agent, trip, engine)):
+            found.append(holdout)
+    if trip.scope == "model" and not is_cut_off:
+        strangers = agent.roster.strangers().items()
+        found += [
+            Holdout(url, 0, f"it cannot be read, and may have this model: {why}")
+            for url, why in strangers
+            if url not in off_the_routers
+        ]
+    return found
+
+
+def _unless_refusing(agent: "Agent", trip: Trip, engine: Watched) -> Holdout | None:
+    answers = engine.surveyed.reports if engine.surveyed else ()
+    if answers and all(report.disabled for report in answers):
+        return None
+    if engine.ranks:
+        if all(rank.state == LIVE or _refused_last(agent, trip, rank) for rank in engine.ranks):
+            return None
+    elif engine.keeper or not engine.surveyed:
+        return None
+    if engine.out_of_sight:
+        return Holdout(engine.engine, 0, engine.out_of_sight)
+    if answers:
+        serving = sum(not report.disabled for report in answers)
+        return Holdout(engine.engine, serving, "the latch has not reached its hooks")
+    return Holdout(engine.engine, 0, "it has no hooks")
+
+
+def _refused_last(agent: "Agent", trip: Trip, rank: RankStatus) -> bool:
+    """What a silent rank said of an earlier outage does not count."""
+    silent_s = agent.clocks.awake() - rank.last_heard
+    return rank.report.disabled and silent_s <= agent.clock() - trip.since
+
+
+def _is_cut_off(agent: "Agent", jobs: Sequence[Job]) -> bool:
+    """Whether an action is confirmed that the operator has set up to stop all of the traffic.
+
+    Anyone can ask for /readyz, so a load balancer counts only if the settings expect one.
+    """
+    switch = agent.config.switch
+    names = {action.name for action in (*switch.webhooks, *switch.commands)}
+    names |= {"load_balancer"} if switch.load_balancer else set()
+    return any(job.action in names and (job.goal, job.state) == (OUT, CONFIRMED) for job in jobs)
+
+
+def _off_the_routers(state: ModelState, jobs: Sequence[Job]) -> set[str]:
+    """The names and addresses of removed workers, once no router is in doubt."""
+    routers = [job for job in jobs if job.action.partition(":")[0] == "router"]
+    if not routers or any(job.state not in (CONFIRMED, SKIPPED) for job in routers):
+        return set()
+    out = [worker for worker in state.workers.values() if worker.out]
+    return {name for worker in out for name in (worker.url, worker.engine) if name}

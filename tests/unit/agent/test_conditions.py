@@ -1,0 +1,375 @@
+"""A model's condition and protection, which are the same wherever they are shown."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from kvwatch.agent import summary, wire
+from kvwatch.agent.canary.schedule import Finished
+from kvwatch.agent.engines.skipping import PATIENCE_S
+from kvwatch.agent.fleet.members import LIVE, Member, Peer
+from kvwatch.agent.page.render import Page
+from kvwatch.agent.views import status
+from kvwatch.agent.views.overview import Condition
+from kvwatch.canary.verdicts import Round, Verdict
+from kvwatch.core import records
+from kvwatch.core.findings import Kind
+from kvwatch.core.modes import Mode
+from kvwatch.core.reports import SILENT_AFTER_S, Check, Shutdown
+from tests.unit.agent.node import force, rank, tick
+from tests.unit.agent.site import HOOK
+from tests.unit.agent.test_watching import headline, series
+from tests.unit.samples import MODEL, finding
+from tests.unit.servers import ENGINES, ROUTER
+
+ROOT = Path(__file__).parents[3]
+COUNTED = (Check.LENGTH, Check.CHECKSUM, Check.OWNERSHIP)
+SOUND = dict.fromkeys(["latch", "length", "checksum", "ownership", "seals"], "active")
+SPECULATING = dict.fromkeys(["ownership", "seals"], "speculative_decoding")
+WEBHOOK = {"name": "hook", "url": HOOK, "secret": {"env": "SIGNING_SECRET"}}
+
+
+def hooked(folder, requests=30, coverage=None, **facts):
+    reporter = rank(folder, **facts)
+    reporter.coverage = SOUND | (coverage or {})
+    return serve(reporter, requests)
+
+
+def serve(reporter, requests=0, **outcomes):
+    for _ in range(requests):
+        reporter.count_checks({check: outcomes.get(check.value, "verified") for check in COUNTED})
+    reporter.flush()
+    return reporter
+
+
+def refuse(*reporters):
+    for reporter in reporters:
+        reporter.disabled = True
+        reporter.flush()
+
+
+def shown(agent):
+    """The model's condition and sentence, once every view is seen to give the same."""
+    now = status.describe(agent)
+    (model,) = now["models"]
+    condition, sentence = model["condition"], model["summary"]
+    row = summary.sections(now)[0].rows[0]
+    assert (row[1], row[2]) == (condition.replace("_", " "), model["mode"])
+    assert sentence in row[3]
+    assert headline(Page(agent)) == f"{MODEL} {sentence}"
+    assert status.describe_model(agent, MODEL) == model
+    assert series(agent, "model_condition", "condition") == {(condition,): 1}
+    assert set(series(agent, "model_protection", "fault", "level")) == set(levels(agent).items())
+    return condition, sentence
+
+
+def levels(agent):
+    faults = status.describe_model(agent, MODEL)["protection"]["faults"]
+    return {fault["fault"]: fault["level"] for fault in faults}
+
+
+def disable(agent):
+    """Returns the state of the action `engines`, once it has had the time to fail."""
+    agent.lookout.refresh()
+    tick(agent)
+    agent.switch.disable(MODEL, "me", "a test")
+    for seconds in (0, 5, agent.config.switch.page_after_s):
+        tick(agent, seconds)
+    return next(job.state for job in agent.actions.jobs() if job.action == "engines")
+
+
+def test_a_model_is_watched_once_its_checks_have_verified_requests(agent, folder, pages):
+    reporter = hooked(folder, requests=0)
+    tick(agent)
+    assert shown(agent) == ("unproven", "is serving, but not yet seen to be watched")
+
+    serve(reporter, 1)
+    tick(agent)
+    assert shown(agent) == ("serving", "is serving and watched")
+    assert set(series(agent, "model_fault_unwatched", "fault").values()) == {0}
+    assert (series(agent, "engine_watched"), pages.titles()) == ({(): 1}, [])
+
+    agent.report(finding(Kind.DOUBLE_FREE))
+    assert shown(agent)[0] == "troubled"
+    tick(agent, SILENT_AFTER_S)
+    assert shown(agent) == ("unwatched", "is out of sight: it is down, or serving unwatched")
+
+
+def test_an_engine_without_a_ledger_is_partly_watched_and_pages_nobody(agent, folder, pages):
+    reporter = hooked(folder, requests=0, coverage=SPECULATING)
+    for _ in range(2):
+        serve(reporter, 30, ownership="speculative_decoding")
+        tick(agent, PATIENCE_S)
+
+    assert shown(agent) == ("partly_watched", "is serving, but only partly watched")
+    missed = {
+        fault
+        for (fault,), is_so in series(agent, "model_fault_unwatched", "fault").items()
+        if is_so
+    }
+    assert missed == {"foreign_page", "wrong_prefix", "late_write"}
+    assert (series(agent, "engine_watched"), pages.titles()) == ({(): 0}, [])
+    assert "the ownership check is off: speculative_decoding" in Page(agent).render()
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_check_that_verifies_nothing_is_not_active_and_pages_until_it_recovers(
+    agent, folder, pages, is_old
+):
+    reporter = hooked(folder, requests=5000)
+
+    def after(seconds, requests=0, **outcomes):
+        serve(reporter, requests, **outcomes)
+        if is_old:
+            report = json.loads(records.encode(reporter.snapshot()))
+            del report["recent"]
+            folder.report(reporter.facts.engine, 0).write_text(json.dumps(report))
+        tick(agent, seconds)
+        coverage = status.describe(agent)["engines"][0]["coverage"]["checksum"]
+        is_active = series(agent, "check_active", "check")["checksum",]
+        return coverage, is_active, levels(agent)["corrupt_handoff"], pages.classes()
+
+    assert after(1) == after(1, 2, checksum="layout_differs") == ("active", 1, "stopped", [])
+    assert after(1, 30, checksum="layout_differs") == ("layout_differs", 0, "unseen", [])
+    assert after(PATIENCE_S) == ("layout_differs", 0, "unseen", ["blind"])
+    assert after(1, 200)[:3] == ("active", 1, "stopped")
+    assert after(60)[3] == []
+
+
+@pytest.mark.parametrize(
+    ("mode", "outcomes", "paged"),
+    [
+        (Mode.ENFORCE, {"ownership": "beam_search"}, []),
+        (Mode.ENFORCE, {"checksum": "checksum_off"}, []),
+        (Mode.OBSERVE, {"length": "peer_without_hooks"}, []),
+        (Mode.ENFORCE, {"length": "peer_without_hooks"}, ["blind"]),
+    ],
+)
+def test_skips_that_a_client_or_a_rollout_causes_page_nobody(
+    agent, folder, pages, mode, outcomes, paged
+):
+    reporter = hooked(folder, mode=mode)
+    for _ in range(2):
+        serve(reporter, 30, **outcomes)
+        tick(agent, PATIENCE_S)
+
+    assert (shown(agent)[0], pages.classes()) == ("partly_watched", paged)
+
+
+def test_a_leak_in_observe_is_leaking_everywhere_and_its_incident_is_open_until_an_enable(
+    agent, folder
+):
+    def incidents():
+        (table,) = (s for s in summary.sections(status.describe(agent)) if s.title == "Incidents")
+        return [i["state"] for i in status.describe(agent)["incidents"]], table.rows[0][3].split()[
+            0
+        ]
+
+    hooked(folder, mode=Mode.OBSERVE)
+    tick(agent)
+    assert shown(agent)[0] == "observed"
+
+    agent.report(finding(mode=Mode.OBSERVE))
+    assert shown(agent) == ("leaking", "had a leak and is still serving")
+    assert incidents() == (["open"], "open")
+
+    agent.switch.disable(MODEL, "me", "a leak")
+    force(agent)
+    assert (shown(agent)[0], incidents()) == ("observed", (["closed"], "closed"))
+
+
+def test_an_open_incident_is_listed_however_many_came_after_it(agent):
+    for number in range(25):
+        agent.report(finding(Kind.DOUBLE_FREE, model=f"model-{number}"))
+
+    assert len(status.describe(agent)["incidents"]) == 25
+
+
+def test_each_model_shows_its_own_mode(agent, folder):
+    hooked(folder, mode=Mode.OBSERVE, model="new", engine="node-1:1")
+    hooked(folder)
+    tick(agent)
+
+    assert set(series(agent, "model_mode", "model", "mode")) == {
+        ("new", "observe"),
+        (MODEL, "enforce"),
+    }
+
+
+def test_a_model_whose_engines_have_shut_down_is_not_serving(start, site, folder):
+    reporter = hooked(folder)
+    site.info["decode"]["internal_states"] = [
+        {"kvwatch": records.encode(reporter.snapshot()).decode()}
+    ]
+    agent = start(site, engines=[ENGINES["decode"]])
+    agent.lookout.refresh()
+    word = Shutdown(reporter.facts.engine, reporter.snapshot().started + 1)
+    folder.shutdown(word.engine).write_bytes(records.encode(word))
+    tick(agent)
+
+    assert shown(agent) == ("not_serving", "is not serving: no running engine of it is known")
+
+
+def test_the_canary_reports_what_it_can_see_while_it_reaches_verdicts(start, site):
+    agent = start(site, router=ROUTER)
+    agent.lookout.refresh()
+    assert set(levels(agent).values()) == {"unseen"}
+
+    last = Round(model=MODEL, verdict=Verdict.CLEAN, detail="", probes=(), tokens_spent=1, busy_s=1)
+    agent.canary.latest[MODEL] = Finished(last, agent.clock())
+    assert list(levels(agent).values()) == ["reported"] * 2 + ["unseen"] * 3
+    assert shown(agent) == ("unwatched", "is serving, but not watched")
+
+    agent.clock.now += 86_400
+    assert set(levels(agent).values()) == {"unseen"}
+
+
+@pytest.mark.parametrize(("is_old", "expected"), [(False, "partly_watched"), (True, "unproven")])
+def test_another_nodes_engine_counts_as_its_agent_describes_it(
+    start, folder, monkeypatch, is_old, expected
+):
+    hooked(folder, coverage=SPECULATING)
+    there = start()
+    tick(there)
+    told = json.loads(there.member().encode()) | {"id": "there", "name": "there"}
+    if is_old:
+        del told["engines"][0]["faults"], told["probed"]
+    folder.report("node-1:30001", 0).unlink()
+    hooked(folder, engine="here:1")
+    agent, peer = start(), Peer(wire.decode(Member, json.dumps(told).encode()), LIVE)
+    monkeypatch.setattr(agent.fleet, "peers", lambda: [peer])
+    tick(agent)
+    assert shown(agent)[0] == expected
+
+    agent.switch.disable(MODEL, "me", "a test")
+    assert shown(agent)[1] == "is disabled, but 1 rank still serves and 1 node has not confirmed"
+
+
+def test_a_model_is_disabled_only_once_its_ranks_refuse(agent, folder):
+    first, second = hooked(folder), hooked(folder, rank=1)
+    tick(agent)
+    agent.switch.disable(MODEL, "me", "a test")
+    assert shown(agent) == ("partly_disabled", "is disabled, but 2 ranks still serve")
+
+    refuse(first, second)
+    tick(agent)
+    assert shown(agent) == ("disabled", "is disabled")
+
+
+@pytest.mark.parametrize(
+    ("settings", "asks_readyz", "is_out"),
+    [
+        ({}, False, False),
+        ({}, True, False),
+        ({"switch": {"load_balancer": True}}, True, True),
+        ({"router": ROUTER}, False, True),
+        ({"switch": {"webhooks": [WEBHOOK]}}, False, True),
+    ],
+)
+def test_engines_without_hooks_page_unless_something_else_took_them_out(
+    start, site, pages, connect, settings, asks_readyz, is_out
+):
+    agent = start(site, engines=list(ENGINES.values()), **settings)
+    if asks_readyz:
+        agent.switch.disable(MODEL, "me", "a test")
+        connect(agent).get(f"/readyz/{MODEL}")
+
+    state = disable(agent)
+
+    if is_out:
+        assert (state, shown(agent)[0], pages.titles()) == ("skipped", "disabled", [])
+    else:
+        assert (state, pages.classes()) == ("failed", ["action_failed"])
+        assert shown(agent)[1] == "is disabled, but 2 engines may still serve"
+        assert not agent.member().models[MODEL].confirmed
+
+
+def test_a_router_that_keeps_its_workers_has_taken_nothing_out(start, site):
+    site.ignores_removals = True
+    agent = start(site, router=ROUTER)
+
+    assert disable(agent) == "failed"
+    assert shown(agent)[1] == (
+        "is disabled, but 2 engines may still serve and the action router is not confirmed"
+    )
+
+
+def test_hooks_that_cannot_read_the_folder_page_until_they_refuse(start, site, folder, pages):
+    def answer(**changes):
+        encoded = records.encode(dataclasses.replace(report, **changes)).decode()
+        site.info["decode"]["internal_states"] = [{"kvwatch": encoded}]
+
+    report = hooked(folder, coverage={"latch": "folder_unreadable"}).snapshot()
+    folder.report(report.facts.engine, 0).unlink()
+    answer()
+    agent = start(site, engines=[ENGINES["decode"]])
+    agent.lookout.refresh()
+    assert shown(agent)[0] == "unwatched"
+
+    assert (disable(agent), pages.classes()) == ("failed", ["action_failed"])
+    assert shown(agent)[1] == "is disabled, but 1 rank still serves"
+
+    answer(disabled=True)
+    assert (disable(agent), pages.classes()) == ("skipped", [])
+
+
+@pytest.mark.parametrize(("refused_first", "state"), [(False, "failed"), (True, "confirmed")])
+def test_a_silent_rank_is_out_only_if_it_was_seen_to_refuse(agent, folder, refused_first, state):
+    reporter = hooked(folder)
+    if refused_first:
+        agent.switch.disable(MODEL, "me", "a test")
+        agent.clock.now += 1
+        refuse(reporter)
+    tick(agent)
+    tick(agent, SILENT_AFTER_S)
+
+    assert disable(agent) == state
+
+
+def test_a_rank_that_fell_silent_in_an_earlier_outage_is_not_seen_to_refuse(agent, folder):
+    refuse(hooked(folder))
+    tick(agent)
+    tick(agent, SILENT_AFTER_S)
+
+    assert disable(agent) == "failed"
+
+
+@pytest.mark.parametrize("has_answered", [False, True])
+@pytest.mark.parametrize(("is_down", "state"), [(False, "failed"), (True, "skipped")])
+def test_an_engine_that_cannot_be_read_may_be_serving_unless_it_is_down(
+    start, site, has_answered, is_down, state
+):
+    url = ENGINES["decode"]
+    agent = start(site, engines=[url])
+    if has_answered:
+        agent.lookout.refresh()
+        tick(agent)
+    site.broken[f"{url}/server_info"] = 401
+    site.down = {url} if is_down else set()
+
+    assert disable(agent) == state
+
+
+def test_a_readiness_check_of_a_misspelt_name_is_a_warning(agent, api, folder):
+    hooked(folder)
+    tick(agent)
+    api.get(f"/readyz/{MODEL}")
+    assert summary.warnings(status.describe(agent)) == []
+
+    api.get(f"/readyz/{MODEL.upper()}")
+
+    (warning,) = summary.warnings(status.describe(agent))
+    assert MODEL.upper() in warning and warning.endswith(f"Did you mean {MODEL}?")
+    assert '<section id="verdict" class="warn">' in Page(agent).render()
+
+
+def test_the_manual_and_the_dashboard_know_every_condition():
+    manual = (ROOT / "docs/status-page.md").read_text()
+    board = (ROOT / "dashboards/fleet.json").read_text()
+    names = [condition.value for condition in Condition]
+
+    assert re.findall(r"(?m)^\| `(\w+)` \|", manual)[: len(names)] == names
+    assert set(re.findall(r'condition=\\"(\w+)', board)) == set(names)
