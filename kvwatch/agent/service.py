@@ -8,7 +8,7 @@ import contextlib
 import fcntl
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import httpx
 
@@ -27,7 +27,9 @@ from kvwatch.agent.drill import Drills
 from kvwatch.agent.engines.finder import is_loopback
 from kvwatch.agent.engines.local import LocalEngines
 from kvwatch.agent.engines.lookout import Lookout
-from kvwatch.agent.engines.ranks import LIVE, Ranks
+from kvwatch.agent.engines.ranks import LIVE, Ranks, RankStatus
+from kvwatch.agent.engines.roster import Roster
+from kvwatch.agent.engines.skipping import SkippingChecks
 from kvwatch.agent.engines.vetting import Vetting
 from kvwatch.agent.fleet import introduction
 from kvwatch.agent.fleet.base import Fleet
@@ -51,6 +53,7 @@ from kvwatch.agent.switch import Switch
 from kvwatch.agent.triage import Triage
 from kvwatch.agent.views.evidence import Evidence
 from kvwatch.agent.views.incident_report import IncidentReports
+from kvwatch.agent.views.open_incidents import OpenIncidents
 from kvwatch.agent.wire import changed
 from kvwatch.core.errors import InputError
 from kvwatch.core.findings import Finding
@@ -133,6 +136,9 @@ class Agent:
         self.lookout.removed = self._removed_workers
         self.local = LocalEngines(self.ranks, self.lookout)
         switch.engines = self.local
+        self.roster = Roster(self)
+        self._skipping = SkippingChecks(clocks.awake)
+        self.open_incidents = OpenIncidents(store)
         self.vetting = Vetting(config, store, self.mode_of, clocks.steady)
         self.fleet = (
             SharedFleet(switch, node, config.fleet) if config.fleet else Fleet(switch, node)
@@ -217,13 +223,15 @@ class Agent:
         self.outbox.retry_all()
 
     def mode_of(self, model: str | None = None) -> Mode:
-        """The mode that is shown, and by which the policy decides.
+        """The mode that is shown, and by which the policy decides."""
+        ranks = self.ranks.all()
+        return self.mode_among(rank for rank in ranks if model in (None, rank.report.facts.model))
 
-        Until one is set, the engines' own counts, so starting an agent tightens nothing.
-        """
+    def mode_among(self, among: Iterable[RankStatus]) -> Mode:
+        """Until one is set, the engines' own counts, so starting an agent tightens nothing."""
         if mode := self.switch.control.mode:
             return mode
-        ranks = [rank for rank in self.ranks.all() if model in (None, rank.report.facts.model)]
+        ranks = list(among)
         meant = {r.report.mode for r in ranks if r.state == LIVE and not r.report.mode_is_mistyped}
         if not meant and any(rank.report.mode_is_mistyped for rank in ranks):
             return Mode.OBSERVE
@@ -278,10 +286,14 @@ class Agent:
             self._exposure = permissions.secure(self.folder)
         if self._exposure:
             standing.append(blindness(self._exposure, self._exposure))
+        self.roster.step()
+        reports = [self.roster.with_recent(report) for report in self.ranks.live()]
+        standing += self._skipping.step(reports)
         try:
-            standing += self.vetting.step(self.lookout.latest, self.ranks.live())
+            standing += self.vetting.step(self.lookout.latest, reports)
         finally:
             self.intake.note_standing(standing)
+            self.open_incidents.refresh()
         self.canary.watch()
 
     def _mend_the_control_file(self) -> None:

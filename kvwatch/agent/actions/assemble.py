@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def actions(agent: "Agent") -> Iterator[Action]:
     config, switch = agent.config, agent.config.switch
     here = (config.deployment, agent.node)
-    yield EngineLatch(*here, agent.switch, agent.ranks)
+    yield EngineLatch(agent)
     yield LoadBalancer(
         *here,
         agent.readiness_checks,

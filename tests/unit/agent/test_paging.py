@@ -146,4 +146,4 @@ def test_a_silence_expires_and_never_covers_a_leak(agent, api, bearer, folder, p
     assert pages.classes() == ["double_free", "leak"]
 
     tick(agent, 540)
-    assert pages.classes() == ["blind", "double_free", "leak"]
+    assert pages.classes() == ["action_failed", "blind", "double_free", "leak"]
