@@ -10,6 +10,7 @@ from kvwatch.agent import drill, model_names
 from kvwatch.agent.api.bodies import MAX_MODEL_CHARS
 from kvwatch.agent.paging import notes, problems, titles
 from kvwatch.agent.paging.replies import Replies
+from kvwatch.agent.paging.wording import Reading
 from kvwatch.agent.service import Agent
 from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.core.reports import CLOCK_JUMP_S
@@ -140,7 +141,7 @@ class Triggers:
             detail += ". The model stays disabled until someone runs kvwatch enable in a terminal"
         else:
             detail += f". {_HOW} {model or 'MODEL'}"
-        is_urgent = note.reading is notes.Reading.UNCLEAR and not is_out
+        is_urgent = note.reading is Reading.UNCLEAR and not is_out
         return Outcome("not_an_order", detail, model, is_urgent)
 
     def _disable_all(

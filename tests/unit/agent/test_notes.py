@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from kvwatch.agent.paging import notes, titles
+from kvwatch.agent.paging.wording import Reading
 
 GLM, AIR, SPACED = "Org/GLM-5.3", "Org/GLM-5.3-Air", "the chat model"
 KNOWN = {GLM, AIR, SPACED, "meta/Llama-3"}
@@ -80,6 +81,15 @@ I don't like this, kvwatch disable
 We may be leaking - kvwatch disable
 Do not restart anything. kvwatch disable
 Not sure if it is related|kvwatch disable
+To be safe, kvwatch disable
+kvwatch disable just in case
+Even if it is a false alarm, kvwatch disable
+Per the runbook: kvwatch disable
+Don't restart anything, kvwatch disable
+Nobody else is awake, kvwatch disable
+Should we? Yes, kvwatch disable
+kvwatch disable. Do not run anything else.
+\uff4b\uff56watch disable\uff1a it leaks
 Seen in two tenants|\r|kvwatch disable
 Actions:|- told security|- kvwatch disable
 @alice ok, running kvwatch disable
@@ -135,6 +145,12 @@ You can run: kvwatch disable
 Options: kvwatch disable, or a rollback
 e.g. kvwatch disable
 > kvwatch disable|That would be too drastic.
+Proposal: kvwatch disable
+We decided against: kvwatch disable
+Do we need to run this?|kvwatch disable
+kvwatch disable - should we?
+kvwatch disable|No wait, don't
+kvwatch, disable the alerts
 kvwatch disbale
 kvwatch enable
 """
@@ -145,6 +161,9 @@ kvwatch disables it on a leak
 kvwatch status shows nothing
 kvwatch paged me, and I will disable the alert
 kvwatch did not disable the model
+kvwatch-disable-token has expired
+kvwatch disable_failed fired again
+See https://wiki.test/kvwatch/disable
 mykvwatch disable
 """
 
@@ -162,7 +181,7 @@ def test_an_order_is_for_the_incidents_model_however_it_is_spelt(text):
 def test_talk_about_the_command_orders_nothing_and_is_noticed(text):
     note = notes.read(text, KNOWN)
 
-    assert note.reading in (notes.Reading.TALK, notes.Reading.UNCLEAR)
+    assert note.reading in (Reading.TALK, Reading.UNCLEAR)
 
 
 @pytest.mark.parametrize("text", cases(OTHER))
@@ -179,6 +198,7 @@ def test_other_notes_are_none_of_kvwatchs_business(text):
         (f" the model `{GLM}` now, please", [GLM], ""),
         (f" now {GLM}", [GLM], ""),
         (f': "{GLM}"', [GLM], ""),
+        (f" - {GLM}, it leaks", [GLM], "it leaks"),
         (f"\n{GLM}\nit leaks", [GLM], "it leaks"),
         (f" {SPACED} - it\nleaks", [SPACED], "it leaks"),
         (f' {GLM} --reason "it leaks"', [GLM], "it leaks"),
