@@ -4,6 +4,7 @@ No field is known by name: a line is any text that holds the wanted words, and a
 """
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from kvwatch.logs.files import for_json
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _JSON_START = re.compile(r'(?:\[\s?)?\{\s*"')
-_QUOTED = re.compile(r'(?:[^"\\]|\\.?|"")*')
+_QUOTED = re.compile(r'"((?:[^"\\]|\\.?|"")*)"?')
 _ESCAPE = re.compile(r'\\(["\\])|"(")')
 _NEXT_COLUMN = re.compile(r"\t| \|(?: |$)")
 _DECODER = json.JSONDecoder(strict=False)
@@ -140,15 +141,15 @@ class Records:
         )
         search = self._wanted.words.search
         if is_row and sum(isinstance(i, str) and bool(search(i)) for i in items) <= 1:
-            return self._object({str(n): item for n, item in enumerate(items)}, path, fields, depth)
+            cells = {str(place): item for place, item in enumerate(items)}
+            return _kept_under(path, self._object(cells, path, fields, depth))
         return self._listed(items, path, depth)
 
     def _listed(self, items: list[Any], path: str, depth: int) -> list[Line]:
         lines = [line for item in items for line in self._record(item, path, depth)]
         for line in lines:
-            # Lists may be kept under their programs' names.
-            line.listed, line.fields["list"] = True, line.fields.get("list", path)
-        return lines
+            line.listed = True
+        return _kept_under(path, lines)
 
     def _text(self, text: str, path: str, depth: int) -> list[Line]:
         text = text.rstrip("\r\n")
@@ -156,40 +157,45 @@ class Records:
             text = _COLOUR.sub("", text)
         if not (words := self._wanted.words.search(text)):
             return []
-        if "\n" not in text:
-            if self._wanted.quoting.search(text, 0, words.start()) and text[0] not in "{":
-                return []
-        elif not _JSON_START.match(text):
+        is_json, at = _JSON_START.match(text), words.start()
+        if "\n" in text and not is_json:
             return self._listed(text.split("\n"), path, depth + 1)
-        for _, start in zip(range(_MAX_JSON_TRIES), _JSON_START.finditer(text), strict=False):
-            if start.start() > words.start():
-                break
+        is_quoted = self._wanted.quoting.search(text, 0, at)
+        if (is_json or not is_quoted) and (record := self._with_json(text, at)):
+            return self._record(record, path, depth + 1)
+        if "\n" in text:
+            return self._listed(text.split("\n"), path, depth + 1)
+        if is_quoted:
+            return []
+        line = _column(text, at)
+        if line.text != text and _JSON_START.match(line.text):
+            return self._record(line.fields | {"json": line.text}, path, depth + 1)
+        return [line]
+
+    def _with_json(self, text: str, at: int) -> dict[str, Any] | None:
+        """The text as a record, if the words at `at` are inside JSON."""
+        for start in itertools.islice(_JSON_START.finditer(text, 0, at), _MAX_JSON_TRIES):
             with contextlib.suppress(ValueError, RecursionError):
                 rest = for_json(text[start.start() :])
                 document, end = _DECODER.raw_decode(rest)
                 if self._wanted.words.search(rest, 0, end):
-                    around = {
-                        "before": text[: start.start()],
-                        "json": document,
-                        "after": rest[end:],
-                    }
-                    return self._record(around, path, depth + 1)
-        if "\n" in text:
-            return self._listed(text.split("\n"), path, depth + 1)
-        if self._wanted.quoting.search(text, 0, words.start()):
-            return []
-        return [_column(text, words.start())]
+                    return {"before": text[: start.start()], "json": document, "after": rest[end:]}
+        return None
+
+
+def _kept_under(path: str, lines: list[Line]) -> list[Line]:
+    """A list's name may be its program's."""
+    for line in lines:
+        line.fields.setdefault("list", path)
+    return lines
 
 
 def _column(text: str, at: int) -> Line:
     """Sets apart the quoted value or table cell in which the words at `at` stand."""
-    before = text[:at]
-    if (before.count('"') - before.count('\\"')) % 2:
-        opening = before.rindex('"')
-        quoted = _QUOTED.match(text, opening + 1)
-        assert quoted
-        inner = _ESCAPE.sub(r"\1\2", quoted[0].removesuffix("\\n"))
-        return Line(inner, {"before": before[:opening], "after": text[quoted.end() :]})
+    for quoted in _QUOTED.finditer(text) if '"' in text[:at] else ():
+        if quoted.start() < at < quoted.end():
+            inner = _ESCAPE.sub(r"\1\2", quoted[1].removesuffix("\\n"))
+            return Line(inner, {"before": text[: quoted.start()], "after": text[quoted.end() :]})
     if after := _NEXT_COLUMN.search(text, at):
         return Line(text[: after.start()].rstrip(), {"after": text[after.end() :]})
     return Line(text)

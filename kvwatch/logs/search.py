@@ -1,11 +1,14 @@
-"""Searches a file of text, JSON or CSV for a program's lines, and notes where it is damaged."""
+"""Searches text, JSON, YAML or CSV for a program's lines, and notes where it is damaged."""
 
+import contextlib
 import csv
 import io
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
+
+import yaml
 
 from kvwatch.core.errors import InputError
 from kvwatch.logs import files
@@ -51,7 +54,7 @@ class _Search:
     def run(self) -> list[str]:
         problems = []
         try:
-            for piece in self._pieces:
+            for piece in self._without_yaml():
                 rest: str | None = piece.lstrip("\ufeff\0\x1e")
                 while rest and _JSON.match(rest):
                     rest = self._json(rest)
@@ -85,6 +88,35 @@ class _Search:
                 self._next_number += piece[-1] == "\n"
                 yield piece
             held = held[end:]
+
+    def _without_yaml(self) -> Iterator[str]:
+        """Reads the YAML documents with which the file begins, and gives all that follows."""
+        source, held, length = self._pieces, list(itertools.islice(self._pieces, 1)), 0
+        while held and held[0].rstrip() == "---" and length <= _PIECE_CHARS:
+            piece = next(source, "")
+            if piece and piece.rstrip() != "---":
+                held.append(piece)
+                length += len(piece)
+            elif self._yaml("".join(held)):
+                held, length = [piece] if piece else [], 0
+            else:
+                held += [piece] if piece else []
+                break
+        self._pieces = itertools.chain(held, source)
+        return self._pieces
+
+    def _yaml(self, text: str) -> bool:
+        """Whether it is a record, or holds no wanted line."""
+        if not self._wanted.words.search(" ".join(text.split())):
+            return True
+        with contextlib.suppress(yaml.YAMLError, RecursionError):
+            # Aliases can make a small document endless.
+            if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+                record = yaml.load(text, yaml.BaseLoader)
+                if isinstance(record, dict) and all(map(_COLUMN_NAME.fullmatch, record)):
+                    self._records.read(record)
+                    return True
+        return False
 
     def _whole(self, piece: str) -> str:
         if piece[-1] == "\n":
@@ -121,7 +153,10 @@ class _Search:
             if is_wanted or _BYTES.search(piece):
                 self._records.read(document)
             return None
-        first, stream = self._number, JsonStream(piece, self._pieces, self._records.reduce)
+        # A cut record must not take the next line for its last value.
+        is_record = piece[:2] == '{"' and piece[-1] == "\n" and piece.rstrip()[-1] not in "[{,"
+        first, more = self._number, iter(()) if is_record else self._pieces
+        stream = JsonStream(piece, more, self._records.reduce)
         for document in stream.documents():
             self._records.read(document)
         if not stream.broken:
@@ -129,9 +164,10 @@ class _Search:
         # A program's own output may hold what only looks like JSON.
         if is_wanted or not self._is_text:
             self._damaged("begins JSON that is cut off or damaged", first)
-        if stream.piece is not piece:
+        if stream.piece and stream.piece is not piece:
             return stream.piece
-        self._records.read(self._whole(piece))
+        if self._number == first and len(piece) < _PIECE_CHARS:
+            self._records.read(piece)
         return None
 
     def _line(self, line: str) -> None:

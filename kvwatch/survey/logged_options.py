@@ -9,7 +9,7 @@ _KEPT = re.compile(
     r"disaggregation_(?:mode|transfer_backend|enable_kv_checksum)|served_model_name|model_path"
     r"|page_size|context_length|(?:kv_cache_)?dtype|allow_auto_truncate|kv_canary"
     r"|(?:attn_)?dp_size|dcp_size|enable_dp_attention|tokenizer_worker_num"
-    r"|host|port|base_gpu_id|node_rank|dist_init_addr|random_seed"
+    r"|host|port|base_gpu_id|nnodes|node_rank|dist_init_addr|random_seed"
 )
 _TEXT = r"""'(?:[^'\\]|\\.)*(?:'|\\?$)|"(?:[^"\\]|\\.)*(?:"|\\?$)"""
 _TOKEN = re.compile(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterator
 
 from kvwatch.survey.startup_lines import Kind
 from kvwatch.survey.startups import Start
-from kvwatch.survey.streams import ROLE_WORD, Stream
+from kvwatch.survey.streams import NUMBERED_ROLE, ROLE_WORD, Stream
 
 _PLACE = ("host", "port", "base_gpu_id", "node_rank", "dist_init_addr")
 # What a restart changes in a label: the id of a process or container, or a count.
@@ -33,11 +33,10 @@ class Names:
     def _is_own(self, name: str, value: str) -> bool:
         if value.isdigit() or _DATE.search(value):
             return False
-        _, *after_role = ROLE_WORD.split(value)
-        if name in self._among_replicas:
+        if name in self._among_replicas or NUMBERED_ROLE.search(value):
             return True
-        numbered = bool(re.search(r"\d", after_role[-1] if after_role else value))
-        return numbered and (bool(after_role) or name in self._differing)
+        numbered = any(map(str.isdigit, value))
+        return numbered and name in self._differing and not ROLE_WORD.search(value)
 
 
 def current(starts: list[Start], names: Names) -> list[Start]:

@@ -62,18 +62,21 @@ _BEGINNINGS = {
 }
 _BEGINNING = re.compile("|".join(map(re.escape, _BEGINNINGS)))
 # What is left of the options or of the pool's line when its beginning is elsewhere.
-_POOL_END = re.compile(r"max_running_requests=\d+, context_len=")
+_POOL_END = re.compile(r"max_running_requests=\d+, context_len=|, available_[gc]pu_mem=")
+_OPTIONS_END = re.compile(r"disaggregation_mode(?:': |=)'\w+', '?disaggregation_")
 _OPTIONS_PART = r"': None, '|': False|=None, |=False|'disaggregation_|, disaggregation_"
+_STAMP = re.compile(
+    r"\[(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?(?P<rank>(?: [A-Z_]+\d+)*)\]"
+)
 _WANTED = Wanted(
     words=re.compile(f"{_BEGINNING.pattern}|{_POOL_END.pattern}|{_OPTIONS_PART}"),
     frequent=re.compile("^(?!.*server_args)(?s:.*?)(?:fill batch|code batch|canary]|checksum sk)"),
+    # SGLang quotes whatever a client sent, and logs requests under these names.
     quoting=re.compile(
-        r"(?:Receive|Finish)(?: OpenAI)?: obj=|request\.(?:received|finished)[.\w]*"
+        rf"""{_STAMP.pattern}[^'"]{{0,2000}}['"]|(?:Receive|Finish)(?: OpenAI)?: obj="""
+        r"|request\.(?:received|finished)[.\w]*"
     ),
     member="max_total_num_tokens",
-)
-_STAMP = re.compile(
-    r"\[(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?(?P<rank>(?: [A-Z_]+\d+)*)\]"
 )
 _PROCESS = re.compile(r" PID\d+")
 # Ray takes lines that differ only in their numbers for copies, and shows one of them.
@@ -166,7 +169,7 @@ class _Reader:
             before = before[: _LONGEST_PREFIX // 2] + before[-_LONGEST_PREFIX // 2 :]
         stamps = list(_STAMP.finditer(before))
         lead = before[stamps[-1].end() :] if stamps else before
-        if before[-1:] == "_" or (stamps and (lead.count("'") % 2 or lead.count('"') % 2)):
+        if before[-1:] == "_":
             return False
         prefix = (before[: stamps[-1].start()] if stamps else before).partition("\r")[0]
         time = stamps[-1]["time"] if stamps else labels.time({"prefix": prefix} | line.fields)
@@ -229,6 +232,8 @@ class _Reader:
             is_split = len(head.text) > _PART_CHARS and "disaggregation_mode" in parsed.values
             if parsed.rest is None and not is_split:
                 self._doubt("a server_args line is cut off", head.event.time)
+        if any(_OPTIONS_END.search(p.text) and "model_path" not in p.text for p in self._parts):
+            self._doubt("a server_args line lacks its beginning")
 
     def _next_part(self, head: _Part) -> str | None:
         """The nearest of the parts whose surroundings are most like the head's."""

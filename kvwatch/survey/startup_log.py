@@ -65,7 +65,7 @@ class _File:
         for start, source in self._sources(current).items():
             if start in others.headless:
                 doubts[source].append("it is a further host of an engine whose first is missing")
-            if start.count("node_rank") and not _pools(start):
+            if start.is_further_host and not _pools(start):
                 continue
             doubts[source] += _doubts(start, others.contexts)
             found = _describe(source, start, start.role or self._assumed_role(start))
@@ -137,7 +137,9 @@ def _headless(starts: list[Start]) -> set[Start]:
             met = [head.options.get("dist_init_addr") for head in heads]
             further.sort(key=lambda start: start.options.get("dist_init_addr") not in met)
             headless.update(further[len(heads) :])
-    return headless
+    room = sum(max(0, s.count("nnodes") - 1) for s in starts if not s.is_further_host)
+    further = sorted((s for s in starts if s.is_further_host), key=lambda s: not s.launch)
+    return headless | {start for start in further[room:] if not start.launch}
 
 
 def _contexts(starts: list[Start]) -> set[str]:

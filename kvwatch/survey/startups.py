@@ -11,7 +11,7 @@ from kvwatch.survey.streams import Stream
 
 # How many start-ups of one stream may be under way at once.
 _MAX_OPEN = 256
-_ONE_PLACE = re.compile(r"(?:DP|PP|TP)[1-9]")
+_LATER_RANK = re.compile(r"(?:DP|PP|TP)[1-9]")
 
 
 @dataclass(eq=False)
@@ -44,6 +44,19 @@ class Start:
     def labels(self) -> Labels:
         return self.launch.labels if self.launch else self.stream.labels
 
+    @property
+    def is_data_parallel(self) -> bool:
+        return max(self.count("dp_size"), self.count("attn_dp_size")) > 1
+
+    @property
+    def is_further_host(self) -> bool:
+        """Under Ray such a host has no launcher, and shows only by its ranks' numbers."""
+        if self.launch:
+            return bool(self.count("node_rank"))
+        allocated = self.first.get(Kind.ALLOCATED)
+        later = allocated and re.search(r"\b[PT]P[1-9]", allocated.rank)
+        return bool(later) and not (self.pools or self.ready_times)
+
     def count(self, option: str) -> int:
         value = self.options.get(option)
         return value if isinstance(value, int) else 0
@@ -68,6 +81,7 @@ class _Grouping:
         self.starts: list[Start] = []
         self._stream = stream
         self._rivals: list[tuple[str, list[Start]]] = []
+        self._repeated: list[Event] = []
         for event in events:
             self._add(event)
         self._settle_mixed()
@@ -80,11 +94,12 @@ class _Grouping:
             if Kind.STOPPED not in start.first and (start.time <= event.time or not event.time)
         ]
         if kind is Kind.OPTIONS:
-            # The Engine class logs its options twice.
-            twice = running and "random_seed" in event.values and not running[-1].pools
-            if not (
-                twice and (running[-1].time, running[-1].options) == (event.time, event.values)
-            ):
+            # The Engine class logs its options twice, and a collector may send a line again.
+            last = running[-1].launch if running and not running[-1].pools else None
+            if "random_seed" in event.values and _is_copy(last, event):
+                self._repeated.append(event)
+            else:
+                self._repeated.clear()
                 self.starts.append(Start(self._stream, event.time, event))
         elif kind is Kind.POOL:
             self._add_pool(event, running)
@@ -93,7 +108,7 @@ class _Grouping:
             waiting.sort(key=lambda start: (bool(start.pools), not start.ready_times))
             self._last(waiting, event).ready_times.add(event.time)
         elif kind in (Kind.ALLOCATED, Kind.SHORT):
-            starting = [s for s in running if not (s.ready_times and event.rank in s.pools)]
+            starting = [start for start in running if not _has_sized(start, event)]
             self._last(starting, event).first.setdefault(kind, event)
         elif len(running) == 1 or (running and kind is not Kind.STOPPED):
             running[-1].first.setdefault(kind, event)
@@ -106,6 +121,14 @@ class _Grouping:
 
     def _add_pool(self, event: Event, running: list[Start]) -> None:
         fits = {start: _fit(start, event) for start in running if _awaits_pool(start, event.rank)}
+        if not fits and any(_is_copy(start.pools.get(event.rank), event) for start in running):
+            return
+        if not fits and self._repeated:
+            # It was no copy, but a replica with the same seed that started in the same second.
+            launch = self._repeated.pop()
+            self.starts.append(Start(self._stream, launch.time, launch))
+            twins = [start for start in running if start.options == launch.values]
+            fits = dict.fromkeys([*twins, self.starts[-1]], _fit(self.starts[-1], event))
         best = max(fits.values(), default=None)
         candidates = [start for start, fit in fits.items() if fit == best]
         self._last(candidates, event).pools[event.rank] = event
@@ -126,6 +149,16 @@ class _Grouping:
                 start.mixed = group
 
 
+def _is_copy(first: Event | None, second: Event) -> bool:
+    return first is not None and (first.time, first.values) == (second.time, second.values)
+
+
+def _has_sized(start: Start, event: Event) -> bool:
+    """Whether the rank's pool was complete before this line."""
+    pool = start.pools.get(event.rank)
+    return pool is not None and (pool.time < event.time or bool(start.ready_times))
+
+
 def _awaits_ready(start: Start, event: Event) -> bool:
     """Each tokenizer worker says that it is ready."""
     room = len(start.ready_times) < max(1, start.count("tokenizer_worker_num"))
@@ -133,7 +166,9 @@ def _awaits_ready(start: Start, event: Event) -> bool:
 
 
 def _awaits_pool(start: Start, rank: str) -> bool:
-    if rank in start.pools or (start.count("node_rank") and not _ONE_PLACE.search(rank)):
+    if rank in start.pools or (start.count("node_rank") and not _LATER_RANK.search(rank)):
+        return False
+    if start.count("dp_size") and not start.is_data_parallel and re.search(r"\bDP[1-9]", rank):
         return False
     axes = re.sub(r"\d", "", rank)
     return all(re.sub(r"\d", "", other) == axes for other in list(start.pools)[:1])
@@ -145,6 +180,6 @@ def _fit(start: Start, pool: Event) -> tuple[bool, bool, bool, bool]:
     return (
         not start.ready_times,
         context in (0, int(pool.values["context"])),
-        has_ranks == (max(start.count("dp_size"), start.count("attn_dp_size")) > 1),
+        has_ranks == start.is_data_parallel,
         start.launch is not None,
     )

@@ -13,6 +13,7 @@ from kvwatch.logs.labels import Labels
 from kvwatch.survey.startup_lines import Event, Kind, Log
 
 ROLE_WORD = re.compile("prefill|decode", re.IGNORECASE)
+NUMBERED_ROLE = re.compile(r"(?:prefill|decode).{0,200}\d", re.IGNORECASE)
 _LAUNCHERS = (Kind.OPTIONS, Kind.READY)
 _SCHEDULERS = (Kind.ALLOCATED, Kind.SHORT, Kind.POOL)
 _ESSENTIAL = (Kind.OPTIONS, Kind.POOL)
@@ -79,26 +80,32 @@ def _naming(events: list[Event], essential: list[Event]) -> list[str]:
     words = {name for name, value in linked if not value.isdigit()}
     names = [n for n, count in unpaired.items() if n in words or 2 * count <= len(essential)]
 
-    # A label such as a store's shard parts a start-up's lines. It can go if the others tell as
-    # many start-ups apart.
+    # A label such as a store's shard parts a start-up's lines. Without it, all of them pair up.
     options = [event for event in essential if event.kind is Kind.OPTIONS]
-    told_apart = len({_key(event, names) for event in options})
     fewer = names
     for name in sorted(names, key=lambda name: -unpaired[name]):
         if not _unpaired(essential, fewer):
-            break
-        without = [other for other in fewer if other != name]
-        if _told_apart(options, without) == told_apart and not _names_role(essential, name):
-            fewer = without
-    return fewer if _unpaired(essential, fewer) < _unpaired(essential, names) else names
+            return fewer
+        others = [other for other in fewer if other != name]
+        if not _may_name_engines(name, others, options):
+            fewer = others
+    return names if _unpaired(essential, fewer) else fewer
 
 
-def _told_apart(events: list[Event], names: list[str]) -> int:
-    return len({_key(event, names) for event in events})
+def _may_name_engines(name: str, others: list[str], options: list[Event]) -> bool:
+    """Not if another label numbers each role's engines, or the others tell as many apart."""
 
+    def numbers_engines(label: str) -> bool:
+        return all(NUMBERED_ROLE.search(event.labels.get(label, "")) for event in options)
 
-def _names_role(events: list[Event], name: str) -> bool:
-    return all(ROLE_WORD.search(event.labels.get(name, "")) for event in events)
+    def told_apart(labels: list[str]) -> int:
+        return len({_key(event, labels) for event in options})
+
+    if numbers_engines(name):
+        return True
+    return not any(map(numbers_engines, others)) and told_apart([name, *others]) > told_apart(
+        others
+    )
 
 
 def _unpaired(essential: list[Event], names: list[str]) -> int:
