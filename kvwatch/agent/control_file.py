@@ -1,17 +1,16 @@
 """Writes the file that the engines obey, even when the disk is full."""
 
 import contextlib
-import functools
 import os
 
+from kvwatch.agent.process import descriptors
+from kvwatch.agent.storage.encoding import EntryCache
 from kvwatch.core import records
-from kvwatch.core.control import Control
+from kvwatch.core.control import Control, Latch
 from kvwatch.core.files import write_atomically
 from kvwatch.core.folder import Folder
 
 _SPARE_BYTES = 1 << 16
-# Each disabled model has the file read once a second.
-_decode = functools.lru_cache(maxsize=1)(Control.decode)
 
 
 class ControlFile:
@@ -19,30 +18,54 @@ class ControlFile:
         self.path = folder.control
         # Blocks that are set aside. Overwriting them needs no new ones.
         self._spare = folder.root / ".control.spare"
+        self._latches = EntryCache[Latch](vars)
+        self._encoded: tuple[Control | None, bytes] = (None, b"")
+        # Each disabled model asks once a second, so what was read is kept while the file stays.
+        self._read: tuple[object, Control] = (None, Control())
 
     def read(self) -> Control:
-        return _decode(self.path.read_bytes())
+        status = self.path.stat()
+        version, known = (status.st_ino, status.st_size, status.st_ctime_ns), self._read
+        if version != known[0]:
+            content, (control, encoded) = self._content(), self._encoded
+            control = control if control and content == encoded else Control.decode(content)
+            known = self._read = (version, control)
+        return known[1]
 
     def holds(self, control: Control) -> bool:
         with contextlib.suppress(OSError):
-            return self.path.read_bytes() == records.encode(control)
+            return self._content() == self._encode(control)
         return False
 
     def write(self, control: Control) -> None:
-        content = records.encode(control)
+        content = self._encode(control)
         try:
-            write_atomically(self.path, content, durable=True)
+            descriptors.with_reserve(lambda: write_atomically(self.path, content, durable=True))
         except OSError as error:
             try:
                 self._write_into_spare(content)
             except OSError:
                 raise error from None
+        finally:
+            self._read = (None, control)
 
     def keep_a_spare(self) -> None:
+        descriptors.refill()
+        size = _SPARE_BYTES + len(self._encoded[1])
         with contextlib.suppress(OSError):
             # An attempt to use it may have cut it short.
-            if not (self._spare.exists() and self._spare.stat().st_size >= _SPARE_BYTES):
-                write_atomically(self._spare, b" " * _SPARE_BYTES, durable=False)
+            if not (self._spare.exists() and self._spare.stat().st_size >= size):
+                write_atomically(self._spare, b" " * (size + _SPARE_BYTES), durable=False)
+
+    def _content(self) -> bytes:
+        return descriptors.with_reserve(self.path.read_bytes)
+
+    def _encode(self, control: Control) -> bytes:
+        if control is not self._encoded[0]:
+            rest = {"format": records.FORMAT_VERSION, **vars(control)}
+            del rest["latches"]
+            self._encoded = (control, self._latches.encode(rest, "latches", control.latches))
+        return self._encoded[1]
 
     def _write_into_spare(self, content: bytes) -> None:
         with self._spare.open("r+b") as file:

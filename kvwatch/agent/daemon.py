@@ -17,15 +17,16 @@ from kvwatch.agent.config import Config
 from kvwatch.agent.fleet.shared import SharedFleet
 from kvwatch.agent.gpu.watch import GpuWatch
 from kvwatch.agent.metrics.collector import AgentCollector
+from kvwatch.agent.process import urgency
 from kvwatch.agent.process.loops import TICK_S, Loop, Step, after
 from kvwatch.agent.process.server import Server
+from kvwatch.agent.process.spool_watch import SpoolWatch
 from kvwatch.agent.process.systemd import Notifier
 from kvwatch.agent.service import Agent
 from kvwatch.agent.settings.values import revealed, split_address
 from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
-from kvwatch.core.folder_watch import FolderWatch
 from kvwatch.survey.client import Client
 from kvwatch.telemetry import export
 
@@ -57,8 +58,6 @@ def run(read_config: Callable[[], Config], folder: Folder) -> None:
 def _serve(agent: Agent, listener: socket.socket) -> None:
     config, folder, app = agent.config, agent.folder, create_app(agent)
     systemd = Notifier(os.environ, lambda: agent.is_working())
-    vital = _start_loops(agent)
-    agent.is_working = lambda: not any(loop.is_stuck for loop in vital)
     signal.signal(signal.SIGHUP, lambda *_: agent.actions.spawn(lambda: _reload(agent)))
     # uvicorn raises the signal again once it has stopped, which would skip the farewell below.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -78,8 +77,12 @@ def _serve(agent: Agent, listener: socket.socket) -> None:
         ssl_certfile=config.tls.cert_file if config.tls else None,
         ssl_keyfile=config.tls.key_file if config.tls else None,
     )
+    server = Server(options, listener)
+    urgency.tune_interpreter()
+    vital = _start_loops(agent)
+    agent.is_working = lambda: not any(loop.is_stuck for loop in vital)
     try:
-        Server(options, listener).run()
+        server.run()
     finally:
         systemd.stopping()
         if isinstance(agent.fleet, SharedFleet):
@@ -89,24 +92,34 @@ def _serve(agent: Agent, listener: socket.socket) -> None:
 def _start_loops(agent: Agent) -> list[Loop]:
     """Returns those that wait for nothing outside the node."""
     vital, gpus = [], GpuWatch(agent.gpus)
-    # These run once in turn, so that the first answer and the first page know what waited on disk.
-    for step, pause in (
+    spool = SpoolWatch(agent.folder.spool, agent.backlog, agent.intake, agent.clocks.steady)
+    steps: list[tuple[Step, Step]] = [
         (agent.beat, after(TICK_S)),
         (agent.tend_disk, after(TICK_S)),
         (agent.look_around, after(TICK_S)),
-        (agent.take_findings, FolderWatch(agent.folder.spool).wait),
+        (spool.latch, lambda: None),
+        (spool.store, after(TICK_S, agent.intake.wake)),
         (agent.actions.step, after(TICK_S, agent.actions.wake)),
         (agent.triage.step, after(TICK_S)),
-    ):
+    ]
+    # These run once in turn, so that the first answer and the first page know what waited on disk.
+    for step, pause in steps:
         loop = Loop(step, pause, agent.clocks.awake)
         loop.attempt()
-        loop.start()
         vital.append(loop)
+        if step == agent.beat:
+            loop.start()
+    for loop in vital[1:]:
+        loop.start()
+
+    def send(*, leaks: bool) -> None:
+        agent.switch.on_disk()  # a page says that a model is disabled only once it is
+        agent.sender.step(leaks=leaks)
 
     wakes = agent.outbox.wakes
     waiting_for_others: list[tuple[Step, Step]] = [
-        (lambda: agent.sender.step(leaks=True), after(TICK_S, wakes[True])),
-        (lambda: agent.sender.step(leaks=False), after(TICK_S, wakes[False])),
+        (lambda: send(leaks=True), after(TICK_S, wakes[True])),
+        (lambda: send(leaks=False), after(TICK_S, wakes[False])),
         (agent.lookout.step, after(TICK_S)),
         (agent.run_canary, after(2 * TICK_S)),
         (agent.prune, after(_PRUNE_EVERY_S)),

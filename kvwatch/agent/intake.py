@@ -1,32 +1,34 @@
 """The path of a finding: to the policy, the switch, the outbox and the store, in that order.
 
 Its file is deleted last, and each step is harmless to repeat, so a crash loses nothing.
+
+The spool is gone through twice. `skim` starts with the newest, and has whatever could lead to a new
+latch or page judged at once. `store_some` starts with the oldest, and stores all in batches.
 """
 
-import collections
 import contextlib
+import json
 import logging
+import os
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterable, Sequence
 
-from kvwatch.agent import spans
+from kvwatch.agent.backlog import Backlog, Place
 from kvwatch.agent.blindness import blindness
 from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.engines.local import LocalEngines
+from kvwatch.agent.judge import Held, Judge, summary
 from kvwatch.agent.paging.outbox import Outbox
-from kvwatch.agent.paging.pager import Pager, page_class
-from kvwatch.agent.policy import LEAK, Action, Decision, Policy, problem_class
-from kvwatch.agent.state import Scope
+from kvwatch.agent.policy import LEAK, Action, problem_class
+from kvwatch.agent.process.descriptors import with_reserve
+from kvwatch.agent.process.urgency import give_way, urgent
 from kvwatch.agent.storage.store import STORAGE_ERRORS, Store
 from kvwatch.agent.switch import Switch
 from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode, least_strict
+from kvwatch.core.modes import Mode
 from kvwatch.survey import inbox
-from kvwatch.telemetry import tracing
 
 log = logging.getLogger("kvwatch")
 
@@ -34,183 +36,288 @@ log = logging.getLogger("kvwatch")
 QUIET_S = 900.0
 # The canary may look only once in a quarter of an hour.
 _LONGER_QUIET_S = dict.fromkeys([LEAK, Kind.CANARY_ANOMALY.value], 3600.0)
-_SCOPES: dict[Action, Scope] = {Action.DISABLE: "model", Action.REMOVE_NODE: "node"}
-
-
-@dataclass(frozen=True)
-class Held:
-    """A finding that was acted on, and could not be stored. Acting again would defeat an enable."""
-
-    finding: Finding
-    decision: Decision
-    quiet_s: float
+# These keep each piece of work, and so a new leak's wait for it, to some milliseconds.
+BATCH = 50
+_SKIMMED_AT_ONCE = 500
+_USUAL_BYTES = 1 << 14
 
 
 class Intake:
     def __init__(
         self,
         folder: Folder,
+        backlog: Backlog,
+        judge: Judge,
         store: Store,
-        policy: Policy,
         switch: Switch,
-        pager: Pager,
         outbox: Outbox,
-        local: LocalEngines,
-        mode_of: Callable[[str], Mode],
         clocks: Clocks,
     ) -> None:
+        # While it is held, no finding is stored. Latches do not wait for it.
         self.lock = threading.RLock()
-        self.counts = collections.Counter(store.finding_counts())
-        # Why a finding is still waiting.
-        self.failure: Exception | None = None
+        # Set when there is something to store.
+        self.wake = threading.Event()
+        self.counts = judge.counts
+        self.held = judge.held
         # Model and class -> when the agent last saw for itself that the problem was still there.
         self.standing: dict[tuple[str, str], float] = {}
-        self.with_gpu: Callable[[Finding], Finding] = lambda finding: finding
-        self._folder = folder
+        self._spool = folder.spool
+        self._backlog = backlog
+        self._judge = judge
         self._store = store
-        self._policy = policy
         self._switch = switch
-        self._pager = pager
         self._outbox = outbox
-        self._local = local
-        self._mode_of = mode_of
         self._clocks = clocks
-        self._held: dict[str, Held] = {}
-        self._tripped: set[tuple[str, str | None]] = set()
-        self._enables: dict[str, object] = {}
+        self._skimming = threading.Lock()
+        # What a decision rests on -> the number of the newest such finding that was judged.
+        self._judged: dict[object, int] = {}
+        # By a finding's id or a file's name. The longest untried comes first.
+        self._failures: dict[str, Exception] = {}
         with contextlib.suppress(*STORAGE_ERRORS):  # the clock may have been set back
             store.be_quiet_by(clocks.steady() + max(_LONGER_QUIET_S.values()))
 
-    def held(self) -> list[Held]:
-        """Oldest first."""
-        return list(self._held.values())
+    @property
+    def failure(self) -> Exception | None:
+        """Why a finding is still waiting."""
+        return next(iter(list(self._failures.values())), None)
 
-    def take_findings(self, *more: Finding) -> None:
-        """Those in the spool, then `more`, which have no file and wait in memory until stored.
+    def report(self, finding: Finding) -> None:
+        """For one that has no file. If it cannot be stored, it is acted on and waits in memory."""
+        with urgent():
+            (outcome,) = self._judge.take([(finding, self._backlog.without_a_file())])
+        if isinstance(outcome, Exception):
+            raise outcome
+        if outcome:
+            self._keep([outcome])
+            if failure := self._failures.get(finding.id):
+                raise failure
 
-        A finding that cannot be stored stays where it is, and holds up no other.
-        """
-        failure: Exception | None = None
-        with self.lock:
-            waiting = dict(self._held)
-            self._tripped = set()
-            for path, item in inbox.spooled(self._folder):
-                if isinstance(item, Finding):
-                    waiting.pop(item.id, None)
-                try:
-                    self._take_file(path, item)
-                except STORAGE_ERRORS as error:
-                    failure = error
-            for finding in (*(held.finding for held in waiting.values()), *more):
-                try:
-                    self._handle(finding)
-                except STORAGE_ERRORS as error:
-                    failure = error
-            self.failure = failure
-        if failure:
-            raise failure
-
-    def note_standing(self, findings: Iterable[Finding]) -> None:
+    def note_standing(self, findings: Sequence[Finding]) -> None:
         """For findings whose ids repeat while their cause lasts. They end soon after it does."""
+        for first in range(0, len(findings), BATCH):
+            give_way()
+            self._note_standing(findings[first : first + BATCH])
+
+    def take_findings(self) -> None:
+        """Judge and store all that waits. What cannot be stored stays, and holds up no other."""
+        self._judge_all()
+        for _ in range(1 + (len(self._backlog) + len(self.held())) // BATCH):
+            self.store_some()
+        if self.failure:
+            raise self.failure
+
+    def before_enable(self) -> None:
+        """Afterwards no finding that waits can set a latch, not even after a restart."""
+        self._judge_all()
+        self._save_cuts()
+
+    def before_mode_change(self, shown: Callable[[], dict[str, Mode]]) -> None:
+        with contextlib.suppress(OSError):
+            self._backlog.look()
+        chosen = self._switch.control.mode
+        self._backlog.cut_mode(chosen, {} if chosen else shown())
+        self._save_cuts()
+
+    def skim(self) -> None:
+        """One piece of the work."""
+        with urgent(), self._skimming:
+            is_crowded, picked = len(self._backlog) > BATCH, list[tuple[Finding, Place]]()
+            if not is_crowded:
+                self._judged = {}
+            for _ in range(_SKIMMED_AT_ONCE):
+                if len(picked) == BATCH or (place := self._backlog.next_to_skim()) is None:
+                    break
+                # Whatever is wrong with a file is for `store_some` to say.
+                with contextlib.suppress(OSError, FormatError):
+                    content = self._content(place)
+                    if found := self._if_telling(content, place, is_crowded):
+                        picked.append((found, place))
+            if picked:
+                self._judge.take(picked[::-1])
+        if picked or not self._backlog.is_read:
+            self.wake.set()
+
+    def store_some(self) -> bool:
+        """One batch of files, and one of findings in memory. Returns whether more is due."""
         with self.lock:
-            self._tripped = set()
-            for finding in findings:
+            places = [p for _ in range(BATCH) if (p := self._backlog.next_to_read())]
+            read = self._judge_files(places)
+            # In the order of their files, as far as that costs no waiting.
+            due = {held.finding.id: held for held in read}
+            others = {h.finding.id: h for h in self.held() if h.finding.id not in due}
+            retried = [key for key in self._failures if key in others]
+            turn = [key for key in others if key not in self._failures] + retried
+            self._keep([*(others[key] for key in turn[:BATCH]), *due.values()])
+            self._backlog.tidy()
+            return not self._backlog.is_read or len(turn) - len(retried) > BATCH
+
+    def _judge_all(self) -> None:
+        self._backlog.look()
+        self.skim()
+        while not self._backlog.is_skimmed:
+            time.sleep(0.001)  # lets the thread that hears of new files have its turn
+            self.skim()
+        with self._skimming:  # another thread may have taken the last of them
+            pass
+
+    def _save_cuts(self) -> None:
+        with contextlib.suppress(*STORAGE_ERRORS):  # they hold in memory
+            self._switch.flush()  # a cut must not outlive its trip
+            self._backlog.save()
+
+    def _content(self, place: Place) -> bytes:
+        return with_reserve(lambda: _read(f"{self._spool}/{place.file}"))
+
+    def _if_telling(self, content: bytes, place: Place, is_crowded: bool) -> Finding | None:
+        """In a crowd, only the newest of those that must be judged alike is read in full."""
+        grounds = self._grounds(content, place) if is_crowded else None
+        if grounds and self._judged.get(grounds, 0) >= place.number:
+            return None
+        finding = inbox.parse(content, Finding)
+        if grounds:
+            with contextlib.suppress(*STORAGE_ERRORS):
+                if self._store.known([finding.id]):
+                    return None
+            self._judged[grounds] = place.number
+        return finding
+
+    def _grounds(self, content: bytes, place: Place) -> object:
+        """None where the policy counts findings, or the record is odd."""
+        try:
+            record = json.loads(content)
+            model, kind, at = record["model"], record["kind"], record["time"]
+            mode_cut = self._backlog.mode_cut_after(place, at)
+            trips = self._backlog.trip_cuts_after(model, place, at)
+            facts = repr((model, kind, record.get("mode"), record.get("blocked")))
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return None
+        is_counted = kind == Kind.CHECKSUM_MISMATCH.value
+        return None if is_counted else (facts, id(mode_cut), *(trip.serial for trip in trips))
+
+    def _judge_files(self, places: Iterable[Place]) -> list[Held]:
+        sound: list[tuple[Finding, Place]] = []
+        for place in places:
+            give_way()
+            try:
+                sound.append((inbox.parse(self._content(place), Finding), place))
+            except FileNotFoundError:
+                self._remove(str(place.file))
+            except (OSError, FormatError) as error:
+                self._set_aside(str(place.file), error)
+        held = []
+        for (_, place), outcome in zip(sound, self._judge.take(sound), strict=True):
+            if isinstance(outcome, Held):
+                held.append(outcome)
+            elif outcome:
+                self._set_aside(str(place.file), _broke(outcome))
+            else:
+                self._remove(str(place.file))
+        return held
+
+    def _note_standing(self, findings: Sequence[Finding]) -> None:
+        places = [(finding, self._backlog.without_a_file()) for finding in findings]
+        outcomes = self._judge.take(places, are_standing=True)
+        with self.lock:
+            paged = set()
+            for finding, outcome in zip(findings, outcomes, strict=True):
                 problem = (finding.model, problem_class(finding.kind))
                 is_back = problem not in self.standing
                 self.standing[problem] = self._clocks.awake()
-                with contextlib.suppress(*STORAGE_ERRORS):  # `take_findings` tries again
-                    if not self._handle(finding, quiet_s=0):
-                        # Its page may have been silenced, or resolved while the cause was unseen.
-                        decision = self._decide(finding)
-                        if decision.action is Action.PAGE:
-                            self._pager.page_finding(finding, decision, is_news=False)
-                        if is_back:
-                            self._store.reopen_incident_of(finding.id)
+                if outcome is None and (problem, finding.engine) not in paged:
+                    paged.add((problem, finding.engine))
+                    self._judge.page_again(finding)
+                if outcome is None and is_back:
+                    with contextlib.suppress(*STORAGE_ERRORS):
+                        self._store.reopen_incident_of(finding.id)
+            self._keep([outcome for outcome in outcomes if isinstance(outcome, Held)])
 
-    def _take_file(self, path: Path, item: Finding | Exception) -> None:
-        if isinstance(item, Finding):
+    def _keep(self, batch: Sequence[Held]) -> None:
+        """Each ends up stored, set aside, or with its failure noted."""
+        if not batch:
+            return
+        with self.lock:
             try:
-                self._handle(item)
-            except STORAGE_ERRORS:
-                raise
+                self._commit(batch)
             except Exception as error:
-                # Left in the spool, it would stand in front of every later leak.
-                log.exception("The finding in %s broke the agent", path.name)
-                self._held.pop(item.id, None)
-                item = FormatError(f"it broke the agent with {type(error).__name__}")
-            else:
-                path.unlink(missing_ok=True)
+                if len(batch) > 1:
+                    for held in batch:
+                        self._keep([held])
+                    return
+                (held,) = batch
+                self._failures.pop(held.finding.id, None)
+                if isinstance(error, STORAGE_ERRORS):
+                    self._failures[held.finding.id] = error
+                    return
+                log.exception("The finding %r broke the agent", held.finding.id)
+                self._judge.release(batch)
+                for name in held.files:
+                    self._set_aside(name, _broke(error))
                 return
-        self._handle(blindness(path.name, f"cannot read {path.name}: {item}"))
-        # What the system refused to open may be a sound leak, and is tried again.
-        if not isinstance(item, OSError):
-            path.rename(path.with_suffix(".unreadable"))
+            self._judge.release(batch)
+            for held in batch:
+                self._failures.pop(held.finding.id, None)
+                for name in held.files:
+                    give_way()
+                    self._remove(name)
 
-    def _handle(self, finding: Finding, quiet_s: float | None = None) -> bool:
-        """Returns whether it was new."""
-        with contextlib.suppress(*STORAGE_ERRORS):  # a broken database must not delay a latch
-            if self._store.has(finding.id):
-                self._held.pop(finding.id, None)
-                return False
-        if held := self._held.get(finding.id):
-            self._keep(held)
-            return True
-        finding = self.with_gpu(finding)
-        if quiet_s is None:
-            quiet_s = _LONGER_QUIET_S.get(problem_class(finding.kind), QUIET_S)
-        with spans.finding(finding):
-            with tracing.span("policy"):
-                decision = self._decide(finding)
-                spans.note_decision(decision)
-            held = Held(finding, decision, quiet_s)
-            try:
-                self._act(finding, decision)
-                self._keep(held)
-            except STORAGE_ERRORS:
-                self._held[finding.id] = held
-                self.counts[finding.kind.value] += 1
-                raise
-            self.counts[finding.kind.value] += 1
-        return True
-
-    def _keep(self, held: Held) -> None:
-        finding, action = held.finding, held.decision.action
-        if action in _SCOPES:
-            self._switch.persist()
+    def _commit(self, batch: Sequence[Held]) -> None:
+        if any(held.trip for held in batch):
+            self._switch.flush()
         self._outbox.persist()
-        if self._store.add(finding, held.decision, self._clocks.steady() + held.quiet_s):
+        opened, now = [], self._clocks.steady()
+        stored = self._store.known([held.finding.id for held in batch])
+        with self._switch.without_enables(), self._store.transaction():
+            for held in {h.finding.id: h for h in batch if h.finding.id not in stored}.values():
+                finding = held.finding
+                quiet_s = _LONGER_QUIET_S.get(problem_class(finding.kind), QUIET_S)
+                quiet_at = now if held.is_standing else now + quiet_s
+                if self._store.add(finding, held.decision, quiet_at, self._judge.ended(held)):
+                    opened.append(held)
+        for held in opened:
+            finding, action = held.finding, held.decision.action
             level = logging.WARNING if action is Action.WARN else logging.ERROR
-            summary = _summary(finding)
-            log.log(level, "Incident on %r, action %s. %s", finding.model, action.value, summary)
-        self._held.pop(finding.id, None)
+            what = summary(finding)
+            log.log(level, "Incident on %r, action %s. %s", finding.model, action.value, what)
 
-    def _decide(self, finding: Finding) -> Decision:
-        enable = self._switch.state.model(finding.model).enable
-        if self._enables.get(finding.model) != enable:
-            self._enables[finding.model] = enable
-            self._policy.forget(finding.model)
-        mode = self._mode_of(finding.model)
-        if self._switch.control.mode is None:  # its engine may have observed, and be gone
-            mode = least_strict(mode, finding.mode) or mode
-        return self._policy.decide(finding, mode)
+    def _set_aside(self, name: str, error: Exception) -> None:
+        path = self._spool / name
+        try:
+            self.report(blindness(name, f"cannot read {name}: {error}"))
+            # What the system refused to open may be a sound leak, and is tried again.
+            if isinstance(error, OSError):
+                self._backlog.postpone(name)
+                return
+            path.rename(path.with_suffix(".unreadable"))
+        except STORAGE_ERRORS as failure:
+            self._try_later(name, failure)
+        else:
+            self._remove(name)
 
-    def _act(self, finding: Finding, decision: Decision) -> None:
-        page, scope = page_class(finding, decision), _SCOPES.get(decision.action)
-        # One trip speaks for every finding that was already waiting when it was made.
-        if scope and (finding.model, page) not in self._tripped:
-            self._tripped.add((finding.model, page))
-            with contextlib.suppress(*STORAGE_ERRORS):  # the caller's `persist` reports it
-                self._switch.disable(
-                    finding.model,
-                    "policy",
-                    _summary(finding),
-                    scope=scope,
-                    finding_id=finding.id,
-                    page=page,
-                    engines=self._local.names(finding.model),
-                )
-        self._pager.page_finding(finding, decision, is_news=True)
+    def _remove(self, name: str) -> None:
+        try:
+            (self._spool / name).unlink(missing_ok=True)
+        except OSError as error:
+            self._try_later(name, error)
+        else:
+            self._failures.pop(name, None)
+            self._backlog.forget(name)
+
+    def _try_later(self, name: str, failure: Exception) -> None:
+        self._failures[name] = failure
+        self._backlog.postpone(name)
 
 
-def _summary(finding: Finding) -> str:
-    return f"{finding.kind.value}: {finding.detail}"
+def _read(path: str) -> bytes:
+    """With the fewest system calls, as each one gives up the interpreter. A pipe does not hang."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        content = os.read(descriptor, _USUAL_BYTES)
+        if len(content) == _USUAL_BYTES:
+            content += os.read(descriptor, inbox.MAX_RECORD_BYTES)
+        return content
+    finally:
+        os.close(descriptor)
+
+
+def _broke(error: Exception) -> FormatError:
+    return FormatError(f"it broke the agent with {type(error).__name__}")

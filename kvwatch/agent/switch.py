@@ -5,11 +5,12 @@ counts at once, and goes to the file first, unless it clears a latch: that count
 copies have it. So neither a crash nor a failing disk can return a model to service.
 """
 
+import collections
 import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from kvwatch.agent import history, spans
@@ -18,6 +19,7 @@ from kvwatch.agent.control_file import ControlFile
 from kvwatch.agent.history import Event
 from kvwatch.agent.identity import Node, new_id
 from kvwatch.agent.paging.problems import NODE_REMOVED
+from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.state import Enable, ModeChoice, ModelState, Replica, Scope, Settings, Trip
 from kvwatch.agent.storage.store import STORAGE_ERRORS, Store
 from kvwatch.agent.wire import changed
@@ -61,13 +63,20 @@ class Switch:
         self.listeners: list[threading.Event] = []
         # What was wrong with the control file at the start.
         self.damage: str | None = None
+        self.before_mode_change: Callable[[], None] = lambda: None
+        # Its origin and serial, for whoever has made it inside `together`.
+        self.last_trip = ("", 0)
         self._store = store
         self._node = node
         self._clocks = clocks
         self._started = clocks.steady()
         self._tripped_at: dict[str, float] = {}
         self._refuse_until_known = refuse_until_known
-        self._lock = threading.Lock()
+        # For the state and the file. Only an enable holds it while it waits for the database.
+        self._lock = threading.RLock()
+        self._saving = threading.Lock()
+        # Inside `together`: what has changed so far.
+        self._changes: list[list[Event]] | None = None
         self._written: Control | None = None
         # Origins are new with each run, so no lost or restored database can repeat a serial.
         self._run = new_id()
@@ -75,8 +84,9 @@ class Switch:
         # Both are replaced whole and never changed in place, so readers need no lock.
         self.state = self._recover(deployment)
         self.control = self._control_for(self.state)
-        # What the database has yet to take. None while it is up to date.
-        self._unsaved: list[Event] | None = _events(Replica(deployment=deployment), self.state)
+        # What the database holds, and what it has yet to take.
+        self._saved: Replica | None = None
+        self._unsaved = collections.deque(_events(self.state))
         with contextlib.suppress(*STORAGE_ERRORS):  # the agent must start, to page for that
             self.persist()
 
@@ -94,6 +104,34 @@ class Switch:
         if locked:
             self._lock.release()
         return state
+
+    @contextlib.contextmanager
+    def together(self, *, saves: bool = True) -> Iterator[None]:
+        """Changes made inside are written once, at the end. Without `saves`, only to the file."""
+        changes: list[list[Event]] = []
+        try:
+            with self._lock:
+                if self._changes is not None:
+                    yield
+                    return
+                self._changes = changes
+                try:
+                    yield
+                finally:
+                    self._changes = None
+                    if changes:
+                        self._write()
+        finally:
+            for listener in self.listeners if changes else ():
+                listener.set()
+            for event in itertools.chain(*changes):
+                _announce(event)
+            if changes and saves:
+                self._save()
+
+    def without_enables(self) -> contextlib.AbstractContextManager[object]:
+        """For a write that depends on which latches are cleared. It must not change the switch."""
+        return self._saving
 
     def disable(
         self,
@@ -113,14 +151,15 @@ class Switch:
         exception is a `trigger` that is known: each counts once in the whole fleet.
         """
         origin = trigger or (f"{self._run}-{page}" if page else new_id())
-        with spans.disable(model, scope, by, origin, finding_id), self._lock:
+        with spans.disable(model, scope, by, origin, finding_id), urgent(), self.together():
             old, held = self.state.model(model), self.control.latches.get(model)
             serial = 1 if trigger else next(self._serials)
             trip = self._trip(serial, scope, by, reason, engines, finding_id=finding_id, page=page)
             if first := old.trips.get(origin):
                 trip = changed(first, serial=serial)
             new = old.merge(ModelState(name=model, trips={origin: trip}))
-            self._adopt(self.state.with_model(new))
+            self._adopt(self.state.with_model(new), model)
+            self.last_trip = (origin, serial)
             return bool(new.trips) and (held is None or (held.scope, scope) == ("node", "model"))
 
     def merge(self, other: ModelState, *, is_shared: bool = False) -> None:
@@ -129,7 +168,7 @@ class Switch:
         An enable that `is_shared` holds on the other nodes whatever this disk does. Ignoring it
         would keep their workers off the router, so where it cannot be stored this node stays out.
         """
-        with self._lock:
+        with self.together():
             old = self.state.model(other.name)
             new = old.merge(other)
             if new == old:
@@ -140,15 +179,18 @@ class Switch:
             if returns and new.enable and not self.engines.are_verified(new.name, new.enable):
                 new = self._kept_out(new, _UNVERIFIED)
             try:
-                self._adopt(self.state.with_model(new))
+                self._adopt(self.state.with_model(new), new.name)
             except STORAGE_ERRORS:
-                if not is_shared or self.state.model(new.name) == new:
+                if not is_shared:
                     raise
-                self._adopt(self.state.with_model(self._kept_out(new, _UNSTORED)))
+                self._adopt(self.state.with_model(self._kept_out(new, _UNSTORED)), new.name)
 
     def merge_settings(self, other: Settings) -> None:
         """They hold whatever the disk does. `unstored` tells whether it has them."""
-        with self._lock, contextlib.suppress(*STORAGE_ERRORS):
+        choice = self.state.settings.merge(other).mode
+        if choice and choice.mode is not self.control.mode:
+            self.before_mode_change()
+        with contextlib.suppress(*STORAGE_ERRORS), self.together():
             if (merged := self.state.settings.merge(other)) != self.state.settings:
                 self._adopt(changed(self.state, settings=merged))
 
@@ -165,18 +207,23 @@ class Switch:
         return []
 
     def mark_joined(self) -> None:
-        with self._lock:
+        with self.together():
             if not self.state.joined:
                 self._adopt(changed(self.state, joined=True))
 
     def persist(self) -> bool:
         """Bring both copies up to date. Returns whether something else had changed the file."""
-        with self._lock:
-            return self._persist()
+        try:
+            with self._lock:
+                return self._write()
+        finally:
+            self._save()
 
     def flush(self) -> None:
         """Raise if either copy still lacks a change."""
-        if self._unsaved is not None or self._written != self.control:
+        if self._written is self.control:
+            self._save()
+        else:
             self.persist()
 
     def rewrite(self) -> None:
@@ -210,54 +257,78 @@ class Switch:
             **more,
         )
 
-    def _adopt(self, state: Replica) -> None:
-        control, old = self._control_for(state), self.control
-        events = _events(self.state, state)
-        if old.latches.keys() - control.latches.keys() or old.refuse_all != control.refuse_all:
-            self._persist()
-            self._unsaved = []  # puts the database back, should the file fail
-            self._store.save_state(state, [])
-            self.file.write(control)
+    def _adopt(self, state: Replica, model: str | None = None) -> None:
+        """Inside `together`. Of the models, only the one that is named has changed."""
+        old, events = self.control, list(history.of_settings(self.state.settings, state.settings))
+        latches, clears = old.latches, False
+        if model is not None:
+            events += history.of_model(self.state.model(model), state.models[model])
+            if (latch := self._latch(state, model)) != latches.get(model):
+                latches, clears = dict(latches), latch is None
+                if latch:
+                    latches[model] = latch
+                else:
+                    del latches[model]
+        control = self._control_with(state, latches)
+        if latches is old.latches and (control.mode, control.refuse_all) == (
+            old.mode,
+            old.refuse_all,
+        ):
+            control = old
+        if clears or old.refuse_all != control.refuse_all:
+            self.persist()
+            with self._saving:
+                self._saved = None  # puts the database back, should the file fail
+                self._store.save_state(state, [])
+                self.file.write(control)
+                self.state, self.control = state, control
         self.state, self.control = state, control
-        self._unsaved = [*(self._unsaved or ()), *events]
+        self._unsaved.extend(events)
+        if self._changes is not None:
+            self._changes.append(events)
         for event in events:
             if event.model and event.action in (history.DISABLE, history.REMOVE_NODE):
                 self._tripped_at[event.model] = self._clocks.steady()
-        try:
-            self._persist()
-        finally:
-            for listener in self.listeners:
-                listener.set()
-            for event in events:
-                _announce(event)
 
-    def _persist(self) -> bool:
-        try:
-            is_stale, was_written = not self.file.holds(self.control), self._written == self.control
-            if is_stale:
-                self.file.write(self.control)
-            self._written = self.control
-            return is_stale and was_written
-        finally:
-            if self._unsaved is not None:
-                self._store.save_state(self.state, self._unsaved)
-                self._unsaved = None
+    def _write(self) -> bool:
+        is_stale, was_written = not self.file.holds(self.control), self._written is self.control
+        if is_stale:
+            self.file.write(self.control)
+        self._written = self.control
+        return is_stale and was_written
+
+    def _save(self) -> None:
+        if self._saved is self.state and not self._unsaved:
+            return
+        with self._saving:
+            # In this order, as an event is added after the state that it tells of.
+            events, state = list(self._unsaved), self.state
+            if events or state is not self._saved:
+                self._store.save_state(state, events)
+                self._saved = state
+                for _ in events:
+                    self._unsaved.popleft()
+
+    def _latch(self, state: Replica, model: str) -> Latch | None:
+        if (holding := state.models[model].holding(self._node.id)) is None:
+            return None
+        origin, trip = holding
+        return Latch(
+            deployment=state.deployment,
+            scope=trip.scope,
+            since=trip.since,
+            by=trip.by,
+            reason=trip.reason,
+            finding_id=trip.finding_id,
+            origin=origin,
+            serial=trip.serial,
+        )
 
     def _control_for(self, state: Replica) -> Control:
-        latches = {}
-        for name, model in state.models.items():
-            if holding := model.holding(self._node.id):
-                origin, trip = holding
-                latches[name] = Latch(
-                    deployment=state.deployment,
-                    scope=trip.scope,
-                    since=trip.since,
-                    by=trip.by,
-                    reason=trip.reason,
-                    finding_id=trip.finding_id,
-                    origin=origin,
-                    serial=trip.serial,
-                )
+        latches = {name: latch for name in state.models if (latch := self._latch(state, name))}
+        return self._control_with(state, latches)
+
+    def _control_with(self, state: Replica, latches: dict[str, Latch]) -> Control:
         mode = state.settings.mode
         return Control(
             mode.mode if mode else None, latches, self._refuse_until_known and not state.joined
@@ -294,6 +365,7 @@ class Switch:
                 by="the control file",
             )
             state = changed(state, settings=changed(state.settings, mode=choice))
+        models = dict(state.models)
         for name, latch in on_file.latches.items():
             # Another deployment's latch still holds here, but must not spread to this fleet.
             is_wide = latch.scope == "model" and latch.deployment == deployment
@@ -304,16 +376,14 @@ class Switch:
                 finding_id=latch.finding_id,
             )
             found = ModelState(name=name, trips={origin: changed(trip, serial=latch.serial)})
-            state = state.with_model(model.merge(found))
-        return state
+            models[name] = model.merge(found)
+        return changed(state, models=models)
 
 
-def _events(old: Replica, new: Replica) -> list[Event]:
-    events = list(history.of_settings(old.settings, new.settings))
-    for name, model in new.models.items():
-        if model is not old.models.get(name):
-            events += history.of_model(old.model(name), model)
-    return events
+def _events(state: Replica) -> Iterator[Event]:
+    yield from history.of_settings(Settings(), state.settings)
+    for name, model in state.models.items():
+        yield from history.of_model(ModelState(name=name), model)
 
 
 def _announce(event: Event) -> None:

@@ -7,8 +7,8 @@ from kvwatch.agent.actions.base import FAILED, PENDING
 from kvwatch.agent.actions.runner import OUT
 from kvwatch.agent.blindness import blindness
 from kvwatch.agent.paging import problems
-from kvwatch.agent.paging.pager import page_class
 from kvwatch.agent.policy import LEAK
+from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.reports import UNKNOWN_VERSION
@@ -37,9 +37,10 @@ class Triage:
         agent.pager.silences()  # so that a new one gets its end now
         # Or a page that a finding has just opened could be ended before its incident is stored.
         with agent.intake.lock:
+            agent.outbox.begin_review()
             keys = agent.pager.page_latches() | self._fleet() | self._actions() | self._storage()
             try:
-                keys |= self._incidents() | self._unstored() | agent.drills.page_keys()
+                keys |= self._incidents() | agent.judge.held_pages() | agent.drills.page_keys()
                 agent.outbox.end_all_but(keys, can_send=bool(agent.config.pagerduty.routing_key))
                 agent.switch.flush()
                 self._own_failure = None
@@ -77,7 +78,7 @@ class Triage:
 
     def _actions(self) -> set[str]:
         agent, keys = self._agent, set()
-        for job in agent.actions.jobs():
+        for job in giving_way(agent.actions.jobs(), 20):
             if job.state in (PENDING, FAILED):
                 aim = "take the model out" if job.goal == OUT else "bring the model back"
                 problem = agent.pager.problem(
@@ -110,19 +111,12 @@ class Triage:
         agent.pager.page(problem)
         return {problem.key}
 
-    def _unstored(self) -> set[str]:
-        return {
-            self._agent.pager.problem(name, held.finding.model).key
-            for held in self._agent.intake.held()
-            if (name := page_class(held.finding, held.decision))
-        }
-
     def _incidents(self) -> set[str]:
         agent, now, keys = self._agent, self._agent.clocks.steady(), set()
         standing, awake = agent.intake.standing, agent.clocks.awake()
         for ended in [p for p, seen in standing.items() if awake - seen >= STANDING_FOR_S]:
             del standing[ended]
-        for incident in agent.store.open_incidents():
+        for incident in giving_way(agent.store.open_incidents(), 20):
             model, name = incident["model"], incident["class"]
             is_quiet = now >= incident["quiet_at"] and awake - self._started >= STANDING_FOR_S
             gap = self._lasting_gap(model) if name == Kind.BLIND.value else None

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +12,6 @@ import pydantic
 from kvwatch.core import documents, records
 from kvwatch.core.errors import FormatError
 from kvwatch.core.files import read_bounded
-from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
 from kvwatch.core.reports import EngineReport, Shutdown
 from kvwatch.core.text import printable
@@ -67,13 +66,3 @@ def names_in(folder: Path) -> list[str]:
         return os.listdir(folder)  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
-
-
-def spooled(folder: Folder) -> Iterator[tuple[Path, Finding | Exception]]:
-    """Oldest first. The caller removes each file once it has stored the finding."""
-    spool = folder.spool
-    for path in (spool / name for name in sorted(names_in(spool)) if name.endswith(".json")):
-        try:
-            yield path, read(path, Finding)
-        except (OSError, FormatError) as error:
-            yield path, error

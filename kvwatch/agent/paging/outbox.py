@@ -4,6 +4,7 @@ Memory comes first and the database second, so a full disk does not keep a page 
 """
 
 import contextlib
+import itertools
 import logging
 import random
 import threading
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from kvwatch.agent import wire
 from kvwatch.agent.paging.problems import Problem
 from kvwatch.agent.policy import LEAK
+from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage.store import STORAGE_ERRORS, Store
 from kvwatch.agent.wire import Record, changed
 from kvwatch.core.errors import FormatError
@@ -26,6 +28,7 @@ REPEAT_LEAK_S, REPEAT_S = 60.0, 300.0
 LINGER_S = 30.0
 _LONGEST_PAUSE_S = {True: 10.0, False: 60.0}
 _SHELF = "pages"
+_SAVED_AT_ONCE = 50
 
 
 class Page(Record):
@@ -79,12 +82,20 @@ class Outbox:
         self._lock = threading.RLock()
         self._pages: dict[str, Page] = {}
         self._unsaved: set[str] = set()
+        self._saving = threading.Lock()
+        self._opened_lately: set[str] = set()
+        # The keys of the pages with something to send, by action and whether they are leaks.
+        self._owed: dict[tuple[str, bool], dict[str, None]] = {
+            (action, is_leak): {} for action in (TRIGGER, RESOLVE) for is_leak in (True, False)
+        }
         self._failures: dict[str, _Failure] = {}
         for key, content in store.records(_SHELF).items():
             try:
                 self._pages[key] = wire.decode(Page, content).no_later_than(clock())
             except FormatError as error:
                 log.error("Cannot read the stored page %s: %s", key, error)
+        for key, page in sorted(self._pages.items(), key=lambda item: item[1].owed_since or 0):
+            self._index(key, page)
 
     def pages(self) -> list[Page]:
         return list(self._pages.values())
@@ -101,11 +112,16 @@ class Outbox:
         return failure is not None and failure.retry_at == float("inf")
 
     def open(self, problem: Problem, *, is_news: bool = False) -> None:
-        """Harmless to repeat. `is_news` marks fresh evidence of a problem that may be known."""
+        """Harmless to repeat. `is_news` marks fresh evidence of a problem that may be known.
+
+        It does not wait for the database: the next `persist` stores it.
+        """
         with self._lock:
+            self._opened_lately.add(problem.key)
             now, page = self._clock(), self._pages.get(problem.key)
             if page and page.owed_since is not None:
-                self._put(changed(page, is_open=True, ended=None))
+                if not page.is_open:
+                    self._put(changed(page, is_open=True, ended=None))
                 return
             every_s = REPEAT_LEAK_S if problem.name == LEAK else REPEAT_S
             if page is None or not page.is_open:
@@ -124,11 +140,17 @@ class Outbox:
             if (page := self._pages.get(key)) and page.is_open:
                 self._put(changed(page, is_open=False, ended=self._clock()))
 
-    def end_all_but(self, keys: Collection[str], *, can_send: bool) -> None:
+    def begin_review(self) -> None:
+        """A page that is opened from here on outlives the next `end_all_but`."""
         with self._lock:
-            now = self._clock()
-            for key, page in list(self._pages.items()):
-                if page.is_open and key not in keys and not page.lasts(now):
+            self._opened_lately = set()
+
+    def end_all_but(self, keys: Collection[str], *, can_send: bool) -> None:
+        for key in giving_way(list(self._pages), 100):
+            with self._lock:
+                now, page = self._clock(), self._pages[key]
+                is_wanted = key in keys or key in self._opened_lately or page.lasts(now)
+                if page.is_open and not is_wanted:
                     self._put(changed(page, is_open=False, ended=now))
                 elif page.resolved is not None and self.is_open_elsewhere(page.problem):
                     self._put(changed(page, resolved=None, owed_since=now))
@@ -136,32 +158,28 @@ class Outbox:
                     not can_send or (page.resolved is not None and now - page.resolved >= LINGER_S)
                 ):
                     del self._pages[key]
+                    self._index(key, None)
                     self._failures.pop(key, None)
                     self._unsaved.add(key)
-            self.persist()
+        self.persist()
 
     def waiting(self) -> list[Delivery]:
         """Most urgent first."""
-        found = []
-        for page in self.pages():
-            if page.owed_since is not None:
-                found.append(Delivery(page, TRIGGER, page.owed_since))
-            elif page.ended is not None and page.resolved is None:  # noqa: SIM102
-                if self.is_open_elsewhere(page.problem) is False:
-                    found.append(Delivery(page, RESOLVE, page.ended))
-        return sorted(found, key=lambda d: (d.action != TRIGGER, not d.page.is_leak, d.since))
+        found = (self._delivery(page) for page in self.pages())
+        return sorted(
+            filter(None, found), key=lambda d: (d.action != TRIGGER, not d.page.is_leak, d.since)
+        )
 
     def next(self, *, leaks: bool) -> Delivery | None:
         """While a leak waits, nothing else may use up the rate limit."""
-        now = self._clock()
-        for delivery in self.waiting():
-            page, failure = delivery.page, self._failures.get(delivery.page.problem.key)
-            if self.is_rejected(page.problem.key):
-                continue
-            if page.is_leak and not leaks and delivery.action == TRIGGER:
+        with self._lock:
+            now, failures = self._clock(), self._failures
+            if not leaks and not all(map(self.is_rejected, self._owed[TRIGGER, True])):
                 return None
-            if page.is_leak is leaks and (not failure or now >= failure.retry_at):
-                return delivery
+            for key in itertools.chain(self._owed[TRIGGER, leaks], self._owed[RESOLVE, leaks]):
+                is_due = key not in failures or now >= failures[key].retry_at
+                if is_due and (delivery := self._delivery(self._pages[key])):
+                    return delivery
         return None
 
     def delivered(self, delivery: Delivery) -> None:
@@ -173,6 +191,8 @@ class Outbox:
                 self._put(changed(page, owed_since=None, triggered=now))
             elif page and page.owed_since is None:  # or it came back meanwhile, and is owed
                 self._put(changed(page, resolved=now))
+        with contextlib.suppress(*STORAGE_ERRORS):  # the next `persist` reports it
+            self.persist()
 
     def failed(self, delivery: Delivery, cause: str, retry_after_s: float = 0) -> None:
         key = delivery.page.problem.key
@@ -189,16 +209,41 @@ class Outbox:
         self._failures = {}
 
     def persist(self) -> None:
-        with self._lock:
-            for key in list(self._unsaved):
-                self._store.save_record(_SHELF, key, self._pages.get(key))
-                self._unsaved.discard(key)
+        with self._saving:
+            while self._unsaved:
+                with self._lock:
+                    keys = list(itertools.islice(self._unsaved, _SAVED_AT_ONCE))
+                    pages = {key: self._pages.get(key) for key in keys}
+                with self._store.transaction():
+                    for key, page in pages.items():
+                        self._store.save_record(_SHELF, key, page)
+                with self._lock:
+                    self._unsaved -= {k for k, page in pages.items() if self._pages.get(k) is page}
+
+    def _delivery(self, page: Page) -> Delivery | None:
+        if page.owed_since is not None:
+            return Delivery(page, TRIGGER, page.owed_since)
+        if page.ended is not None and page.resolved is None:
+            is_last = self.is_open_elsewhere(page.problem) is False
+            return Delivery(page, RESOLVE, page.ended) if is_last else None
+        return None
+
+    def _index(self, key: str, page: Page | None) -> None:
+        action = None
+        if page and page.owed_since is not None:
+            action = (TRIGGER, page.is_leak)
+        elif page and page.ended is not None and page.resolved is None:
+            action = (RESOLVE, page.is_leak)
+        for owed, keys in self._owed.items():
+            if owed == action:
+                keys[key] = None
+            else:
+                keys.pop(key, None)
 
     def _put(self, page: Page) -> None:
         if page != self._pages.get(page.problem.key):
             self._pages[page.problem.key] = page
+            self._index(page.problem.key, page)
             self._unsaved.add(page.problem.key)
             for wake in self.wakes.values():
                 wake.set()
-        with contextlib.suppress(*STORAGE_ERRORS):  # the next `persist` reports it
-            self.persist()

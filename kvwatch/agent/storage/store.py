@@ -1,17 +1,20 @@
 """The agent's SQLite database: findings, incidents, the switch, the outbox and held engines."""
 
+import contextlib
 import dataclasses
 import json
 import sqlite3
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvwatch.agent import history, wire
 from kvwatch.agent.history import Event
 from kvwatch.agent.policy import LEAK, Action, Decision, problem_class
-from kvwatch.agent.state import Replica
+from kvwatch.agent.state import ModelState, Replica
+from kvwatch.agent.storage.encoding import EntryCache
+from kvwatch.core import records
 from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding, Kind
 
@@ -67,12 +70,31 @@ def describe(finding: Finding, decision: Decision) -> dict[str, Any]:
     return dataclasses.asdict(finding) | dataclasses.asdict(decision)
 
 
-class Store:
+class _Reader:
+    """A connection that waits for no commit. Its files are open from the start."""
+
     def __init__(self, path: Path) -> None:
         self._lock = threading.Lock()
+        self._db = sqlite3.connect(path, check_same_thread=False)
+        self._db.row_factory = sqlite3.Row
+        self.query("SELECT 1 FROM totals LIMIT 1", ())
+
+    def query(self, sql: str, parameters: Sequence[object]) -> list[dict[str, Any]]:
+        with self._lock:
+            return [dict(row) for row in self._db.execute(sql, parameters)]
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.RLock()
+        self._is_in_transaction = False
+        self._models = EntryCache[ModelState](lambda model: model.model_dump(mode="json"))
         try:
             self._db = sqlite3.connect(path, check_same_thread=False)
-            self._db.row_factory = sqlite3.Row
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version not in (0, SCHEMA_VERSION):
                 raise FormatError(
@@ -81,39 +103,71 @@ class Store:
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
             if version == 0:
                 self._db.executescript(_SCHEMA)
+            with contextlib.suppress(sqlite3.OperationalError):  # the disk is full
+                self._db.execute("CREATE INDEX IF NOT EXISTS findings_by_model ON findings (model)")
+            # A latch has one of its own, so that it waits for no listing either.
+            self._reader, self._latch_reader = _Reader(path), _Reader(path)
         except sqlite3.DatabaseError as error:
             raise FormatError(f"cannot open {path}: {error}") from error
 
     def close(self) -> None:
+        self._reader.close()
+        self._latch_reader.close()
         with self._lock:
             self._db.close()
 
-    def has(self, finding_id: str) -> bool:
-        return bool(self._query("SELECT 1 FROM findings WHERE id = ?", finding_id))
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All changes inside are one commit. No read sees them until then."""
+        with self._lock:
+            if self._is_in_transaction:
+                yield
+                return
+            self._is_in_transaction = True
+            try:
+                with self._db:
+                    yield
+            finally:
+                self._is_in_transaction = False
 
-    def add(self, finding: Finding, decision: Decision, quiet_at: float) -> bool:
+    def known(self, finding_ids: Sequence[str]) -> set[str]:
+        """Those of them that are stored."""
+        sql = f"SELECT id FROM findings WHERE id IN ({', '.join('?' * len(finding_ids))})"
+        return {row["id"] for row in self._latch_reader.query(sql, finding_ids)}
+
+    def add(
+        self, finding: Finding, decision: Decision, quiet_at: float, ended: float | None = None
+    ) -> bool:
         """Store a finding in its incident, which lasts at least until `quiet_at`.
 
-        Returns whether that incident is new.
+        With `ended`, an enable has closed that incident while the finding waited. Returns whether
+        the incident is new.
         """
         problem = problem_class(finding.kind)
         record = json.dumps(describe(finding, decision))
         pages = decision.action is not Action.WARN
-        with self._lock, self._db:
-            self._db.execute(
-                "INSERT INTO incidents (model, class, opened, last_seen, findings, quiet_at, pages)"
-                " VALUES (?, ?, ?, ?, 1, ?, ?) ON CONFLICT (model, class) WHERE closed IS NULL"
-                " DO UPDATE SET findings = findings + 1, pages = pages OR excluded.pages,"
-                " opened = min(opened, excluded.opened),"
-                " last_seen = max(last_seen, excluded.last_seen),"
-                " quiet_at = max(quiet_at, excluded.quiet_at)",
-                (finding.model, problem, finding.time, finding.time, quiet_at, pages),
-            )
+        with self.transaction():
+            which = "closed IS NULL" if ended is None else "closed IS NOT NULL"
             incident, count = self._db.execute(
-                "SELECT id, findings FROM incidents"
-                " WHERE model = ? AND class = ? AND closed IS NULL",
-                (finding.model, problem),
-            ).fetchone()
+                f"SELECT id, findings + 1 FROM incidents WHERE model = ? AND class = ? AND {which}"
+                + ("" if ended is None else " AND closed >= ? ORDER BY id DESC"),
+                (finding.model, problem, *(() if ended is None else (ended,))),
+            ).fetchone() or (None, 1)
+            if incident is None:
+                closed = None if ended is None else max(ended, finding.time)
+                incident = self._db.execute(
+                    "INSERT INTO incidents"
+                    " (model, class, opened, last_seen, findings, closed, quiet_at, pages)"
+                    " VALUES (?, ?, ?, ?, 1, ?, ?, ?)",
+                    (finding.model, problem, finding.time, finding.time, closed, quiet_at, pages),
+                ).lastrowid
+            else:
+                self._db.execute(
+                    "UPDATE incidents SET findings = findings + 1, pages = pages OR :pages,"
+                    " opened = min(opened, :time), last_seen = max(last_seen, :time),"
+                    " closed = max(closed, :time), quiet_at = max(quiet_at, :quiet) WHERE id = :id",
+                    {"pages": pages, "time": finding.time, "quiet": quiet_at, "id": incident},
+                )
             latches = decision.action in (Action.DISABLE, Action.REMOVE_NODE)
             evidence = latches or problem == LEAK or count <= EVIDENCE_FINDINGS
             kind = finding.kind.value
@@ -141,10 +195,11 @@ class Store:
         """Newest first."""
         rows = self._query(
             "SELECT sequence, incident, record FROM findings WHERE sequence < ?"
-            " AND kind = coalesce(?, kind) AND model = coalesce(?, model)"
+            + (" AND ? IS NULL" if model is None else " AND model = ?")
+            + " AND kind = coalesce(?, kind)"
             " AND time BETWEEN coalesce(?, time) AND coalesce(?, time)"
             " ORDER BY sequence DESC LIMIT ?",
-            *(before or _LAST, kind, model, since, until, limit),
+            *(before or _LAST, model, kind, since, until, limit),
         )
         return [json.loads(row.pop("record")) | row for row in rows]
 
@@ -156,7 +211,7 @@ class Store:
 
     def prune(self, keep: int, up_to_sequence: int) -> bool:
         """Delete a batch of findings that are not evidence. Returns whether there may be more."""
-        with self._lock, self._db:
+        with self.transaction():
             deleted = self._db.execute(
                 "DELETE FROM findings WHERE sequence IN ("
                 " SELECT sequence FROM findings WHERE NOT evidence AND sequence <= max(?, ifnull(("
@@ -199,10 +254,12 @@ class Store:
         return wire.decode(Replica, content) if content else None
 
     def save_state(self, state: Replica, events: Sequence[Event]) -> None:
-        with self._lock, self._db:
-            self._db.execute(
-                "REPLACE INTO records VALUES ('switch', 'state', ?)", (state.encode(),)
+        with self.transaction():
+            rest = state.model_dump(mode="json", exclude={"models"})
+            content = self._models.encode(
+                {"format": records.FORMAT_VERSION, **rest}, "models", state.models
             )
+            self._db.execute("REPLACE INTO records VALUES ('switch', 'state', ?)", (content,))
             for event in events:
                 is_new = self._insert(event)
                 returns = event.model and not state.model(event.model).is_out_everywhere
@@ -215,7 +272,7 @@ class Store:
                     )
 
     def add_event(self, event: Event) -> None:
-        with self._lock, self._db:
+        with self.transaction():
             self._insert(event)
 
     def events(
@@ -250,7 +307,7 @@ class Store:
 
     def save_arrivals(self, arrivals: dict[str, Arrival]) -> None:
         rows = [(engine, *dataclasses.astuple(arrival)) for engine, arrival in arrivals.items()]
-        with self._lock, self._db:
+        with self.transaction():
             self._db.executemany("REPLACE INTO arrivals VALUES (?, ?, ?, ?)", rows)
 
     def _insert(self, event: Event) -> bool:
@@ -262,9 +319,8 @@ class Store:
         return inserted.rowcount == 1
 
     def _change(self, sql: str, *parameters: object) -> None:
-        with self._lock, self._db:
+        with self.transaction():
             self._db.execute(sql, parameters)
 
     def _query(self, sql: str, *parameters: object) -> list[dict[str, Any]]:
-        with self._lock:
-            return [dict(row) for row in self._db.execute(sql, parameters)]
+        return self._reader.query(sql, parameters)

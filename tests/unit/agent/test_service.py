@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from kvwatch.agent import credentials
+from kvwatch.agent import credentials, intake
 from kvwatch.agent.config import Config
 from kvwatch.agent.intake import QUIET_S
 from kvwatch.agent.process.loops import STUCK_AFTER_S, Loop
@@ -12,7 +12,6 @@ from kvwatch.agent.service import Agent
 from kvwatch.core.errors import FormatError, InputError
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
-from kvwatch.survey import inbox
 from tests.unit.agent.node import disk_error, force, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, finding
 from tests.unit.servers import Deployment
@@ -180,7 +179,7 @@ def test_a_bad_spool_record_is_set_aside_and_holds_up_no_other(agent, folder, co
 
 def test_a_finding_that_breaks_the_agent_is_set_aside_and_holds_up_no_other(agent, folder):
     spool(folder, finding(Kind.DOUBLE_FREE, time=1), finding(time=2))
-    agent.intake.with_gpu = lambda found: 1 / 0 if found.time == 1 else found
+    agent.judge.with_gpu = lambda found: 1 / 0 if found.time == 1 else found
 
     agent.take_findings()
 
@@ -191,7 +190,7 @@ def test_a_finding_that_breaks_the_agent_is_set_aside_and_holds_up_no_other(agen
 def test_a_leak_that_could_not_be_opened_at_first_still_latches(agent, folder, monkeypatch):
     spool(folder, finding())
     with monkeypatch.context() as broken:
-        broken.setattr(inbox, "read", disk_error)
+        broken.setattr(intake, "_read", disk_error)
         agent.take_findings()
         agent.take_findings()
     assert latched(folder) == set()

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kvwatch.core.findings import Kind
+from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check, EngineReport, Handoff
 from kvwatch.engine_hooks import reporter as reporting
@@ -25,7 +25,7 @@ def test_reporting_touches_no_disk_until_the_writer_runs(reporter, folder):
 
     reporter.flush()
 
-    ((_, finding),) = inbox.spooled(folder)
+    (finding,) = (inbox.read(path, Finding) for path in folder.spool.iterdir())
     assert (finding.kind, finding.model, finding.blocked) == (Kind.UNWRITTEN_PAGES, MODEL, True)
     assert (finding.build, finding.mode) == ("sglang 1.0.1", Mode.ENFORCE)
 

@@ -1,0 +1,62 @@
+"""The steps of the spool's two threads: the one that latches, and the one that stores."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from kvwatch.agent.backlog import Backlog
+from kvwatch.agent.intake import Intake
+from kvwatch.agent.process.loops import TICK_S
+from kvwatch.core.folder_watch import FolderWatch
+
+# The kernel does not tell of every file, so the spool is listed too. A long list takes its time,
+# and is left to the thread that stores.
+_LONG_LIST = 2_000
+_LONG_LIST_EVERY_S = 5.0
+_HEAD_START_S = 0.15
+
+
+class SpoolWatch:
+    def __init__(
+        self, spool: Path, backlog: Backlog, intake: Intake, clock: Callable[[], float]
+    ) -> None:
+        self._watch = FolderWatch(spool)
+        self._backlog = backlog
+        self._intake = intake
+        self._clock = clock
+        self._has_begun = False
+
+    def _begin(self) -> None:
+        """The first answer knows what waited on disk, unless that would keep it waiting."""
+        self._watch.wait(is_patient=False)
+        self._backlog.look()
+        deadline = self._clock() + _HEAD_START_S
+        while not self._backlog.is_skimmed and self._clock() < deadline:
+            self._intake.skim()
+
+    def latch(self) -> None:
+        """It waits for a file itself, but for the first time."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._begin()
+            return
+        names = self._watch.wait(is_patient=self._backlog.is_skimmed)
+        self._backlog.announce(names or ())
+        is_due = len(self._backlog) < _LONG_LIST and self._unlisted_s() >= 0.9 * TICK_S
+        if names is None or is_due:
+            self._backlog.look()
+        if not self._backlog.is_skimmed or not self._backlog.is_read:
+            self._intake.skim()
+
+    def store(self) -> None:
+        if self._unlisted_s() >= _LONG_LIST_EVERY_S:
+            self._backlog.look()
+        has_more = self._intake.store_some()
+        if not has_more and (failure := self._intake.failure):
+            raise failure
+        if has_more:
+            time.sleep(0.001)  # Python's locks are not fair, and others wait for the intake's
+            self._intake.wake.set()
+
+    def _unlisted_s(self) -> float:
+        return self._clock() - self._backlog.listed_at

@@ -1,0 +1,211 @@
+"""What must not wait for the findings in the spool, and what they must not undo."""
+
+import errno
+import os
+import resource
+import threading
+
+import pytest
+
+from kvwatch.agent import backlog, intake
+from kvwatch.agent.process.spool_watch import SpoolWatch
+from kvwatch.core.findings import Kind
+from kvwatch.core.modes import Mode
+from kvwatch.survey import inbox
+from tests.unit.agent.node import latched, rank, spool, stored, tick
+from tests.unit.samples import MODEL, finding
+
+MANY = 4 * intake.BATCH
+
+
+def pile(folder, kind=Kind.UNWRITTEN_PAGES, count=MANY, **changes):
+    spool(folder, *(finding(kind, time=100 + at, **changes) for at in range(count)))
+
+
+def watch(agent):
+    return SpoolWatch(agent.folder.spool, agent.backlog, agent.intake, agent.clocks.steady)
+
+
+def calls(monkeypatch, owner, name):
+    made, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: made.append(a) or real(*a, **k))
+    return made
+
+
+def enable(agent):
+    return agent.comeback.enable(MODEL, "me", "mended", forced=True)
+
+
+@pytest.mark.parametrize("kind", [Kind.UNSAFE_RELEASE, Kind.UNWRITTEN_PAGES])
+@pytest.mark.parametrize("at", [0, 100 + MANY / 2, 9000], ids=["first", "amid", "last"])
+def test_a_leak_in_a_backlog_latches_before_the_rest_is_read_in_full(
+    agent, folder, monkeypatch, kind, at
+):
+    pile(folder, kind, model="noisy")
+    spool(folder, finding(time=at))
+    parsed = calls(monkeypatch, inbox, "parse")
+
+    watch(agent).latch()
+
+    assert MODEL in latched(folder)
+    assert (len(parsed) <= 3, stored(agent)) == (True, [])
+
+
+def test_a_new_leak_is_read_first_whatever_its_name_and_needs_no_listing(
+    agent, folder, monkeypatch
+):
+    watching = watch(agent)
+    watching.latch()
+    pile(folder, Kind.UNSAFE_RELEASE)
+    spool(folder, leak := finding(time=0))
+    read, listed = calls(monkeypatch, intake, "_read"), calls(monkeypatch, inbox, "names_in")
+
+    watching.latch()
+
+    assert (leak.id in read[0][0], listed, latched(folder)) == (True, [], {MODEL})
+
+
+def test_a_leak_latches_while_the_database_and_the_intake_are_busy(agent, folder):
+    spool(folder, finding())
+    latching = threading.Thread(target=watch(agent).latch)
+
+    with agent.intake.lock, agent.switch.without_enables(), agent.store.transaction():
+        latching.start()
+        latching.join(30)
+        assert latched(folder) == {MODEL}
+
+
+def test_a_leak_latches_when_no_descriptor_is_free(agent, folder):
+    agent.tend_disk()
+    spool(folder, finding())
+    watching, taken = watch(agent), []
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        with pytest.raises(OSError, match=os.strerror(errno.EMFILE)):
+            taken.extend(iter(lambda: os.open(os.devnull, os.O_RDONLY), None))
+        watching.latch()
+        watching.store()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for descriptor in taken:
+            os.close(descriptor)
+
+    assert (latched(folder), len(stored(agent))) == ({MODEL}, 1)
+
+
+def test_a_backlog_is_stored_whole_and_in_few_commits(agent, folder):
+    pile(folder)
+    statements = []
+    agent.store._db.set_trace_callback(statements.append)
+
+    agent.take_findings()
+
+    assert len(stored(agent)) == agent.intake.counts["unwritten_pages"] == MANY
+    assert statements.count("COMMIT") <= 10
+    assert not any(folder.spool.iterdir())
+
+
+def test_many_leaking_models_share_writes_of_the_control_file(agent, folder, monkeypatch):
+    spool(folder, *(finding(model=f"model-{number}") for number in range(MANY)))
+    writes = calls(monkeypatch, agent.switch.file, "write")
+
+    agent.take_findings()
+
+    assert (len(latched(folder)), len(writes)) == (MANY, MANY // intake.BATCH)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(
+    ("old", "new"), [(Mode.OBSERVE, Mode.ENFORCE), (Mode.ENFORCE, Mode.OBSERVE)]
+)
+def test_a_change_of_mode_reads_no_finding_and_each_keeps_its_mode(
+    start, folder, monkeypatch, old, new, restarts
+):
+    agent = start(mode=old.value)
+    pile(folder)
+    read = calls(monkeypatch, intake, "_read")
+
+    agent.set_mode(new, "me")
+    assert (agent.mode_of(), read) == (new, [])
+    agent = start() if restarts else agent
+    spool(folder, finding(model="later", time=0))
+    agent.take_findings()
+
+    assert {(f["model"], f["mode"]) for f in stored(agent)} == {(MODEL, old), ("later", new)}
+    assert latched(folder) == {MODEL if old is Mode.ENFORCE else "later"}
+
+
+def test_the_first_choice_of_a_mode_leaves_a_backlog_in_its_engines(agent, folder):
+    rank(folder, Mode.OBSERVE)
+    agent.look_around()
+    pile(folder)
+
+    agent.set_mode(Mode.ENFORCE, "me")
+    agent.take_findings()
+
+    assert latched(folder) == set()
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("some_are_stored", [False, True])
+def test_a_backlog_of_leaks_neither_defeats_nor_undoes_an_enable(
+    start, folder, pages, restarts, some_are_stored
+):
+    agent = start()
+    pile(folder)
+    watch(agent).latch()
+    if some_are_stored:
+        agent.intake.store_some()
+
+    assert enable(agent).changed
+    assert len(stored(agent)) < MANY
+    agent = start() if restarts else agent
+    tick(agent)
+
+    assert (latched(folder), pages.classes()) == (set(), [])
+    assert [(i["findings"], bool(i["closed"])) for i in agent.store.incidents(9)] == [(MANY, True)]
+
+
+def test_a_new_leak_behind_an_enabled_backlog_latches_again(agent, folder, pages):
+    pile(folder)
+    watch(agent).latch()
+    enable(agent)
+
+    spool(folder, finding(time=0))
+    tick(agent)
+
+    assert (latched(folder), pages.classes()) == ({MODEL}, ["leak"])
+    assert [incident["findings"] for incident in agent.store.open_incidents()] == [1]
+
+
+@pytest.mark.parametrize(
+    ("was_full", "age_s", "jump_s", "latches"),
+    [(True, 5, 0, False), (False, 5, 0, True), (True, -1, 0, True), (True, 5, -60, True)],
+    ids=["held back by the hooks", "not held back", "found since", "the clock was set back"],
+)
+def test_a_leak_that_waited_in_the_hooks_for_room_undoes_no_enable(
+    agent, folder, monkeypatch, was_full, age_s, jump_s, latches
+):
+    monkeypatch.setattr(backlog, "FULL", 10)
+    pile(folder, count=10 if was_full else 9)
+    agent.take_findings()
+    enable(agent)
+
+    spool(folder, finding(time=agent.clock() - age_s))
+    agent.clock.lead_s += jump_s
+    agent.take_findings()
+
+    assert bool(latched(folder)) == latches
+
+
+def test_a_page_that_opens_during_a_review_is_not_ended_by_it(agent, folder, monkeypatch):
+    def leak_meanwhile():
+        spool(folder, finding(Kind.DOUBLE_FREE))
+        watch(agent).latch()
+        return set()
+
+    monkeypatch.setattr(agent.drills, "page_keys", leak_meanwhile)
+    agent.triage.step()
+
+    assert [page.is_open for page in agent.outbox.pages()] == [True]
