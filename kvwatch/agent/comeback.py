@@ -77,9 +77,8 @@ class Comeback:
             return result
 
     def answer(self, question: Message) -> Message:
-        """This node's state of a model, once it has taken every finding that waits here."""
-        with contextlib.suppress(*STORAGE_ERRORS):  # they are acted on all the same
-            self._agent.take_findings()
+        """This node's state of a model, once it has judged every finding that waits here."""
+        self._agent.intake.before_enable()
         return {"state": self._agent.switch.state.model(question["model"]).model_dump(mode="json")}
 
     @contextlib.contextmanager

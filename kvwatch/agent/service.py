@@ -17,6 +17,7 @@ from kvwatch.agent.actions import assemble
 from kvwatch.agent.actions.load_balancer import Checks
 from kvwatch.agent.actions.runner import Runner
 from kvwatch.agent.annotations import Annotator
+from kvwatch.agent.backlog import Backlog
 from kvwatch.agent.blindness import SelfCheck, blindness
 from kvwatch.agent.canary.schedule import CanarySchedule
 from kvwatch.agent.canary.sight import Sight
@@ -39,6 +40,7 @@ from kvwatch.agent.gpu.health import Gpus
 from kvwatch.agent.history import Event
 from kvwatch.agent.identity import Node, new_id
 from kvwatch.agent.intake import Intake
+from kvwatch.agent.judge import Judge
 from kvwatch.agent.paging.outbox import Outbox
 from kvwatch.agent.paging.pager import Pager
 from kvwatch.agent.paging.sender import Sender
@@ -151,18 +153,13 @@ class Agent:
             self.outbox, lambda: self.config, node.name, self.address, self.record, clocks
         )
         self.policy = Policy(config.actions)
-        self.intake = Intake(
-            folder,
-            store,
-            self.policy,
-            switch,
-            self.pager,
-            self.outbox,
-            self.local,
-            self.mode_of,
-            clocks,
+        self.backlog = Backlog(folder, store, clocks)
+        self.judge = Judge(
+            self.backlog, store, self.policy, switch, self.pager, self.local, self.mode_of
         )
-        self.intake.with_gpu = self._with_gpu
+        self.judge.with_gpu = self._with_gpu
+        self.intake = Intake(folder, self.backlog, self.judge, store, switch, self.outbox, clocks)
+        switch.before_mode_change = lambda: self.intake.before_mode_change(self._engines_modes)
         self.annotator = Annotator(store, node.name, lambda: self.config)
         self.readiness_checks = Checks(clocks.awake)
         self.actions = Runner(switch, store, node.name, clocks.awake)
@@ -259,7 +256,7 @@ class Agent:
         return is_loopback(split_address(self.config.listen)[0])
 
     def report(self, finding: Finding) -> None:
-        self.intake.take_findings(finding)
+        self.intake.report(finding)
 
     def take_findings(self) -> None:
         self.intake.take_findings()
@@ -322,9 +319,10 @@ class Agent:
         self.fleet.release_idle_canaries()
 
     def set_mode(self, mode: Mode, by: str) -> None:
-        with contextlib.suppress(*STORAGE_ERRORS):  # they are acted on all the same
-            self.take_findings()  # these were found under the old mode
         self.fleet.update_settings(lambda now: self._with_mode(now, mode, by, self.fleet.is_shared))
+
+    def _engines_modes(self) -> dict[str, Mode]:
+        return {name: self.mode_of(name) for name in {r.facts.model for r in self.ranks.live()}}
 
     def _with_mode(self, settings: Settings, mode: Mode, by: str, is_shared: bool) -> Settings:
         last = settings.mode
