@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from kvwatch.agent.blindness import UNKNOWN_MODEL
 from kvwatch.agent.policy import problem_class
 from kvwatch.core.findings import Kind
 from kvwatch.core.text import printable
@@ -38,7 +39,7 @@ def served(agent: "Agent") -> set[str]:
         *(s.name for s in states if s.workers or any(t.finding_id for t in s.trips.values())),
         *(problem.model for problem in paged if problem.model and problem.name in _OF_FINDINGS),
         *(incident.get("model") or "" for peer in peers for incident in peer.member.incidents),
-    } - {""}
+    } - {"", UNKNOWN_MODEL}
 
 
 def letters(name: str) -> str:

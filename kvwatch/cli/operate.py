@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
@@ -21,6 +22,9 @@ _Reason = Annotated[str, typer.Option(help="Why. It is kept in the switch's hist
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) *([smhd]) *")
 _PROGRESS_S = 1.0
+# Ranks report every second.
+_CONFIRM_TRIES, _CONFIRM_PAUSE_S = 12, 0.25
+_PARTLY_DISABLED = "partly_disabled"
 
 
 def mode(
@@ -66,17 +70,34 @@ def disable(
     """Take a model out of service on every node, until someone enables it."""
     # Left out unless it is asked for, as an older agent refuses a field that it does not know.
     body: dict[str, object] = {"reason": reason, "force": force or None}
-    state = AgentClient(agent, token_file).change(_route(model, "disable"), body)
+    client = AgentClient(agent, token_file)
+    state = client.change(_route(model, "disable"), body)
     # An older agent sends no warnings.
     unserved = [] if state["has_engines"] else [f"no engine of {model} is known"]
     warnings = state.get("warnings", unserved)
-    if warnings and not as_json:
+    if as_json:
+        output.as_json(state)
+    elif warnings:
         output.say(f"The name {model} is latched.")
+    elif still := _still_serving(client, state):
+        output.say(f"{model} {still}.")
     else:
         _show_switch(state, as_json)
     if not state["published"]:
         warnings = [*warnings, "etcd has not taken it yet, so other nodes may still be serving."]
     _warn(warnings)
+
+
+def _still_serving(client: AgentClient, state: dict[str, Any]) -> str | None:
+    """The model's summary, if its engines are not all seen to refuse after a moment."""
+    with contextlib.suppress(KvwatchError):  # a credential that may only disable cannot read
+        for _ in range(_CONFIRM_TRIES):
+            if state.get("condition") != _PARTLY_DISABLED:
+                break
+            time.sleep(_CONFIRM_PAUSE_S)
+            models = client.read("/v1/status")["models"]
+            state = next((found for found in models if found["name"] == state["name"]), state)
+    return state["summary"] if state.get("condition") == _PARTLY_DISABLED else None
 
 
 def enable(

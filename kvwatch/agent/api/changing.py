@@ -1,6 +1,7 @@
 """The routes through which a person works the switch."""
 
 import dataclasses
+import time
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException
@@ -9,7 +10,6 @@ from kvwatch.agent import model_names
 from kvwatch.agent.api import bodies
 from kvwatch.agent.api.access import Access
 from kvwatch.agent.api.bodies import ModelName
-from kvwatch.agent.api.triggers import wait_until_published
 from kvwatch.agent.comeback import RefusalError
 from kvwatch.agent.credentials import Credential
 from kvwatch.agent.history import Event
@@ -20,6 +20,7 @@ from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.agent.views import status
 from kvwatch.agent.wire import changed
 
+_PUBLISH_S = 1.0
 _HELD = (
     "the disable holds in this agent's memory, but its engines may go on serving and a restart may"
     " lose it, until its storage works again"
@@ -57,7 +58,11 @@ def routes(agent: Agent, access: Access) -> APIRouter:
             is_new = agent.switch.disable(model, change.actor(who), change.reason)
         except STORAGE_ERRORS as error:
             raise HTTPException(507, f"{_HELD}: {error}") from error
-        wait_until_published(agent, [model])
+        deadline = time.monotonic() + _PUBLISH_S
+        while not (
+            agent.fleet.has_published(model) or agent.fleet.problem or time.monotonic() > deadline
+        ):
+            time.sleep(0.01)
         answer = status.describe_model(agent, model) | {"changed": is_new, "warnings": []}
         if model not in model_names.served(agent):
             answer["warnings"] = [

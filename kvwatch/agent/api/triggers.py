@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,7 +31,8 @@ Result = Literal[
     "other_deployment",
     "drill",
 ]
-_PUBLISH_S = 1.0
+# 3 s, of the 5 s that PagerDuty waits for an answer.
+_PUBLISH_TRIES, _PUBLISH_PAUSE_S = 150, 0.02
 _HOW = "To disable a model, add a note that says only: kvwatch disable"
 
 
@@ -57,16 +57,6 @@ class Outcome:
     is_urgent: bool = False
     # This delivery put a disable on record.
     is_counted: bool = False
-
-
-def wait_until_published(agent: Agent, models: Sequence[str]) -> None:
-    deadline = time.monotonic() + _PUBLISH_S
-    while not (
-        all(map(agent.fleet.has_published, models))
-        or agent.fleet.problem
-        or time.monotonic() > deadline
-    ):
-        time.sleep(0.01)
 
 
 class Triggers:
@@ -198,6 +188,14 @@ class Triggers:
         """An enable on a clock that was ahead must not shut out the triggers that follow it."""
         return sent <= enabled < self._agent.clocks.earliest() + CLOCK_JUMP_S
 
+    def _get_published(self, models: list[str]) -> bool:
+        """It waits even while etcd is out of reach, as a short gap must not make a page."""
+        for _ in range(_PUBLISH_TRIES):
+            if all(map(self._agent.fleet.has_published, models)):
+                return True
+            time.sleep(_PUBLISH_PAUSE_S)
+        return False
+
     def _reply(self, trigger: Trigger, outcomes: list[Outcome]) -> list[Outcome]:
         agent, title = self._agent, printable(trigger.title, 1024)
         out = [
@@ -208,8 +206,7 @@ class Triggers:
             return outcomes
         told.sort(key=lambda outcome: not outcome.is_urgent)
         text, is_urgent = "; ".join(outcome.detail for outcome in told), told[0].is_urgent
-        wait_until_published(agent, out)
-        if not all(map(agent.fleet.has_published, out)):
+        if not self._get_published(out):
             text, is_urgent = f"other nodes MAY STILL SERVE, as etcd lacks the latch; {text}", True
         log.log(logging.ERROR if is_urgent else logging.INFO, "Answered %s: %s", trigger.by, text)
         # A note on the reply is for the model in its title, so it may hold only a certain one.

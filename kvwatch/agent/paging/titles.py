@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from kvwatch.agent import model_names
+from kvwatch.agent.blindness import UNKNOWN_MODEL
 from kvwatch.agent.paging import problems
 from kvwatch.agent.policy import LEAK
 
@@ -41,7 +42,7 @@ def subject(
     title: str, keys: str, deployment: str, served: Collection[str], latched: Collection[str]
 ) -> Subject:
     """A name that was only ever `latched` counts where kvwatch or its alerts wrote it."""
-    title, known = title[:_MAX_CHARS].strip(), {*served, *latched}
+    title, known = title[:_MAX_CHARS].strip(), {*served, *latched} - {UNKNOWN_MODEL}
     if reference := problems.reference_in(f"{title} {keys}"):
         return Subject(
             [model for model in known if problems.digest(model) == reference.model],

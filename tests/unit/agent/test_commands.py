@@ -1,5 +1,7 @@
 """What the commands that change something send, and what they tell their user."""
 
+import time
+
 import httpx
 import pytest
 
@@ -47,6 +49,24 @@ def test_an_enable_clears_only_the_disables_that_its_sender_saw(api, agent, bear
     assert latched(folder) == set()
 
 
+def test_the_command_does_not_clear_a_leak_that_came_after_it_read_the_status(
+    kvwatch, agent, folder, monkeypatch
+):
+    describe = status.describe
+
+    def then_a_leak(agent):
+        found = describe(agent)
+        agent.switch.disable(MODEL, "kvwatch", "a leak")
+        return found
+
+    agent.switch.disable(MODEL, "me", "maintenance")
+    monkeypatch.setattr(status, "describe", then_a_leak)
+
+    code, _, err = kvwatch("enable", MODEL, "--reason", "mended", "--force")
+
+    assert (code, "since you looked" in err, latched(folder)) == (1, True, {MODEL})
+
+
 def test_the_mode_is_shown_with_the_models_and_nodes_that_differ(kvwatch, monkeypatch):
     nodes = [
         {"name": "a", "state": "live", "mode": "observe"},
@@ -76,3 +96,20 @@ def test_a_change_that_holds_on_a_full_disk_succeeds_with_a_warning(
 
     assert (code, agent.switch.state.settings != before) == (0, True)
     assert "Warning: the change holds" in err
+
+
+@pytest.mark.parametrize(("obeys", "said"), [(True, "is now disabled."), (False, "still serve")])
+def test_a_disable_is_called_done_only_once_the_ranks_refuse(
+    kvwatch, agent, folder, monkeypatch, obeys, said
+):
+    def report(_seconds):
+        reporter.disabled = obeys
+        reporter.flush()
+        agent.look_around()
+
+    reporter = rank(folder)
+    monkeypatch.setattr(time, "sleep", report)
+
+    code, out, _ = kvwatch("disable", MODEL, "--reason", "it leaks")
+
+    assert (code, said in out) == (0, True)

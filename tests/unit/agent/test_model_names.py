@@ -81,3 +81,10 @@ def test_the_unknown_names_that_readyz_was_asked_for_are_few_and_recent():
     assert (len(unknown), unknown[0]) == (10, {"name": "glm", "near": [GLM]})
     now = 601
     assert checks.unknown({GLM}) == []
+
+
+def test_a_readyz_check_of_an_unknown_name_shows_in_the_status(api):
+    for name in (GLM, "glm"):
+        assert api.get(f"/readyz/{name}").status_code == 200
+
+    assert api.get("/v1/status").json()["unknown_readyz"] == [{"name": "glm", "near": [GLM]}]

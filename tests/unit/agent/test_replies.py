@@ -1,8 +1,12 @@
 """What a note, the button or an alert does, and what its sender is told."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from kvwatch.agent import credentials
+from kvwatch.agent.api import triggers
+from kvwatch.agent.blindness import blindness
 from kvwatch.agent.paging import problems
 from kvwatch.agent.paging.replies import OPEN_S, URGENT_OPEN_S
 from kvwatch.agent.paging.sender import DeliveryError
@@ -53,6 +57,14 @@ def test_a_word_that_was_once_latched_by_mistake_is_still_no_model(api, agent, f
     force(agent, "now")
 
     note(api, "kvwatch disable now", title=OWN)
+
+    assert latched(folder) == {GLM}
+
+
+def test_a_finding_about_no_model_does_not_make_unknown_a_models_name(api, agent, folder):
+    agent.report(blindness("frozen", "the agent was frozen"))
+
+    note(api, "kvwatch disable unknown cause", title="Unknown errors on GLM")
 
     assert latched(folder) == {GLM}
 
@@ -109,14 +121,20 @@ def test_a_failing_disk_gets_a_200_and_an_urgent_reply(api, agent, pages, monkey
     assert "MAY STILL SERVE" in pages.titles()[0]
 
 
-def test_a_latch_that_the_other_nodes_lack_is_not_called_done(api, agent, pages, monkeypatch):
-    monkeypatch.setattr(type(agent.fleet), "problem", "etcd is down")
-    monkeypatch.setattr(agent.fleet, "has_published", lambda _: False)
+@pytest.mark.parametrize(("gap_s", "is_urgent"), [(1, False), (60, True)])
+def test_a_latch_that_etcd_lacks_is_urgent_unless_the_gap_is_short(
+    api, agent, pages, monkeypatch, gap_s, is_urgent
+):
+    pauses = []
+    monkeypatch.setattr(triggers, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(type(agent.fleet), "problem", "connecting")
+    monkeypatch.setattr(agent.fleet, "has_published", lambda _: sum(pauses) >= gap_s)
 
     note(api, "kvwatch disable", title=OWN)
 
     ((severity, said),) = replies(agent, pages)
-    assert (severity, "other nodes MAY STILL SERVE" in said) == ("critical", True)
+    assert (severity == "critical", "other nodes MAY STILL SERVE" in said) == (is_urgent,) * 2
+    assert sum(pauses) < 4
 
 
 def test_a_reply_outlives_a_restart_ends_itself_and_is_not_sent_for_a_redelivery(
