@@ -197,7 +197,7 @@ class Triggers:
         return False
 
     def _reply(self, trigger: Trigger, outcomes: list[Outcome]) -> list[Outcome]:
-        agent, title = self._agent, printable(trigger.title, 1024)
+        title = printable(trigger.title, 1024)
         out = [
             o.model for o in outcomes if o.model and o.result in ("disabled", "already_disabled")
         ]
