@@ -18,11 +18,13 @@ def haproxy(folder, model, engine_url, agent_url):
     """Yields its address."""
     (backend,) = re.findall(r"```haproxy\n(.*?)```", _MANUAL.read_text(encoding="utf-8"), re.S)
     for example, real in {
-        "MODEL": model,
+        "19711": str(free_port()),
         "10.0.0.1:30000": httpx.URL(engine_url).netloc.decode(),
-        "19710": str(httpx.URL(agent_url).port),
+        "10.0.0.1:19710": httpx.URL(agent_url).netloc.decode(),
+        "MODEL": model,
     }.items():
         backend = backend.replace(example, real)
+    assert set(re.findall(r"\d+\.\d+\.\d+\.\d+", backend)) == {HOST}
     address, file = f"{HOST}:{free_port()}", folder / "haproxy.cfg"
     file.write_text(
         "global\n  maxconn 100\n"
