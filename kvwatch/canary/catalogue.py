@@ -5,6 +5,15 @@ import contextlib
 from kvwatch.core.text import printable
 from kvwatch.survey.client import Client, RefusedError
 
+# The first is SGLang's and vLLM's. Gateways use the others.
+_CONTEXT_FIELDS = (
+    "max_model_len",
+    "context_length",
+    "context_window",
+    "max_context_length",
+    "max_input_tokens",
+)
+
 
 def listed(client: Client, url: str) -> dict[str, int | None]:
     """Each model's context length, where it is given. Empty for an endpoint with no list."""
@@ -16,5 +25,15 @@ def listed(client: Client, url: str) -> dict[str, int | None]:
 
 def _context(model: dict[str, object]) -> int | None:
     meta = model.get("meta")
-    stated = model.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
-    return stated if type(stated) is int and stated > 0 else None
+    given = [
+        *map(model.get, _CONTEXT_FIELDS),
+        meta.get("n_ctx") if isinstance(meta, dict) else None,
+    ]
+    return next(filter(None, map(_tokens, given)), None)
+
+
+def _tokens(value: object) -> int | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        if isinstance(value, int | float | str) and not isinstance(value, bool):
+            return max(0, int(value))
+    return None

@@ -39,6 +39,12 @@ def plan(lane: Lane, limit: int | None, *, short: bool) -> Lengths:
     return Lengths([n for n in usable if n < ceiling], [n for n in usable if n >= ceiling])
 
 
+def longest_taken(lane: Lane) -> int:
+    """The longest prompt that some reader would start on, were prefill to send it."""
+    top = max((node.input_limit for node in lane.readers or lane.nodes), default=1) - 1
+    return min(node.longest_started for node in lane.readers) if lane.stalls(top) else top
+
+
 def _boundaries(lane: Lane) -> set[int]:
     if not lane.nodes:
         return set(_USUAL_EDGES)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 
-from kvwatch.canary import catalogue, lanes, plants
+from kvwatch.canary import catalogue, lanes, omissions, plants
 from kvwatch.canary.endpoints import Endpoint
 from kvwatch.canary.lanes import Lane
 from kvwatch.canary.openai_api import OpenAiEndpoint
@@ -46,6 +46,7 @@ class Canary:
         url: str | None = None,
         unreadable: Sequence[str] = (),
         only: Lane | None = None,
+        must_stop: Callable[[], bool] = lambda: False,
     ) -> Round:
         """`engines` serve `model` behind `url`. Any that is `unreadable` rules out "clean".
 
@@ -58,7 +59,7 @@ class Canary:
             return result
         chosen = [only] if only else every
         with tracing.span("canary.round", model=model, short=options.short):
-            problems = asyncio.run(self._run(result, url, chosen, every, options))
+            problems = asyncio.run(self._run(result, url, chosen, every, options, must_stop))
             if not only:
                 reached = {node.engine.name for lane in every for node in lane.nodes}
                 missed = [engine.name for engine in engines if engine.name not in reached]
@@ -69,9 +70,20 @@ class Canary:
         return result
 
     async def _run(
-        self, result: Round, url: str | None, chosen: list[Lane], every: list[Lane], opts: Options
+        self,
+        result: Round,
+        url: str | None,
+        chosen: list[Lane],
+        every: list[Lane],
+        opts: Options,
+        must_stop: Callable[[], bool],
     ) -> list[str]:
-        problems = []
+        problems, passed = [], set[str]()
+
+        def note_abort(source: str) -> None:
+            if source not in result.aborted_on:
+                result.aborted_on.append(source)
+
         async with self._client.asynchronous() as http:
             link = Wire(http)
 
@@ -82,20 +94,29 @@ class Canary:
                 if lane.pinned:
                     prefill, reader = next(iter(lane.prefills), None), lane.readers[0]
                     endpoint = SglangEndpoint(link, prefill, reader, self._key, self._timer)
-                return Session(endpoint, lane, result, opts, self._timer, self._progress)
+                    endpoint.on_abort = note_abort
+                return Session(endpoint, lane, result, opts, self._timer, self._progress, must_stop)
 
             for lane in chosen:
                 session = open_session(lane)
                 beside = _beside(lane, every) if Signal.ABORT_RACE in opts.signals else None
                 with tracing.span("canary.lane", lane=lane.name):
                     problem = await self._probe(session, open_session(beside) if beside else None)
+                where = f"{lane.name}: " if len(chosen) > 1 else ""
                 if problem:
-                    problems.append(f"{lane.name}: {problem}" if len(chosen) > 1 else problem)
+                    problems.append(where + problem)
+                elif untried := omissions.of(session):
+                    result.untried = result.untried or where + untried
                 elif lane.pinned and not any(probe.verdict in HITS for probe in session.probes):
-                    sources = (node.engine.source for node in lane.nodes)
-                    result.passed += [s for s in sources if s not in result.passed]
+                    passed.update(node.name for node in lane.nodes)
                 if result.hit or result.overloaded:
                     break
+        # An engine has passed once each of its data-parallel ranks has.
+        nodes = [node for lane in chosen for node in lane.nodes if node.engine.reach]
+        failed = {node.engine.source for node in nodes if node.name not in passed}
+        result.passed = [
+            s for s in dict.fromkeys(n.engine.source for n in nodes) if s not in failed
+        ]
         return problems
 
     async def _probe(self, session: Session, witnesses: Session | None) -> str | None:
@@ -104,7 +125,7 @@ class Canary:
         async def reread(engine: Engine) -> Engine:
             return await asyncio.to_thread(live.describe, self._client, engine.source)
 
-        lane, context = session.lane, None
+        lane = session.lane
         try:
             session.tell("a first short prompt")
             for each in filter(None, [session, witnesses]):
@@ -112,8 +133,8 @@ class Canary:
             if not lane.nodes:
                 with contextlib.suppress(UnavailableError):
                     listed = await asyncio.to_thread(catalogue.listed, self._client, lane.name)
-                    context = listed.get(session.result.model)
-            await Routine(session, self._mint, reread, context).run(witnesses)
+                    session.stated_context = listed.get(session.result.model)
+            await Routine(session, self._mint, reread).run(witnesses)
         except RefusedError as refusal:
             return f"a prompt that should fit was refused ({refusal})"
         except UnavailableError as error:
@@ -148,16 +169,25 @@ def _unexplained(session: Session) -> str | None:
 
 
 def _conclude(result: Round, problems: list[str]) -> None:
+    if result.hit or problems:
+        result.untried = None
     if hit := result.hit:
         result.verdict = hit.verdict
         result.detail = f"{hit.signal.value} at {hit.prompt_tokens} tokens: {hit.outcome}"
     elif problems:
         result.detail = problems[0]
     else:
-        result.verdict = Verdict.CLEAN
-        clean = {probe.signal for probe in result.probes if probe.verdict is Verdict.CLEAN}
-        result.detail = f"by {', '.join(s.value for s in Signal if s in clean)}"
-        for verdict in (Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED):
-            signals = {probe.signal for probe in result.probes if probe.verdict is verdict} - clean
-            if names := ", ".join(s.value for s in Signal if s in signals):
-                result.detail += f"; {verdict.value}: {names}"
+        result.verdict, result.detail = Verdict.CLEAN, by_signals(result)
+        if result.untried:
+            result.verdict = Verdict.INCONCLUSIVE
+            result.detail = f"{result.untried}; nothing was found {result.detail}"
+
+
+def by_signals(result: Round) -> str:
+    """Which signals were clean, and which were not at some length or on some lane."""
+    parts = []
+    for verdict in (Verdict.CLEAN, Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED):
+        signals = {probe.signal for probe in result.probes if probe.verdict is verdict}
+        if names := ", ".join(signal.value for signal in Signal if signal in signals):
+            parts.append(f"by {names}" if verdict is Verdict.CLEAN else f"{verdict.value}: {names}")
+    return "; ".join(parts)

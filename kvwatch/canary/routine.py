@@ -1,9 +1,11 @@
 """Which signals one lane gets, in which order: the cheap ones, then the deep ones on suspicion."""
 
+import contextlib
+
 from kvwatch.canary import lengths, plants, search
 from kvwatch.canary.endpoints import Ask
-from kvwatch.canary.options import SHORTEST_TOKENS
-from kvwatch.canary.session import Session
+from kvwatch.canary.options import LENGTH_SIGNALS, SHORT_TOKENS, SHORTEST_TOKENS
+from kvwatch.canary.session import NotSentError, Session
 from kvwatch.canary.signals import (
     abort_race,
     acceptance,
@@ -22,32 +24,25 @@ _RECALL_ROOM_TOKENS = 8
 
 
 class Routine:
-    def __init__(
-        self,
-        session: Session,
-        mint: plants.Mint,
-        reread: acceptance.Reread,
-        stated_context: int | None,
-    ) -> None:
+    def __init__(self, session: Session, mint: plants.Mint, reread: acceptance.Reread) -> None:
         self._session = session
         self._mint = mint
         self._reread = reread
-        self._stated_context = stated_context
         self._signals = session.options.signals
 
     async def run(self, witnesses: Session | None = None) -> None:
         """Stops at the first proof. An anomaly goes straight on to the deep signals."""
         session, options = self._session, self._session.options
         searched = session.limit is None and not (options.short or options.lengths)
-        if searched:
-            await self._search()
+        served = await self._search() if searched else None
         planned = lengths.plan(session.lane, session.limit, short=options.short)
         wanted = list(options.lengths) or planned.fitting
         if searched and session.limit:  # a server may take a prompt that leaves no room to answer
             wanted = sorted({min(tokens, session.limit - _RECALL_ROOM_TOKENS) for tokens in wanted})
-        if Signal.ACCEPTANCE in self._signals and not searched:
-            overlong = await acceptance.run(session, planned.doubtful, self._reread)
-            wanted = overlong[-1:] + wanted
+        elif served:
+            wanted.append(max(SHORTEST_TOKENS, served - _RECALL_ROOM_TOKENS))
+        if not searched:
+            wanted = await self._overlong(planned.doubtful) + wanted
         await self._routine(wanted)
         if options.deep and not session.suspects:
             session.suspects += options.lengths or [plants.length(session)]
@@ -56,17 +51,31 @@ class Routine:
         if Signal.ABORT_RACE in self._signals and not self._found(*HITS):
             await abort_race.run(session, self._mint, witnesses or session)
 
-    async def _search(self) -> None:
+    async def _search(self) -> int:
         session, longest = self._session, self._session.options.search_tokens
-        session.limit = await search.input_limit(session, self._stated_context, longest)
-        if Signal.ACCEPTANCE not in self._signals:
-            return
-        if session.limit is None:
-            outcome = "every length was served, and the search ends here"
-            session.record(Signal.ACCEPTANCE, longest, Verdict.INCONCLUSIVE, outcome)
-        else:
+        found = await search.longest_served(session, session.stated_context, longest)
+        verdict, outcome = Verdict.INCONCLUSIVE, "every length was served, and the search ends here"
+        if found.is_limit:
+            session.limit, verdict = found.served + 1, Verdict.CLEAN
             outcome = "longer prompts are refused or cut; the pools behind it are unknown"
-            session.record(Signal.ACCEPTANCE, session.limit - 1, Verdict.CLEAN, outcome)
+        if Signal.ACCEPTANCE in self._signals:
+            session.record(Signal.ACCEPTANCE, found.served, verdict, outcome)
+        return found.served
+
+    async def _overlong(self, doubtful: list[int]) -> list[int]:
+        """A length over the limit that is answered as if in full, if there is one."""
+        session, options = self._session, self._session.options
+        top = lengths.longest_taken(session.lane) - _ROOM_TOKENS
+        is_worth_it = not session.fits(top) and not (options.short and top > SHORT_TOKENS)
+        if Signal.ACCEPTANCE in self._signals:
+            # Behind a router one failure may end the long prompts, so the longest goes first.
+            first = [top] if is_worth_it and not session.lane.pinned else []
+            return (await acceptance.run(session, first, doubtful, self._reread))[-1:]
+        if is_worth_it and self._signals & LENGTH_SIGNALS and not options.lengths:
+            with contextlib.suppress(RefusedError):
+                ask = Ask(await session.filler(top), doubtful=True)
+                return [top] if (await session.ask(ask)).prompt_tokens >= top else []
+        return []
 
     async def _routine(self, wanted: list[int]) -> None:
         session = self._session
@@ -89,7 +98,9 @@ class Routine:
             tokens = min(tokens, max(SHORTEST_TOKENS, session.limit - _ROOM_TOKENS))
         for signal, module in ((Signal.ECHO, echo), (Signal.INFLUENCE, influence)):
             if signal in self._signals and not self._found(Verdict.LEAK):
-                if refusal := await self._refusal(tokens):
+                if isinstance(refusal := await self._refusal(tokens), NotSentError):
+                    session.record(signal, tokens, Verdict.INCONCLUSIVE, str(refusal))
+                elif refusal:
                     session.record(signal, tokens, Verdict.CLEAN, f"refused ({refusal})")
                 else:
                     await module.run(session, self._mint, tokens)

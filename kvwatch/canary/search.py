@@ -1,7 +1,10 @@
 """Finds the input limit of an endpoint whose engines cannot be read."""
 
+import math
+from dataclasses import dataclass
+
 from kvwatch.canary.endpoints import Ask
-from kvwatch.canary.options import SHORTEST_TOKENS
+from kvwatch.canary.options import LONGEST_TOKENS, NEAR_TOKENS, SHORTEST_TOKENS, USUAL_SEARCH_TOKENS
 from kvwatch.canary.session import Session
 from kvwatch.survey.client import RefusedError
 
@@ -13,32 +16,45 @@ _HALVING_BUDGET = 8
 ANSWER_TOKENS = 3
 
 
-async def input_limit(session: Session, stated: int | None, longest: int) -> int | None:
-    """The least length that may not be served, or None if all up to `longest` are.
+@dataclass(frozen=True)
+class Found:
+    served: int
+    # False if the search ended with every length served.
+    is_limit: bool = True
 
-    `stated` is the context length that the endpoint gives for itself.
+
+async def longest_served(session: Session, stated: int | None, longest: int | None) -> Found:
+    """`stated` is the context length that the endpoint gives for itself.
+
+    Unless it is told the `longest` to try, the search goes past that.
     """
-    served, refused = 0, None
-    tokens = min(SHORTEST_TOKENS * 2, longest)
-    while refused is None:
-        if stated and served < stated - 2 * ANSWER_TOKENS < tokens:
-            tokens = stated - 2 * ANSWER_TOKENS
-        elif stated and served < stated < tokens:
-            tokens = stated
+    past_stated = (stated or 0) + NEAR_TOKENS
+    end = min(longest or max(USUAL_SEARCH_TOKENS, past_stated), LONGEST_TOKENS)
+    near = [stated - gap for gap in (NEAR_TOKENS, 2 * ANSWER_TOKENS, 0)] if stated else []
+    stops = [tokens for tokens in near if SHORTEST_TOKENS <= tokens <= end]
+    served, tokens = 0, min(SHORTEST_TOKENS * 2, end)
+    while True:
+        tokens = min([tokens, *(stop for stop in stops if stop > served)])
         taken = await _taken(session, tokens)
+        # One refusal does not speak for longer prompts, which a gateway may send elsewhere.
+        if not _is_whole(taken, tokens) and stops and tokens < stops[0]:
+            taken_there = await _taken(session, stops[0])
+            if _is_whole(taken_there, stops[0]):
+                tokens, taken = stops[0], taken_there
         if taken is None:
-            refused = tokens
-        elif taken < tokens * 0.99:  # it cut the prompt, and says so
-            return max(served, taken) + 1
-        elif tokens >= longest:
-            return None
-        else:
-            served, tokens = tokens, min(tokens * 2, longest)
+            return Found(await _narrow(session, served, tokens))
+        if not _is_whole(taken, tokens):  # it cut the prompt, and says so
+            return Found(max(served, taken))
+        if tokens >= end:
+            return Found(tokens, is_limit=False)
+        served, tokens = tokens, min(tokens * 2, end)
 
+
+async def _narrow(session: Session, served: int, refused: int) -> int:
     budget = session.result.tokens_spent + _HALVING_BUDGET * max(served, SHORTEST_TOKENS)
     for _ in range(_HALVINGS):
         # After a hang or a 5xx, another failure could open a router's circuit breaker.
-        if refused - served <= 1 or refused >= session.ceiling:
+        if refused - served <= max(1, served >> _HALVINGS) or session.ceiling < math.inf:
             break
         if session.result.tokens_spent > budget:
             break
@@ -47,7 +63,11 @@ async def input_limit(session: Session, stated: int | None, longest: int) -> int
             refused = tokens
         else:
             served = tokens
-    return served + 1
+    return served
+
+
+def _is_whole(taken: int | None, tokens: int) -> bool:
+    return taken is not None and taken >= tokens * 0.99
 
 
 async def _taken(session: Session, tokens: int) -> int | None:

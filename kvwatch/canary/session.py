@@ -24,6 +24,10 @@ _TIMED_FROM_TOKENS = 128
 _SURELY_HELD_TOKENS = 256
 
 
+class StoppedError(UnavailableError):
+    """The round was told to stop."""
+
+
 class NotSentError(RefusedError):
     """The prompt is at or over the session's ceiling."""
 
@@ -45,6 +49,7 @@ class Session:
         options: Options,
         timer: Timer,
         progress: Callable[[str], None],
+        must_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         self.endpoint = endpoint
         self.lane = lane
@@ -52,6 +57,8 @@ class Session:
         self.options = options
         self.timer = timer
         self.limit = lane.input_limit
+        # What an endpoint whose engines cannot be read says of itself.
+        self.stated_context: int | None = None
         # Where the pools are unknown: the longest prompt that prefill is known to have read.
         self.prefilled = _SURELY_HELD_TOKENS
         self.samples: list[Sample] = []
@@ -63,7 +70,10 @@ class Session:
         # A prompt this long hung or gave a 5xx behind a router, which counts toward its circuit
         # breaker. One is all that a round may cause.
         self.ceiling = math.inf
+        # Only a 4xx or an honest cut counts as refused: any other failure may be a passing one.
+        self.longest_sent = self.longest_served = self.longest_refused = 0
         self._progress = progress
+        self._must_stop = must_stop
         self._charged = result.tokens_spent
         self._in_flight, self._busy_since = 0, 0.0
 
@@ -97,10 +107,13 @@ class Session:
     async def ask(self, ask: Ask, *, fresh: bool = False) -> Answer:
         """A `fresh` prompt is in no cache, so its time tells how fast prefill is."""
         tokens = ask.prompt.tokens
+        if self._must_stop():
+            raise StoppedError("the model or one of the lane's nodes was disabled meanwhile")
         if tokens >= self.ceiling:
             raise NotSentError("not sent, to spare the router's circuit breaker another failure")
         if self.lane.stalls(tokens):
             raise UnavailableError(f"a prompt of {tokens} tokens would hold up decode's queue")
+        self.longest_sent = max(self.longest_sent, tokens)
         try:
             with self._busy(), tracing.span("canary.request", prompt_tokens=tokens):
                 answer = await self.endpoint.ask(ask, self._deadline_s(ask))
@@ -109,12 +122,17 @@ class Session:
                 self.result.tokens_spent += tokens
                 if self.lane.pinned and ask.abandon_after_s is None:  # neither node said no
                     raise UnavailableError(f"{refusal} to {tokens} tokens") from None
-            if ask.doubtful and not self.lane.pinned and not 400 <= (refusal.status or 0) < 500:
+            if 400 <= (refusal.status or 0) < 500:
+                self.longest_refused = max(self.longest_refused, tokens)
+            elif ask.doubtful and not self.lane.pinned:
                 self.ceiling = min(tokens, self.limit or tokens)
                 # A success ends the breaker's count of failures in a row.
                 await self.ask(Ask(await self.filler(0)))
             raise
         self.result.tokens_spent += answer.prompt_tokens + ask.max_tokens
+        self.longest_served = max(self.longest_served, min(tokens, answer.prompt_tokens))
+        if answer.prompt_tokens < 0.99 * tokens:
+            self.longest_refused = max(self.longest_refused, tokens)
         if fresh and answer.prompt_tokens >= _TIMED_FROM_TOKENS:
             self.samples.append(Sample(answer.prompt_tokens, answer.first_token_s))
         return answer

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import httpx
@@ -46,6 +46,8 @@ class SglangEndpoint:
         self._key = key
         self._timer = timer
         self._word_ids: list[int] = []
+        # Told the `source` of an engine, before a request is aborted on it.
+        self.on_abort: Callable[[str], None] = lambda source: None
 
     async def greet(self, send: Send) -> None:
         nodes = filter(None, [self._prefill, self._reader])
@@ -173,6 +175,7 @@ class SglangEndpoint:
 
     async def _abort(self, node: Node, request_id: str) -> None:
         """Where this needs an admin key, the engine sees the closed connection a little later."""
+        self.on_abort(node.engine.source)
         with contextlib.suppress(KvwatchError):
             await self._link.lookup(f"{node.engine.source}/abort_request", {"rid": request_id})
 

@@ -59,6 +59,10 @@ class Round:
     busy_s: float = 0.0
     # An engine or the endpoint said that it had too much to do.
     overloaded: bool = False
+    # It ran to its end and found nothing, and is inconclusive for having left this untried.
+    untried: str | None = None
+    # The `source` of each engine on which it aborted a request.
+    aborted_on: list[str] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
     # The `source` of each engine that was probed and found clean.
     passed: list[str] = field(default_factory=list)

@@ -40,7 +40,10 @@ def probe(
     model: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
     prefill: _Urls = None,
     decode: _Urls = None,
-    short: Annotated[bool, typer.Option("--short", help="Send no long prompt.")] = False,
+    short: Annotated[
+        bool,
+        typer.Option("--short", help="Send no long prompt. A longer context is then not clean."),
+    ] = False,
     deep: Annotated[
         bool, typer.Option("--deep", help="Run echo and influence without a suspicion.")
     ] = False,
@@ -52,8 +55,8 @@ def probe(
         int, _tokens("The most to plant for one marker.")
     ] = defaults.DEFAULT_PLANT_TOKENS,
     search_tokens: Annotated[
-        int, _tokens("Where the search for an unknown limit ends.")
-    ] = defaults.DEFAULT_SEARCH_TOKENS,
+        int | None, _tokens("Where the search for a limit ends. Default: past the stated context.")
+    ] = None,
     direct: Annotated[
         bool, typer.Option(help="Go straight to SGLang's engines, or else only through URL.")
     ] = True,
@@ -72,8 +75,9 @@ def probe(
     named = [base_url(engine) for engine in (*(prefill or ()), *(decode or ()))]
     options = Options(
         signals=frozenset(signal or defaults.DEFAULT_SIGNALS),
+        required=frozenset(signal or ()),
         short=short,
-        deep=deep or bool({Signal.ECHO, Signal.INFLUENCE} >= {*(signal or Signal)}),
+        deep=deep or bool({Signal.ECHO, Signal.INFLUENCE} & {*(signal or ())}),
         lengths=tuple(length or ()),
         plant_tokens=plant_tokens,
         search_tokens=search_tokens,

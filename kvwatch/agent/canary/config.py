@@ -26,7 +26,7 @@ class CanaryConfig(Section):
     capacity_share: Annotated[float, NUMBER] = Field(default=0.01, gt=0, le=1)
     tokens_per_hour: Annotated[int, NUMBER, Field(gt=0)] | None = None
     plant_tokens: _Tokens = options.DEFAULT_PLANT_TOKENS
-    search_tokens: _Tokens = options.DEFAULT_SEARCH_TOKENS
+    search_tokens: _Tokens | None = None
     signals: (
         Annotated[list[Annotated[Signal, ANY_CASE]], BeforeValidator(_listed), Field(min_length=1)]
         | None

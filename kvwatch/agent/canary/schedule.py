@@ -20,7 +20,7 @@ from kvwatch.agent.fleet.duties import Duties
 from kvwatch.canary import keys, lanes, load
 from kvwatch.canary.lanes import Lane
 from kvwatch.canary.options import Options
-from kvwatch.canary.rounds import Canary
+from kvwatch.canary.rounds import Canary, by_signals
 from kvwatch.canary.timer import Timer
 from kvwatch.canary.verdicts import Round, Signal, Verdict
 from kvwatch.core import records
@@ -89,6 +89,8 @@ class CanarySchedule:
         self._share_key()
         # What the other agents are told.
         self.duties = Duties(enabled=self.config.canary.enabled)
+        # An engine's instance -> the end of the last round that may have aborted a request there.
+        self._aborted: dict[str, float] = {}
         self._one_round = threading.Lock()
         self._file = folder.private / "canary.json"
         with contextlib.suppress(OSError, FormatError):
@@ -128,10 +130,15 @@ class CanarySchedule:
         self._count(result, Size.LONG)
         return result
 
+    def aborted_s_ago(self, engine: Engine) -> float:
+        """How long ago, at least, this agent's canary last aborted a request on the engine."""
+        return self.clocks.steady() - self._aborted.get(engine.instance, float("-inf"))
+
     def step(self) -> None:
         """Blocks for the length of one round for each model at most."""
         self._share_key()
         self.sight.look()
+        self.watch()
         if self.config.canary.enabled and self.sight.lookout.latest is not None:
             models, engines = self.models(), self.sight.engines()
             self.shares = {model: self._divide(model, engines) for model in models}
@@ -145,7 +152,6 @@ class CanarySchedule:
                     self._take_turn(model, *turn)
                     self._save()
                     self._tell()
-        self.watch()
 
     def watch(self) -> None:
         """Reports what is overdue. It waits for nothing, and also runs while a round hangs."""
@@ -230,6 +236,9 @@ class CanarySchedule:
             return
         options = config.for_round(short=size is Size.SHORT)
         result = self._round(model, engines, options, self.config.router, lane)
+        if size is Size.SHORT and result.untried and timetable.has_tried_every_length(lane):
+            result.verdict, result.untried = Verdict.CLEAN, None
+            result.detail = f"{by_signals(result)}; longer prompts by the last long round"
         timetable.note(config, name, size, result, share.nodes, self.clocks.steady())
         log.info("Canary for %r on %s: %s (%s)", model, name, result.verdict.value, result.detail)
         if (hit := result.hit) and hit.kind:
@@ -256,13 +265,21 @@ class CanarySchedule:
         url: str | None,
         only: Lane | None = None,
     ) -> Round:
+        def is_off() -> bool:
+            """A scheduled round's passes would take it on into a disabled model, and its aborts
+            could then come just before an enable's flush."""
+            return bool(only and not self.sight.still_serves(model, only))
+
         with self._one_round:
             asleep_s = self.clocks.asleep_s()
             canary = self._canary = self._canary or Canary(self._client, self._key, self.timer)
             try:
-                result = canary.run(model, engines, options, url=url, only=only)
+                result = canary.run(model, engines, options, url=url, only=only, must_stop=is_off)
             except KvwatchError as error:
+                self._aborted |= {engine.instance: self.clocks.steady() for engine in engines}
                 return Round(model, detail=str(error))
+            aborted = (engine for engine in engines if engine.source in result.aborted_on)
+            self._aborted |= {engine.instance: self.clocks.steady() for engine in aborted}
         if frozen_s := self.clocks.asleep_s() - asleep_s:
             result.busy_s = max(0, result.busy_s - frozen_s)
             if result.verdict is Verdict.ANOMALY:  # it may rest on how long an answer took

@@ -17,6 +17,7 @@ from kvwatch.agent.fleet.base import Fleet
 from kvwatch.agent.fleet.members import LEFT, LIVE, EngineHere, Peer
 from kvwatch.agent.switch import Switch
 from kvwatch.canary import catalogue
+from kvwatch.canary.lanes import Lane
 from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.core.folder import Folder
 from kvwatch.survey import hooked, live
@@ -123,6 +124,9 @@ class Sight:
     def is_removed(self, model: str) -> bool:
         """Whether this node's own engines of it are out."""
         return self._switch.is_disabled(model)
+
+    def still_serves(self, model: str, lane: Lane) -> bool:
+        return not self.is_out(model) and all(self._serves(node.engine) for node in lane.nodes)
 
     def engines(self) -> list[Engine]:
         """Those that serve."""

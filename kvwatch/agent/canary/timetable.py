@@ -48,7 +48,13 @@ class Standing:
     # Set until the lane has had a long round under this identity.
     urgent: bool = True
     urgent_from: float = 0.0
+    # Its last long round that reached a verdict left nothing untried.
+    was_whole: bool = False
     slots: dict[Size, Slot] = field(default_factory=lambda: {size: Slot() for size in Size})
+
+    def waited_s(self, now: float) -> float:
+        """For a round of any size."""
+        return now - (self.slots[Size.SHORT].concluded or self.first_seen)
 
 
 @dataclass
@@ -83,18 +89,21 @@ class Timetable:
     def next(self, config: CanaryConfig, now: float) -> tuple[str, Size] | None:
         short = self._due(Size.SHORT, now)
         # The long rounds after a rollout can take hours in all, and must not make others late.
-        if short and self.is_late(config, short[0], now):
+        if (short and self.is_late(config, short[0], now)) or self._is_behind(config, now):
             return short
         for name, standing in self.lanes.items():
             if standing.urgent and now >= standing.urgent_from:
                 return name, Size.LONG
         return short or self._due(Size.LONG, now)
 
+    def has_tried_every_length(self, lane: Lane) -> bool:
+        """A long round on a pinned lane leaves none out, whichever agent ran it."""
+        standing = self.lanes[lane.name]
+        return not standing.urgent and (lane.pinned or standing.was_whole)
+
     def is_late(self, config: CanaryConfig, name: str, now: float) -> bool:
         """Whether the lane's short round has reached its deadline."""
-        standing = self.lanes[name]
-        waited_s = now - (standing.slots[Size.SHORT].concluded or standing.first_seen)
-        return waited_s >= config.interval_s * (1 + JITTER)
+        return self.lanes[name].waited_s(now) >= config.interval_s * (1 + JITTER)
 
     def note(
         self, config: CanaryConfig, name: str, size: Size, result: Round, nodes: float, now: float
@@ -107,11 +116,13 @@ class Timetable:
             price_s = max(price_s, 3600 * result.tokens_spent / (config.tokens_per_hour / 2))
         self.paid[size] = max(self.paid[size], now - result.busy_s) + price_s
         slot.price_s, slot.busy_s = price_s, result.busy_s
-        if result.verdict is Verdict.INCONCLUSIVE:
+        # What it left untried, a second try would leave too.
+        if result.verdict is Verdict.INCONCLUSIVE and not result.untried:
             self.put_off(config, name, size, result.detail, now)
             return
         if size is Size.LONG:
             standing.urgent, standing.urgent_from = False, now + _RESTARTS_APART_S
+            standing.was_whole = not result.untried
         # A long round holds all that a short one does.
         for each in Size if size is Size.LONG else [size]:
             done = standing.slots[each]
@@ -136,6 +147,12 @@ class Timetable:
         running_s = sum(slot[size].busy_s for slot in slots)
         running_s += max((slot[Size.LONG].busy_s for slot in slots), default=0)
         return max(_interval_s(config, size) * (1 + JITTER), paying_s) + running_s
+
+    def _is_behind(self, config: CanaryConfig, now: float) -> bool:
+        """Whether a short round that waits only for the budget has missed its deadline."""
+        deadline_s = self.deadline_s(config, Size.SHORT)
+        sound = (s for s in self.lanes.values() if not s.slots[Size.SHORT].setbacks)
+        return any(standing.waited_s(now) > deadline_s for standing in sound)
 
     def _due(self, size: Size, now: float) -> tuple[str, Size] | None:
         due, name = min(((s.slots[size].due, n) for n, s in self.lanes.items()), default=(0, ""))

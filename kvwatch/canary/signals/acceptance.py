@@ -14,13 +14,15 @@ _ANSWER_TOKENS = 2
 Reread = Callable[[Engine], Awaitable[Engine]]
 
 
-async def run(session: Session, lengths: Sequence[int], reread: Reread) -> list[int]:
+async def run(
+    session: Session, first: Sequence[int], lengths: Sequence[int], reread: Reread
+) -> list[int]:
     """Returns the lengths over the limit that were answered as if in full."""
     answered = []
     # The longest that decode takes is the likeliest to be a proof.
     takes = max((node.input_limit for node in session.lane.readers), default=0)
     held = lanes.most_held(node.engine for node in session.lane.writers) or 0
-    for tokens in sorted(lengths, key=lambda n: (not held < n < takes, n)):
+    for tokens in [*first, *sorted(lengths, key=lambda n: (not held < n < takes, n))]:
         session.tell(f"acceptance at {tokens} tokens")
         verdict, outcome, in_full = await _judge(session, tokens, reread)
         session.record(Signal.ACCEPTANCE, tokens, verdict, outcome)

@@ -90,7 +90,7 @@ class Pod:
         self.is_open, self.tells = True, True
         # The pods whose agents sent its engine a prompt, one for each prompt.
         self.probed_by = []
-        self.found = []
+        self.found, self.version = [], "1.0.1"
         self.folder.create()
         if hooked:
             self.hooks = rank(
@@ -173,7 +173,7 @@ class Pod:
             report = next(self.folder.engines.glob("*.json")).read_bytes()
             state["kvwatch"] = json.dumps(records.decode(report) | {"format": 1})
         mode = "null" if self.role == "unified" else self.role
-        own = {"disaggregation_mode": mode, "version": "1.0.1", "internal_states": [state]}
+        own = {"disaggregation_mode": mode, "version": self.version, "internal_states": [state]}
         return httpx.Response(200, json=answer.json() | own)
 
     def overdue(self):
@@ -199,7 +199,8 @@ class Cluster:
             if pod.agent:
                 pod.sync()
 
-    def run(self, seconds, every=300):
+    def run(self, seconds):
+        every = min(seconds, 600)
         for _ in range(seconds // every):
             self.sync()
             for pod in self.pods:

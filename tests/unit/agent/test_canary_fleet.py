@@ -29,7 +29,7 @@ def holder(cluster):
 
 
 def steady(cluster):
-    cluster.run(900)
+    cluster.run(1200)
     cluster.probers()
     cluster.run(HOUR)
     return cluster.probers()

@@ -4,12 +4,15 @@ import httpx
 import pytest
 
 from kvwatch.agent.canary import metrics as canary_metrics
-from kvwatch.agent.canary.timetable import Size
+from kvwatch.agent.canary.config import CanaryConfig
+from kvwatch.agent.canary.timetable import Size, Timetable
 from kvwatch.agent.clocks import Clocks
 from kvwatch.agent.config import Config
 from kvwatch.agent.service import Agent
-from kvwatch.canary.verdicts import Verdict
+from kvwatch.canary.lanes import Lane
+from kvwatch.canary.verdicts import Round, Verdict
 from tests.unit.agent.node import latched, stored
+from tests.unit.canary.gateway import Gateway
 from tests.unit.canary.toy import Toy
 from tests.unit.samples import MODEL, Clock
 from tests.unit.servers import ENGINES, ROUTER
@@ -186,3 +189,46 @@ def test_a_hit_is_acted_on_and_its_model_then_left_alone(start, folder, canary, 
     assert [(f["kind"], f["action"]) for f in stored(agent)] == [finding]
     assert latched(folder) == disabled
     assert toy.requests == []
+
+
+def test_a_round_ends_when_its_model_is_disabled(start):
+    toy = Toy()
+    agent = start(toy, router=ROUTER, canary={"direct": False})
+    toy.intercept = lambda *_: agent.switch.disable(MODEL, "me", "a test") and None
+    agent.lookout.step()
+
+    agent.canary.step()
+
+    assert len(toy.requests) == 1
+
+
+@pytest.mark.parametrize(("search_tokens", "verdict"), [(None, "clean"), (1024, "inconclusive")])
+def test_a_short_round_is_clean_only_after_a_long_one_that_tried_the_context(
+    folder, search_tokens, verdict
+):
+    gateway = Gateway(30_000, 30_000)
+    toy = gateway.toy
+    toy.handle = lambda r: httpx.Response(404) if "/v1/" not in r.url.path else gateway.handle(r)
+    watch = Watch(folder, toy, search_tokens=search_tokens)
+
+    assert watch.run(4000, every=300)[:3] == ["long", "short", "short"]
+    assert {finished.result.verdict.value for finished in watch.schedule.history} == {verdict}
+    assert watch.found == []
+
+
+def test_the_long_rounds_after_a_rollout_hold_up_no_short_one_past_its_deadline():
+    config, timetable, now, waits = CanaryConfig(), Timetable(), 1.0, []
+    timetable.follow([Lane(f"lane {n}") for n in range(32)], now)
+
+    while any(standing.urgent for standing in timetable.lanes.values()) and now < 86_400:
+        now += 1
+        if not (turn := timetable.next(config, now)):
+            continue
+        name, size = turn
+        busy_s = 600 if size is Size.LONG else 0.1
+        now += busy_s
+        waits.append(timetable.lanes[name].waited_s(now))
+        timetable.note(config, name, size, Round(MODEL, Verdict.CLEAN, busy_s=busy_s), 32, now)
+
+    assert now < 86_400
+    assert max(waits) < 2 * timetable.deadline_s(config, Size.SHORT)
