@@ -122,8 +122,9 @@ class Comeback:
         # Only these are admitted: one that seems to serve is not flushed, and may yet need it.
         is_out = self._out_in(seen)
         stale = [engine for engine in engines if is_out(engine.name, engine.source)]
-        unsafe_s = max(map(_unsafe_to_flush_s, stale), default=0)
-        if (wait_s := unsafe_s - agent.switch.out_for_s(model)) > 0:
+        out_s = agent.switch.out_for_s(model)
+        waits = (_unsafe_to_flush_s(e) - min(out_s, agent.canary.aborted_s_ago(e)) for e in stale)
+        if (wait_s := max(waits, default=0)) > 0:
             self.stages[model] = "waiting for the aborted requests' pages"
             time.sleep(wait_s)
         self.stages[model] = "clearing the prefix caches"
@@ -260,7 +261,7 @@ def _cause(trip: Trip) -> str:
 
 
 def _unsafe_to_flush_s(engine: Engine) -> float:
-    """For how long after a latch has aborted its requests.
+    """For how long after a latch or the canary has aborted a request.
 
     Before 0.5.23, a flush overlooks deferred releases, which then free other requests' pages.
     """

@@ -1,6 +1,7 @@
 """Every engine that serves is probed by one agent, or is reported overdue."""
 
 import json
+import time
 
 import pytest
 
@@ -288,3 +289,22 @@ def test_a_given_key_stays_out_of_etcd_and_one_that_differs_is_reported(cluster,
 
     assert "key differs from that of pod-1" in given.overdue()[0]
     assert not any(key_of(given).encode() in e.value for e in cluster.etcd.entries.values())
+
+
+@pytest.mark.parametrize(("abort_race", "waits"), [(True, [32]), (False, [])])
+def test_an_enable_does_not_flush_right_after_the_canarys_own_aborts(
+    cluster, monkeypatch, abort_race, waits
+):
+    settings = {"engines": [OWN_ENGINE], "canary": {"abort_race": abort_race}}
+    prefill, decode = (cluster.add(role, **settings) for role in ("prefill", "decode"))
+    prefill.version = decode.version = "0.5.22"
+    prefill.agent.switch.disable(MODEL, "me", "long before the enable")
+    cluster.run(600)
+    slept = []
+    monkeypatch.setattr(time, "sleep", lambda s: decode.flushes or slept.append(round(s)))
+
+    with prefill.inside() as agent:
+        agent.fleet.ask, agent.actions.settle = lambda *_: Answers(), lambda *_: None
+        agent.comeback.enable(MODEL, "me", "mended", forced=False)
+
+    assert (slept, decode.flushes) == (waits, 1)
