@@ -26,7 +26,14 @@ def moment(timestamp: float) -> str:
 
 
 def headline(status: dict[str, Any]) -> str:
-    return f"Node {status['node']}, deployment {status['deployment']}, mode {status['mode']}"
+    return f"Node {status['node']}, deployment {status['deployment']}, mode {modes(status)}"
+
+
+def modes(status: dict[str, Any]) -> str:
+    """Until a mode is set, each model has that of its own engines."""
+    found = {model.get("mode", status["mode"]) for model in status["models"]} or {status["mode"]}
+    names = [mode.value for mode in Mode if mode.value in found]
+    return " or ".join(names) + (", by model" if names[1:] else "")
 
 
 def warnings(status: dict[str, Any]) -> list[str]:
@@ -165,7 +172,7 @@ def notes(model: dict[str, Any], status: dict[str, Any]) -> list[str]:
     """Sentences that explain a model's condition. An older agent gives fewer fields."""
     found = []
     if latch := model["latch"]:
-        if model["hooked_ranks"]:
+        if model["refusing_ranks"] or "holdouts" not in model:
             found.append(f"{model['refusing_ranks']} of {model['hooked_ranks']} ranks here refuse.")
         found += [f"{h['engine']}: {h['why']}." for h in model.get("holdouts", [])[:_LISTED]]
         if status["fleet"] and latch["scope"] == "model":

@@ -38,8 +38,8 @@ MEANINGS = {
     Fault.WRONG_PREFIX: "a prefix hit on another prompt or tenant",
     Fault.LATE_WRITE: "a finished page that is overwritten",
 }
-# The check that finds each fault, then the one that gives its requests an outcome, then those
-# that only some models have.
+# The check that finds each fault, then the one that counts its requests, then any that only some
+# models have.
 _CHECKS = {
     Fault.SHORT_HANDOFF: (Check.LENGTH, Check.LENGTH),
     Fault.CORRUPT_HANDOFF: (Check.CHECKSUM, Check.CHECKSUM, Check.STATE_CHECKSUM),
@@ -185,6 +185,11 @@ def skipping(report: EngineReport) -> dict[str, str]:
     }
 
 
+def skipped(outcomes: Mapping[str, int]) -> dict[str, int]:
+    """Of one check's outcomes, those of the requests that it left out."""
+    return {reason: count for reason, count in outcomes.items() if reason not in _NO_SKIPS}
+
+
 def _faults_of(role: str) -> list[Fault]:
     return [fault for fault in Fault if role != UNIFIED or fault not in _OF_A_HANDOFF]
 
@@ -238,7 +243,7 @@ def _doubt(fault: Fault, checks: list[Check], reports: Sequence[EngineReport]) -
     if not any(latest.get(PASSED) or latest.get(FAILED) for _, latest in outcomes):
         return f"the {name} check has verified no request yet"
     for report, latest in outcomes:
-        if report.recent is None and sum(_skipped(latest).values()) >= LEAST_SKIPPED:
+        if report.recent is None and sum(skipped(latest).values()) >= LEAST_SKIPPED:
             return f"the {name} check has skipped requests, and older hooks do not say when"
     return None
 
@@ -258,16 +263,12 @@ def _leniency(fault: Fault, report: EngineReport) -> str | None:
 
 def _skipping(report: EngineReport, check: str) -> str | None:
     latest = _latest(report, check)
-    skipped = _skipped(latest)
-    if sum(skipped.values()) < max(LEAST_SKIPPED, LEAST_SKIPPED_SHARE * sum(latest.values())):
+    reasons = skipped(latest)
+    if sum(reasons.values()) < max(LEAST_SKIPPED, LEAST_SKIPPED_SHARE * sum(latest.values())):
         return None
-    return max(sorted(skipped), key=lambda reason: skipped[reason])
+    return max(sorted(reasons), key=lambda reason: reasons[reason])
 
 
 def _latest(report: EngineReport, check: str) -> Mapping[str, int]:
     """The recent outcomes can be a second behind the counters, and so lack a check's first."""
     return (report.recent or {}).get(check) or report.counters.checks.get(check, {})
-
-
-def _skipped(outcomes: Mapping[str, int]) -> dict[str, int]:
-    return {reason: count for reason, count in outcomes.items() if reason not in _NO_SKIPS}

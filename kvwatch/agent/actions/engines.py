@@ -44,6 +44,11 @@ class EngineLatch(Action):
         ranks = [report for report in self._agent.ranks.live() if report.facts.model == model]
         if deaf := [report for report in ranks if report.coverage.get(Check.LATCH.value) != ACTIVE]:
             raise ActionError(f"these would not obey a latch: {_names(deaf)}")
+        if bare := holdouts.foresee(self._agent, model):
+            raise ActionError(
+                f"no latch reaches {', '.join(bare[:_LISTED])}, and no router, load balancer or"
+                " action is set up to stop its traffic"
+            )
         return Outcome(f"all {len(ranks)} hooked ranks follow the latch") if ranks else _NO_HOOKS
 
 

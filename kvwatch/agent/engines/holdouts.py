@@ -29,7 +29,8 @@ def find(
     if (holding := state.holding(agent.node.id)) is None:
         return []
     trip, found = holding[1], []
-    is_cut_off, off_the_routers = _is_cut_off(agent, jobs), _off_the_routers(state, jobs)
+    confirmed = {job.action for job in jobs if (job.goal, job.state) == (OUT, CONFIRMED)}
+    is_cut_off, off_the_routers = confirmed & _cutting_actions(agent), _off_the_routers(state, jobs)
     for engine in engines:
         if trip.scope == "node" and not (engine.ranks or engine.engine in trip.engines):
             continue
@@ -38,7 +39,8 @@ def find(
             numbers = ", ".join(str(rank.report.facts.rank) for rank in serving)
             found.append(Holdout(engine.engine, len(serving), f"rank {numbers} still serving"))
             continue
-        names = {engine.engine, engine.surveyed and engine.surveyed.source}
+        known = engine.surveyed
+        names = {engine.engine, *([known.source, *known.also_at] if known else [])}
         is_out = is_cut_off or names & off_the_routers
         if not is_out and (holdout := _unless_refusing(agent, trip, engine)):
             found.append(holdout)
@@ -50,6 +52,14 @@ def find(
             if url not in off_the_routers
         ]
     return found
+
+
+def foresee(agent: "Agent", model: str) -> list[str]:
+    """The engines that would hold out for certain, were the model latched now."""
+    if _cutting_actions(agent) or any(_is_a_router(a.name) for a in agent.actions.actions):
+        return []
+    engines = agent.roster.engines(model)
+    return [e.engine for e in engines if e.surveyed and not (e.ranks or e.keeper or e.reports)]
 
 
 def _unless_refusing(agent: "Agent", trip: Trip, engine: Watched) -> Holdout | None:
@@ -75,20 +85,23 @@ def _refused_last(agent: "Agent", trip: Trip, rank: RankStatus) -> bool:
     return rank.report.disabled and silent_s <= agent.clock() - trip.since
 
 
-def _is_cut_off(agent: "Agent", jobs: Sequence[Job]) -> bool:
-    """Whether an action is confirmed that the operator has set up to stop all of the traffic.
+def _cutting_actions(agent: "Agent") -> set[str]:
+    """The names of those that the operator has set up to stop all of a model's traffic.
 
     Anyone can ask for /readyz, so a load balancer counts only if the settings expect one.
     """
     switch = agent.config.switch
     names = {action.name for action in (*switch.webhooks, *switch.commands)}
-    names |= {"load_balancer"} if switch.load_balancer else set()
-    return any(job.action in names and (job.goal, job.state) == (OUT, CONFIRMED) for job in jobs)
+    return names | {"load_balancer"} if switch.load_balancer else names
+
+
+def _is_a_router(action: str) -> bool:
+    return action.partition(":")[0] == "router"
 
 
 def _off_the_routers(state: ModelState, jobs: Sequence[Job]) -> set[str]:
     """The names and addresses of removed workers, once no router is in doubt."""
-    routers = [job for job in jobs if job.action.partition(":")[0] == "router"]
+    routers = [job for job in jobs if _is_a_router(job.action)]
     if not routers or any(job.state not in (CONFIRMED, SKIPPED) for job in routers):
         return set()
     out = [worker for worker in state.workers.values() if worker.out]

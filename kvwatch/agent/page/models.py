@@ -6,6 +6,7 @@ from typing import Any
 from kvwatch.agent import summary
 from kvwatch.agent.fleet.members import LIVE
 from kvwatch.agent.views.overview import Condition
+from kvwatch.survey import protection_text
 
 BAD, WARN, GOOD = "bad", "warn", "good"
 _TONES = dict.fromkeys(Condition, WARN) | {
@@ -26,6 +27,10 @@ class Card:
     @property
     def tone(self) -> str:
         return _TONES[self.condition]
+
+    @property
+    def protection(self) -> list[protection_text.Line]:
+        return protection_text.lines(self.status["protection"])
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Page:
             style=self._style,
             script=self._script,
             now=now,
+            modes=summary.modes(now),
             verdict=models.verdict(cards, warnings),
             warnings=warnings,
             models=cards,

@@ -159,6 +159,18 @@ def test_skips_that_a_client_or_a_rollout_causes_page_nobody(
     assert (shown(agent)[0], pages.classes()) == ("partly_watched", paged)
 
 
+@pytest.mark.parametrize(("goes_on", "paged"), [(False, []), (True, ["blind"])])
+def test_skips_among_verified_requests_page_only_if_they_go_on(
+    agent, folder, pages, goes_on, paged
+):
+    reporter = serve(hooked(folder), 5, checksum="peer_stamp_version")
+    for _ in range(3):
+        tick(agent, PATIENCE_S / 2)
+        serve(serve(reporter, goes_on, checksum="peer_stamp_version"), 2)
+
+    assert (shown(agent)[0], pages.classes()) == ("partly_watched", paged)
+
+
 def test_a_leak_in_observe_is_leaking_everywhere_and_its_incident_is_open_until_an_enable(
     agent, folder
 ):
@@ -197,6 +209,7 @@ def test_each_model_shows_its_own_mode(agent, folder):
         ("new", "observe"),
         (MODEL, "enforce"),
     }
+    assert summary.headline(status.describe(agent)).endswith("mode observe or enforce, by model")
 
 
 def test_a_model_whose_engines_have_shut_down_is_not_serving(start, site, folder):
@@ -285,6 +298,29 @@ def test_engines_without_hooks_page_unless_something_else_took_them_out(
         assert (state, pages.classes()) == ("failed", ["action_failed"])
         assert shown(agent)[1] == "is disabled, but 2 engines may still serve"
         assert not agent.member().models[MODEL].confirmed
+
+
+def test_an_engine_is_off_the_router_under_whichever_address_that_lists(start, site, monkeypatch):
+    handle, named = site.handle, "http://127.0.0.2:3"
+
+    def at_both(request):
+        request.url = request.url.copy_with(host="127.0.0.1")
+        return handle(request)
+
+    monkeypatch.setattr(site, "handle", at_both)
+    site.info["decode"]["internal_states"] = [{"startup_time": 5}]
+
+    assert disable(start(site, router=ROUTER, engines=[named])) == "skipped"
+
+
+@pytest.mark.parametrize(("settings", "state"), [({}, "failed"), ({"router": ROUTER}, "skipped")])
+def test_a_drill_fails_if_nothing_would_stop_an_engine(start, site, settings, state):
+    agent = start(site, engines=list(ENGINES.values()), **settings)
+    agent.lookout.refresh()
+
+    steps = agent.drills.answer({"model": MODEL, "id": "1"})["steps"]
+
+    assert {step["step"]: step["state"] for step in steps}["engines"] == state
 
 
 def test_a_router_that_keeps_its_workers_has_taken_nothing_out(start, site):
