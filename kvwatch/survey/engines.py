@@ -42,6 +42,8 @@ class Engine:
 
     # Its address, its log, or the name that its hooks give it.
     source: str
+    # Other addresses at which it answered.
+    also_at: tuple[str, ...] = ()
     # Host name and port, as its hooks would give them.
     name: str
     # Changes when the engine restarts.

@@ -59,8 +59,10 @@ def survey(
         for url, found in zip(urls, pool.map(read, urls), strict=True):
             if isinstance(found, str):
                 unreadable[url] = found
-            else:  # one engine can have several addresses
-                engines.setdefault(found.instance, found)
+            elif known := engines.get(found.instance):
+                engines[found.instance] = dataclasses.replace(known, also_at=(*known.also_at, url))
+            else:
+                engines[found.instance] = found
     return Survey(list(engines.values()), unreadable)
 
 
