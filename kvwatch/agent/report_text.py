@@ -18,13 +18,18 @@ def markdown(report: dict[str, Any]) -> str:
         f"- Deployment: {_code(report['deployment'])}",
         f"- Start: {_moment(report['start'])}",
         f"- End: {end}",
-        f"- Findings: {len(report['findings'])}",
+        f"- Findings: {report.get('finding_count', len(report['findings']))}",
         f"- Requests that read others' pages, or were about to: {len(readers)}, {served} served",
         f"- Nodes that answered: {', '.join(map(_code, report['answered']))}",
         f"- Written: {_moment(report['written'])}",
     ]
-    if report["unanswered"] or report["is_cut_short"]:
-        why = "some nodes did not answer" if report["unanswered"] else "there are too many findings"
+    gaps = {
+        "some nodes did not answer": report["unanswered"],
+        "some findings are not stored yet, so write it again": report.get("findings_waiting"),
+        # An agent that gives no count takes its requests only from the findings that it lists.
+        "there are too many findings": report["is_cut_short"] and "finding_count" not in report,
+    }
+    if why := "; ".join(why for why, is_so in gaps.items() if is_so):
         lines += ["", f"**This report is incomplete: {why}.**"]
     lines += _section(
         "Timeline",

@@ -1,4 +1,7 @@
-"""Keeps every action in step with the switch. Each attempt has a thread of its own."""
+"""Keeps every action in step with the switch.
+
+Each action has threads of its own, and its first attempts wait for none of its repeats.
+"""
 
 import contextlib
 import logging
@@ -9,7 +12,9 @@ from dataclasses import dataclass
 
 from kvwatch.agent import spans, wire
 from kvwatch.agent.actions.base import CONFIRMED, FAILED, PENDING, Action, ActionError
+from kvwatch.agent.actions.lanes import Lane
 from kvwatch.agent.history import Event
+from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.state import ModelState
 from kvwatch.agent.storage.store import STORAGE_ERRORS, Store
 from kvwatch.agent.switch import Switch
@@ -23,6 +28,9 @@ _LONGEST_PAUSE_S = 5.0
 _RECHECK_BACK_S = 10.0
 _SHELF = "actions"
 _TRACED_FAILURES = 20
+ATTEMPTS_AT_ONCE = 8
+# These look only at this agent. More threads would gain them nothing, and crowd the interpreter.
+_WITHIN_THE_AGENT = ("engines", "load_balancer", "fleet")
 
 
 class _Done(wire.Record):
@@ -67,22 +75,26 @@ class Runner:
         self._node = node
         self._clock = clock
         self._lock = threading.RLock()
-        self._jobs: dict[tuple[str, str], Job] = {}
+        # By model and action. It is replaced whole, so readers need no lock.
+        self._jobs: dict[str, dict[str, Job]] = {}
+        self._lanes: dict[tuple[str, bool], Lane] = {}
+        self._history = Lane(lambda work: self.spawn(work))
         self._running: set[tuple[str, str]] = set()
         done = (wire.decode(_Done, content) for content in store.records(_SHELF).values())
         self._owing = {(entry.action, entry.model) for entry in done}
 
     def jobs(self, model: str | None = None) -> list[Job]:
-        return [job for job in list(self._jobs.values()) if model in (None, job.model)]
+        models = self._jobs.values() if model is None else [self._jobs.get(model, {})]
+        return [job for jobs in models for job in jobs.values()]
 
     def step(self) -> None:
         with self._lock:
-            jobs, models = {}, self._switch.on_disk().models
-            for action in self.actions:
-                for model, state in models.items():
+            jobs: dict[str, dict[str, Job]] = {}
+            for model, state in giving_way(self._switch.on_disk().models.items(), 50):
+                for action in self.actions:
                     if job := self._job(action, state):
-                        jobs[action.name, model] = job
-                        self._advance(action, state, job)
+                        jobs.setdefault(model, {})[action.name] = job
+                        self._advance(action, job)
             self._jobs = jobs
 
     def settle(self, model: str, timeout_s: float) -> None:
@@ -101,7 +113,7 @@ class Runner:
             goal = BACK
         else:
             return None
-        job = self._jobs.get(key)
+        job = self._jobs.get(state.name, {}).get(action.name)
         if job is None or job.goal != goal:
             job = Job(action.name, state.name, goal, self._clock())
         nodes = {trip.node_id for trip in state.trips.values() if trip.scope == "node"}
@@ -110,17 +122,30 @@ class Runner:
             job.extent, job.due, job.attempts = extent, float("-inf"), 0
         return job
 
-    def _advance(self, action: Action, state: ModelState, job: Job) -> None:
+    def _advance(self, action: Action, job: Job) -> None:
         key, now = (job.action, job.model), self._clock()
         if job.state == PENDING and now - job.since >= self.page_after_s:
             job.state = FAILED
             log.error("The action %s has failed for %r: %s", job.action, job.model, job.detail)
-            self.spawn(lambda: self._record(job))
+            self._history.add(lambda: self._record(job), 1)
         if now >= job.due and key not in self._running:
             self._running.add(key)
             if job.goal == OUT and action.has_undo:
                 self._owing.add(key)
-            self.spawn(lambda: self._traced_attempt(action, state, job))
+            lane = (action.name, job.attempts == 0)
+            if lane not in self._lanes:
+                self._lanes[lane] = Lane(lambda work: self.spawn(work), is_newest_first=lane[1])
+            threads = 1 if action.name in _WITHIN_THE_AGENT else ATTEMPTS_AT_ONCE
+            self._lanes[lane].add(lambda: self._unless_overtaken(action, job), threads)
+
+    def _unless_overtaken(self, action: Action, job: Job) -> None:
+        """The switch may have moved while the attempt waited for its turn."""
+        state = self._switch.on_disk().model(job.model)
+        if action.covers(state) == (job.goal == OUT):
+            self._traced_attempt(action, state, job)
+        else:
+            self._running.discard((job.action, job.model))
+            self.wake.set()
 
     def _traced_attempt(self, action: Action, state: ModelState, job: Job) -> None:
         """Rechecks go on for as long as the latch holds, and would never let its trace end."""

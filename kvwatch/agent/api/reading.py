@@ -7,33 +7,49 @@ from typing import Annotated, Any
 
 import prometheus_client
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
+from kvwatch.agent.api import bulk
 from kvwatch.agent.api.access import Access
 from kvwatch.agent.api.bodies import ModelName
 from kvwatch.agent.metrics.collector import AgentCollector
 from kvwatch.agent.page.render import Page
 from kvwatch.agent.paging import problems
+from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.service import Agent
 from kvwatch.agent.views import status
+from kvwatch.agent.views.incident_report import MAX_REPORTED_FINDINGS
 from kvwatch.core.findings import Kind
 
 MAX_PAGE = 1000
-# Each holds a thread while it waits for the other nodes, and a disable needs a thread too.
+# Each has a thread of its own, as it waits for the other nodes.
 MAX_FLEET_READS = 4
 _Number = Annotated[int | None, Query(ge=1, lt=2**63)]
 
 
 def routes(agent: Agent, access: Access) -> APIRouter:
-    router = APIRouter()
-    router.include_router(_open_routes(agent))
-    router.include_router(_guarded_routes(agent), dependencies=[Depends(access.reader)])
+    router, turns = APIRouter(), bulk.Turns()
+    router.include_router(_open_routes(agent, turns))
+    router.include_router(_guarded_routes(agent, turns), dependencies=[Depends(access.reader)])
     return router
 
 
-def _open_routes(agent: Agent) -> APIRouter:
-    router, registry = APIRouter(), prometheus_client.CollectorRegistry()
-    registry.register(AgentCollector(agent))
+class _Scrape(Collector):
+    def __init__(self, agent: Agent) -> None:
+        self._collector = AgentCollector(agent)
+
+    def collect(self) -> Iterator[Metric]:
+        return giving_way(self._collector.collect())
+
+    def text(self) -> bytes:
+        return prometheus_client.generate_latest(self)
+
+
+def _open_routes(agent: Agent, turns: bulk.Turns) -> APIRouter:
+    router, scrape = APIRouter(), _Scrape(agent)
 
     # These two read only memory, and so answer even while the disk hangs.
     @router.get("/healthz")
@@ -57,9 +73,9 @@ def _open_routes(agent: Agent) -> APIRouter:
         return JSONResponse({"name": model, "state": state})
 
     @router.get("/metrics")
-    def metrics() -> Response:
-        content = prometheus_client.generate_latest(registry)
-        return Response(content, media_type="text/plain; version=0.0.4; charset=utf-8")
+    async def metrics() -> Response:
+        content = await turns.shared("metrics", scrape.text)
+        return bulk.Pieces(content, "text/plain; version=0.0.4; charset=utf-8")
 
     @router.get("/runbooks/{name}", response_class=PlainTextResponse)
     def runbook(name: str) -> str:
@@ -71,7 +87,7 @@ def _open_routes(agent: Agent) -> APIRouter:
     return router
 
 
-def _guarded_routes(agent: Agent) -> APIRouter:
+def _guarded_routes(agent: Agent, turns: bulk.Turns) -> APIRouter:
     router, places = APIRouter(), threading.Semaphore(MAX_FLEET_READS)
     page = Page(agent)
 
@@ -85,36 +101,52 @@ def _guarded_routes(agent: Agent) -> APIRouter:
         finally:
             places.release()
 
-    @router.get("/v1/status")
-    def get_status() -> dict[str, Any]:
-        return status.describe(agent)
+    @router.get("/v1/status", response_model=dict[str, Any])
+    async def get_status() -> Response:
+        content = await turns.shared("status", lambda: bulk.as_json(status.describe(agent)))
+        return bulk.Pieces(content, bulk.JSON)
 
-    @router.get("/v1/findings")
-    def get_findings(
+    @router.get("/v1/findings", response_model=dict[str, Any])
+    async def get_findings(
         limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
         before: _Number = None,
         until: Annotated[float | None, Query(allow_inf_nan=False)] = None,
         kind: Kind | None = None,
         model: ModelName | None = None,
         fleet: bool = False,
-    ) -> dict[str, Any]:
+    ) -> Response:
         name = kind.value if kind else None
-        if fleet and agent.fleet.is_shared:
-            if before:
-                raise HTTPException(422, "before: it counts one agent's findings; use until")
-            with one_of_few():
-                return agent.evidence.findings(limit, kind=name, model=model, until=until)
-        found = agent.evidence.own_findings(limit + 1, before, name, model, until=until)
-        more = len(found) > limit
-        return {"findings": found[:limit], "next": found[limit - 1]["sequence"] if more else None}
 
-    @router.get("/v1/report")
-    def get_report(model: ModelName | None = None, incident: _Number = None) -> dict[str, Any]:
+        def of_the_fleet() -> bytes:
+            return bulk.as_json(agent.evidence.findings(limit, kind=name, model=model, until=until))
+
+        def own() -> bytes:
+            found = agent.evidence.own_findings(limit + 1, before, name, model, until=until)
+            last = found[limit - 1]["sequence"] if len(found) > limit else None
+            return bulk.as_json({"findings": found[:limit], "next": last})
+
+        if not (fleet and agent.fleet.is_shared):
+            content = await turns.shared((limit, before, name, model, until), own)
+            return bulk.Pieces(content, bulk.JSON)
+        if before:
+            raise HTTPException(422, "before: it counts one agent's findings; use until")
         with one_of_few():
-            return agent.reports.write(model, incident)
+            return bulk.Pieces(await run_in_threadpool(of_the_fleet), bulk.JSON)
+
+    @router.get("/v1/report", response_model=dict[str, Any])
+    def get_report(
+        model: ModelName | None = None,
+        incident: _Number = None,
+        findings: Annotated[int, Query(ge=0, le=MAX_REPORTED_FINDINGS)] = MAX_REPORTED_FINDINGS,
+    ) -> Response:
+        with contextlib.ExitStack() as held:
+            held.enter_context(one_of_few())
+            report = held.enter_context(agent.reports.streamed(model, incident, findings))
+            return bulk.Pieces(bulk.json_pieces(report), bulk.JSON, done=held.pop_all().close)
 
     @router.get("/", response_class=HTMLResponse)
-    def status_page() -> Response:
-        return HTMLResponse(page.render(), headers=page.headers)
+    async def status_page() -> Response:
+        content = await turns.shared("page", lambda: page.render().encode())
+        return bulk.Pieces(content, "text/html", page.headers)
 
     return router

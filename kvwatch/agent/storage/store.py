@@ -12,6 +12,7 @@ from typing import Any
 from kvwatch.agent import history, wire
 from kvwatch.agent.history import Event
 from kvwatch.agent.policy import LEAK, Action, Decision, problem_class
+from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.state import ModelState, Replica
 from kvwatch.agent.storage.encoding import EntryCache
 from kvwatch.core import records
@@ -201,7 +202,7 @@ class Store:
             " ORDER BY sequence DESC LIMIT ?",
             *(before or _LAST, model, kind, since, until, limit),
         )
-        return [json.loads(row.pop("record")) | row for row in rows]
+        return [json.loads(row.pop("record")) | row for row in giving_way(rows, 100)]
 
     def finding_counts(self) -> dict[str, int]:
         return {row["kind"]: row["findings"] for row in self._query("SELECT * FROM totals")}

@@ -21,7 +21,13 @@ class Evidence:
             return {"findings": []}
         filters = {name: question.get(name) for name in ("kind", "model", "since", "until")}
         before = cursors[agent.node.id] if cursors else None
-        return {"findings": self.own_findings(question["limit"], before, **filters)}
+        limit, held = question["limit"], agent.intake.held()
+        unread = len(agent.backlog) - sum(len(entry.files) for entry in held)
+        return {
+            "findings": self.own_findings(limit, before, **filters),
+            # Of any model. They are not stored yet, and no page lists them.
+            "waiting": 0 if before else max(0, unread) + max(0, len(held) - max(0, limit - 2)),
+        }
 
     def own_findings(
         self,

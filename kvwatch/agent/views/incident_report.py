@@ -1,25 +1,30 @@
 """Puts one incident together from every node's findings and history."""
 
+import contextlib
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from kvwatch.agent import history
 from kvwatch.agent.fleet.base import Message
 from kvwatch.agent.fleet.members import LOST
 from kvwatch.agent.history import Event
-from kvwatch.agent.policy import LEAK, problem_class
+from kvwatch.agent.policy import LEAK
+from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.views.evidence import ASK_S, tagged
+from kvwatch.agent.views.report_rows import Rows
 from kvwatch.core import records
 from kvwatch.core.errors import KvwatchError
-from kvwatch.core.findings import Kind
 
 if TYPE_CHECKING:
     from kvwatch.agent.service import Agent
 
 # One answer must fit in an etcd value.
 _FINDINGS_AT_ONCE = 1000
+# The earliest are listed. Readers and exposed requests are taken from all, and have no limit.
 MAX_REPORTED_FINDINGS = 50_000
+_ADDED_AT_ONCE = 100
 _HISTORY = 2000
 # A page is resolved, and workers are restored, just after the enable that ends an incident.
 _AFTERMATH_S = 120.0
@@ -42,7 +47,20 @@ class IncidentReports:
         }
 
     def write(self, model: str | None, number: int | None) -> Message:
-        """On incident `number` of this agent, or else the latest of the model or the deployment."""
+        """The whole of it in memory."""
+        with self.streamed(model, number, MAX_REPORTED_FINDINGS) as report:
+            return {k: list(v) if isinstance(v, Iterator) else v for k, v in report.items()}
+
+    @contextlib.contextmanager
+    def streamed(self, model: str | None, number: int | None, findings: int) -> Iterator[Message]:
+        """On incident `number` of this agent, or else the latest of the model or the deployment.
+
+        Its long lists are iterators.
+        """
+        with contextlib.closing(Rows(self._agent.folder.private, findings)) as rows:
+            yield self._gather(model, number, rows) | {"is_cut_short": rows.count > findings}
+
+    def _gather(self, model: str | None, number: int | None, rows: Rows) -> Message:
         agent = self._agent
         anchor = agent.store.incident(number) if number else None
         if number and (anchor is None or model not in (None, anchor["model"])):
@@ -56,7 +74,7 @@ class IncidentReports:
         events = sorted(distinct, key=lambda event: (event.time, event.action, event.node))
         model, name, (start, end) = _choose(anchor, incidents, events)
 
-        findings, missing, is_cut = self._findings_between(model, start, end)
+        missing, waiting = self._add_findings(rows, model, start, end)
         incidents = [
             i for i in incidents if i["model"] == model and _overlap(_span(i), (start, end))
         ]
@@ -73,7 +91,6 @@ class IncidentReports:
             for event in events
             if event.node and event.node not in answered
         } | {node["node"]: node for node in (*answers.missing, *missing)}
-        leaks = [found for found in findings if problem_class(Kind(found["kind"])) == LEAK]
         return {
             "format": records.FORMAT_VERSION,
             "deployment": agent.config.deployment,
@@ -82,34 +99,39 @@ class IncidentReports:
             "written": agent.clock(),
             "start": start,
             "end": None if end == math.inf else end,
-            "timeline": _timeline(events, findings),
-            "readers": _readers(leaks),
-            "exposed": _exposed(leaks),
+            "timeline": _timeline(events, rows),
+            "readers": rows.readers(),
+            "exposed": rows.exposed(),
             "incidents": incidents,
-            "findings": findings,
-            "is_cut_short": is_cut,
+            "findings": rows.findings(),
+            "finding_count": rows.count,
+            "findings_waiting": waiting,
             "answered": sorted(answered),
             "unanswered": list(unanswered.values()),
         }
 
-    def _findings_between(
-        self, model: str, start: float, end: float
-    ) -> tuple[list[Message], list[dict[str, str]], bool]:
+    def _add_findings(
+        self, rows: Rows, model: str, start: float, end: float
+    ) -> tuple[list[dict[str, str]], int]:
+        """Returns the nodes that did not answer, and how many findings others have yet to store."""
         question = {"limit": _FINDINGS_AT_ONCE, "model": model, "since": start}
         question["until"] = None if end == math.inf else end
-        findings: list[Message] = []
+        waiting = 0
         missing: list[dict[str, str]] = []
         cursors: dict[str, int] | None = None
-        while cursors != {} and len(findings) < MAX_REPORTED_FINDINGS:
+        while cursors != {}:
             answers = self._agent.fleet.ask("findings", question | {"before": cursors}, ASK_S)
-            findings += tagged(answers, "findings")
+            findings = tagged(answers, "findings")
+            for first in giving_way(range(0, len(findings), _ADDED_AT_ONCE)):
+                rows.add(findings[first : first + _ADDED_AT_ONCE])
+            waiting += sum(answer.get("waiting", 0) for answer in answers.given)
             missing += answers.missing
             cursors = {
                 answer["node_id"]: answer["findings"][-1]["sequence"]
                 for answer in answers.given
                 if len(answer["findings"]) == _FINDINGS_AT_ONCE
             }
-        return sorted(findings, key=lambda finding: finding["time"]), missing, bool(cursors)
+        return missing, waiting
 
 
 def _span(incident: Message) -> Span:
@@ -147,9 +169,7 @@ def _choose(
     return model, name, span
 
 
-def _timeline(events: list[Event], findings: list[Message]) -> list[Message]:
-    """Of each node's findings, the first of each kind."""
-    first = {(found["agent"], found["kind"]): found for found in reversed(findings)}
+def _timeline(events: list[Event], rows: Rows) -> list[Message]:
     seen = [
         Event(
             found["time"],
@@ -159,28 +179,6 @@ def _timeline(events: list[Event], findings: list[Message]) -> list[Message]:
             found["engine"] or "kvwatch",
             f"{kind}: {found['detail']}",
         )
-        for (node, kind), found in first.items()
+        for (node, kind), found in rows.firsts.items()
     ]
     return [dataclasses.asdict(e) for e in sorted([*seen, *events], key=lambda event: event.time)]
-
-
-def _readers(leaks: list[Message]) -> list[Message]:
-    readers: dict[str, dict[str, Any]] = {}
-    for found in leaks:
-        if request := found["request_id"]:
-            new = {"request_id": request, "time": found["time"], "node": found["agent"]}
-            reader = readers.setdefault(request, new | {"kind": found["kind"], "served": False})
-            reader["served"] |= not found["blocked"]
-    return list(readers.values())
-
-
-def _exposed(leaks: list[Message]) -> list[Message]:
-    exposed: dict[str, dict[str, Any]] = {}
-    for found in leaks:
-        if request := found["previous_owner"]:
-            owner = exposed.setdefault(
-                request, {"request_id": request, "read_by": {}, "served": False}
-            )
-            owner["read_by"][found["request_id"]] = None
-            owner["served"] |= not found["blocked"]
-    return [owner | {"read_by": list(filter(None, owner["read_by"]))} for owner in exposed.values()]

@@ -1,0 +1,99 @@
+"""Answers that take long to make or to send, kept from holding up `/readyz` and `disable`."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+
+from fastapi.encoders import jsonable_encoder
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from kvwatch.agent.process.urgency import give_way
+
+JSON = "application/json"
+_PIECE_BYTES = 1 << 16
+_SEND_S = 120.0
+
+
+class Turns:
+    """One thread makes all such answers, so that they have one share of the interpreter."""
+
+    def __init__(self) -> None:
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "reads")
+        self._busy = asyncio.Lock()
+        self._next: dict[object, asyncio.Future[bytes]] = {}
+
+    async def shared(self, key: object, make: Callable[[], bytes]) -> bytes:
+        """Callers with one key share an answer, but never one that was begun before they asked."""
+        if key not in self._next:
+            self._next[key] = asyncio.ensure_future(self._in_turn(key, make))
+        return await asyncio.shield(self._next[key])
+
+    async def _in_turn(self, key: object, make: Callable[[], bytes]) -> bytes:
+        def politely() -> bytes:
+            give_way()
+            return make()
+
+        async with self._busy:
+            del self._next[key]
+            return await asyncio.wrap_future(self._thread.submit(politely))
+
+
+class Pieces(StreamingResponse):
+    """Sent as fast as the caller reads, so that a slow one has no copy in memory."""
+
+    def __init__(
+        self,
+        content: bytes | Iterator[bytes],
+        media_type: str,
+        headers: Mapping[str, str] | None = None,
+        done: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._done = done
+        if isinstance(content, bytes):
+            headers = {**(headers or {}), "Content-Length": str(len(content))}
+        pieces = _cut(content) if isinstance(content, bytes) else content
+        super().__init__(pieces, headers=headers, media_type=media_type)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with contextlib.suppress(asyncio.TimeoutError):  # the server then hangs up
+                await asyncio.wait_for(super().__call__(scope, receive, send), _SEND_S)
+        finally:
+            self._done()
+
+
+async def _cut(content: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(content), _PIECE_BYTES):
+        yield content[start : start + _PIECE_BYTES]
+        await asyncio.sleep(0)
+
+
+def json_pieces(document: Mapping[str, object]) -> Iterator[bytes]:
+    """Lists and iterators go item by item, as one call of the encoder lets no other thread run."""
+    texts, size = ["{"], 0
+    for place, (name, value) in enumerate(document.items()):
+        texts.append(f"{',' if place else ''}{_encode(name)}:")
+        if not isinstance(value, list | Iterator):
+            texts.append(_encode(value))
+            continue
+        texts.append("[")
+        for number, item in enumerate(value):
+            texts.append(f"{',' if number else ''}{_encode(item)}")
+            if (size := size + len(texts[-1])) >= _PIECE_BYTES:
+                yield "".join(texts).encode(errors="replace")
+                texts, size = [], 0
+                give_way()
+        texts.append("]")
+    yield "".join([*texts, "}"]).encode(errors="replace")
+
+
+def as_json(document: Mapping[str, object]) -> bytes:
+    return b"".join(json_pieces(document))
+
+
+_encode = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), default=jsonable_encoder
+).encode
