@@ -32,6 +32,7 @@ from kvwatch.core.reports import (
 from kvwatch.core.text import one_line
 from kvwatch.core.wall_lead import WallLead
 from kvwatch.engine_hooks.stopwatch import Stopwatch
+from kvwatch.engine_hooks.waiting import Waiting
 
 log = logging.getLogger("kvwatch")
 
@@ -49,7 +50,6 @@ class Reporter:
         self.setup = Setup()
         self.mode = mode
         self.mode_is_mistyped = False
-        self.disabled = False
         self.hooks: dict[str, bool] = {}
         self.coverage: dict[str, str] = {}
         self.gauges: dict[str, float] = {}
@@ -69,11 +69,22 @@ class Reporter:
         self._checks = {check.value: collections.Counter[str]() for check in Check}
         self._history = RecentOutcomes()
         self._recent: Outcomes = {}
-        self._waiting: collections.deque[Finding] = collections.deque()
+        self._waiting = Waiting()
+        self._disabled = False
         self._last_raised: dict[str, float] = {}
         self._lost_reported = 0
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
+
+    @property
+    def disabled(self) -> bool:
+        return self._disabled
+
+    @disabled.setter
+    def disabled(self, is_disabled: bool) -> None:
+        if self._disabled and not is_disabled:
+            self._waiting.begin_a_spell()
+        self._disabled = is_disabled
 
     def start(self) -> None:
         if self._thread is None:
@@ -128,15 +139,15 @@ class Reporter:
         )
 
     def report(self, kind: Kind, detail: str, **fields: Any) -> None:
-        if len(self._waiting) >= MAX_WAITING_FINDINGS:
-            self.add(Total.LOST_EVENTS)
-            return
         source: dict[str, Any] = {"model": "unknown", "node": socket.gethostname()}
         if facts := self.facts:
             source = {name: getattr(facts, name) for name in ("model", "node", "engine", "role")}
             source |= {"rank": facts.rank, "build": f"sglang {facts.version}"}
         finding = Finding(kind=kind, detail=detail, mode=self.mode, **source, **fields)
-        self._waiting.append(finding)
+        if lost := self._waiting.add(finding, MAX_WAITING_FINDINGS):
+            self.add(Total.LOST_EVENTS)
+            if lost is finding:
+                return
         # The engine's own log is the record of last resort when the folder is unusable.
         log.warning("kvwatch %s: %s (finding %s)", kind.value, one_line(detail), finding.id)
         self._wake.set()
@@ -188,16 +199,17 @@ class Reporter:
     def _spool(self) -> None:
         if not self._waiting:
             return
-        room = MAX_SPOOLED_FINDINGS - sum(1 for _ in self._folder.spool.iterdir())
-        for _ in range(min(room, len(self._waiting))):
-            finding = self._waiting[0]
-            name = f"{int(finding.time * 1e6):020d}-{finding.id}.json"
-            write_atomically(self._folder.spool / name, records.encode(finding), durable=True)
-            self._waiting.popleft()
+        spooled = len(os.listdir(self._folder.spool))  # noqa: PTH208
+        self._waiting.write(MAX_SPOOLED_FINDINGS - spooled, self._write)
         lost = self._totals[Total.LOST_EVENTS.value]
         if lost > self._lost_reported and not self._waiting:
             self.report(Kind.BLIND, f"{lost - self._lost_reported} findings were lost")
             self._lost_reported = lost
+
+    def _write(self, finding: Finding) -> Path:
+        path = self._folder.spool / f"{int(finding.time * 1e6):020d}-{finding.id}.json"
+        write_atomically(path, records.encode(finding), durable=True)
+        return path
 
     def _publish(self) -> None:
         self._sequence += 1
