@@ -21,6 +21,7 @@ _NEXT_COLUMN = re.compile(r"\t| \|(?: |$)")
 _DECODER = json.JSONDecoder(strict=False)
 _MAX_DEPTH = 64
 _MAX_LAYERS = 8
+_MAX_WAITING = 100_000
 _MAX_JSON_TRIES = 4
 _LONGEST_ROW = 64
 _FEWEST_BYTES = 20
@@ -31,8 +32,8 @@ _SAME_LINE_CHARS = 40
 class Wanted:
     # Every wanted line holds a match.
     words: re.Pattern[str]
-    # Those of them that may come by the million. Their fields may be handed over in parts.
-    frequent: re.Pattern[str]
+    # Whether such lines may come by the million. Their fields may be handed over in parts.
+    is_frequent: Callable[[str], bool]
     # What follows a match of this, or shares an object with one, is a client's text.
     quoting: re.Pattern[str]
     # An object with this member is wanted whole.
@@ -72,7 +73,7 @@ class Records:
         if isinstance(items, dict):
             items = [{name: value} for name, value in items.items()]
         for line in self._listed(items, path, 0):
-            if self._wanted.frequent.search(line.text):
+            if self._wanted.is_frequent(line.text) or len(found.lines) >= _MAX_WAITING:
                 self._take(line)
                 frequent = line
             else:
@@ -152,7 +153,7 @@ class Records:
         return _kept_under(path, lines)
 
     def _text(self, text: str, path: str, depth: int) -> list[Line]:
-        text = text.rstrip("\r\n")
+        text = text.rstrip("\r\n").replace("\xa0", " ")
         if "\x1b" in text:
             text = _COLOUR.sub("", text)
         if not (words := self._wanted.words.search(text)):

@@ -1,19 +1,16 @@
 """Searches text, JSON, YAML or CSV for a program's lines, and notes where it is damaged."""
 
-import contextlib
-import csv
 import io
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 
-import yaml
-
 from kvwatch.core.errors import InputError
-from kvwatch.logs import files
+from kvwatch.logs import files, yaml_stream
 from kvwatch.logs.json_stream import JsonStream
 from kvwatch.logs.records import Line, Records, Wanted
+from kvwatch.logs.table import Table
 
 _PIECE_CHARS = 1 << 20
 _JSON = re.compile(r'\s*(?:\{\s*(?:"|$)|(?:\[\s*){1,8}(?:[{"]|$))')
@@ -21,9 +18,7 @@ _JSON = re.compile(r'\s*(?:\{\s*(?:"|$)|(?:\[\s*){1,8}(?:[{"]|$))')
 _PART = re.compile(r"(.{0,300}?)\d{4}-\d\d-\d\dT\S{8,30} (stdout|stderr) ([PF])(?: |$)")
 # journald writes a line that has colour codes as an array of its bytes.
 _BYTES = re.compile(r"\[ ?\d+, ?\d+, ?\d+,")
-_COLUMN_NAME = re.compile(r"(?:[^\W\d]|[@$#])[\w@$#./() -]{0,100}|")
 _HEADING = re.compile(r"==> (.{1,300}) <==\s*")
-_DELIMITERS = ",;\t"
 _HEADER_WITHIN_LINES = 20
 
 
@@ -44,8 +39,8 @@ class _Search:
         # The first line of each kind of damage, and their count.
         self._damage: dict[str, tuple[int, int]] = {}
         self._heading = ""
-        self._header: list[str] = []
-        self._delimiter = ""
+        self._table: Table | None = None
+        # Whether wanted words have come in a row of it, and whether in a line of plain text.
         self._is_table = False
         self._is_text = False
         self._parts: dict[tuple[str, str], list[str]] = {}
@@ -54,7 +49,8 @@ class _Search:
     def run(self) -> list[str]:
         problems = []
         try:
-            for piece in self._without_yaml():
+            self._pieces = yaml_stream.read(self._pieces, self._wanted.words, self._records.read)
+            for piece in self._pieces:
                 rest: str | None = piece.lstrip("\ufeff\0\x1e")
                 while rest and _JSON.match(rest):
                     rest = self._json(rest)
@@ -76,7 +72,7 @@ class _Search:
         """Lines with their endings. A very long one comes in pieces."""
         held = ""
         for block in itertools.chain(blocks, [None]):
-            held += block or ""
+            held += (block or "").replace("\xa0", " ")  # as text copied from a web page has
             # Among lines that end in LF, a CR is a progress bar's and starts no line.
             if "\n" not in held and (block is None or len(held) > _PIECE_CHARS):
                 held = held.replace("\r", "\n")
@@ -88,35 +84,6 @@ class _Search:
                 self._next_number += piece[-1] == "\n"
                 yield piece
             held = held[end:]
-
-    def _without_yaml(self) -> Iterator[str]:
-        """Reads the YAML documents with which the file begins, and gives all that follows."""
-        source, held, length = self._pieces, list(itertools.islice(self._pieces, 1)), 0
-        while held and held[0].rstrip() == "---" and length <= _PIECE_CHARS:
-            piece = next(source, "")
-            if piece and piece.rstrip() != "---":
-                held.append(piece)
-                length += len(piece)
-            elif self._yaml("".join(held)):
-                held, length = [piece] if piece else [], 0
-            else:
-                held += [piece] if piece else []
-                break
-        self._pieces = itertools.chain(held, source)
-        return self._pieces
-
-    def _yaml(self, text: str) -> bool:
-        """Whether it is a record, or holds no wanted line."""
-        if not self._wanted.words.search(" ".join(text.split())):
-            return True
-        with contextlib.suppress(yaml.YAMLError, RecursionError):
-            # Aliases can make a small document endless.
-            if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
-                record = yaml.load(text, yaml.BaseLoader)
-                if isinstance(record, dict) and all(map(_COLUMN_NAME.fullmatch, record)):
-                    self._records.read(record)
-                    return True
-        return False
 
     def _whole(self, piece: str) -> str:
         if piece[-1] == "\n":
@@ -171,10 +138,10 @@ class _Search:
         return None
 
     def _line(self, line: str) -> None:
-        if self._header and self._row(line):
+        if self._table and self._row(self._table, line):
             return
         if not self._is_text and self._number <= _HEADER_WITHIN_LINES and not self._is_table:
-            self._find_header(line)
+            self._table = Table.headed_by(line) or self._table
         if line.startswith("==> ") and (heading := _HEADING.fullmatch(line)):
             self._heading = heading[1]
         if (self._parts or " P " in line[:400]) and (part := _PART.match(line)):
@@ -196,39 +163,20 @@ class _Search:
         self._parts_chars -= len(line)
         return line
 
-    def _find_header(self, line: str) -> None:
-        for delimiter in _DELIMITERS:
-            names = [name.strip('"') for name in line.rstrip("\r\n").split(delimiter)]
-            if sum(map(bool, names)) > 1 and all(map(_COLUMN_NAME.fullmatch, names)):
-                self._header, self._delimiter = names, delimiter
-
-    def _row(self, line: str) -> bool:
-        """Whether it is a row of the table."""
-        first, taken = self._number, [line]
-
-        def more() -> Iterator[str]:
-            for piece in self._pieces:
-                taken.append(self._whole(piece))
-                yield taken[-1]
-
-        csv.field_size_limit(files.MAX_LINE_CHARS)
-        try:
-            lines = itertools.chain([line], more())
-            cells = next(csv.reader(lines, delimiter=self._delimiter, strict=True))
-        except csv.Error:
-            cells = []
-        if sorted(cells) == sorted(self._header):
-            self._header = cells
-        elif len(cells) >= len(self._header) and not any(cells[len(self._header) :]):
-            if any(map(self._wanted.words.search, taken)):
-                self._is_table = True
-                names = (name or str(place) for place, name in enumerate(self._header))
-                self._records.read(dict(zip(names, cells, strict=False)))
-            return self._is_table
-        elif len(taken) > 1 or (not cells and line.strip() and self._is_table):
-            self._damaged("begins a row that is cut off or damaged", first)
-            for text in taken:
-                self._records.read(text)
-        else:
+    def _row(self, table: Table, line: str) -> bool:
+        """Whether it was taken as a row."""
+        # A sentence can look like a header, and a program's line with commas like a row.
+        if not self._is_table and table.delimiter == "," and ", " in line and '"' not in line:
             return False
+        first, row = self._number, table.row(line, map(self._whole, self._pieces))
+        if row.cells is not None:
+            if any(map(self._wanted.words.search, row.lines)):
+                self._is_table = True
+                self._records.read(row.cells)
+            return self._is_table
+        if not (row.broken and (self._is_table or len(row.lines) > 1)):
+            return False
+        self._damaged("begins a row that is cut off or damaged", first)
+        for text in row.lines:
+            self._records.read(text)
         return True

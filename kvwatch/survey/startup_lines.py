@@ -68,9 +68,17 @@ _OPTIONS_PART = r"': None, '|': False|=None, |=False|'disaggregation_|, disaggre
 _STAMP = re.compile(
     r"\[(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?(?P<rank>(?: [A-Z_]+\d+)*)\]"
 )
+
+
+def _is_frequent(text: str) -> bool:
+    if beginning := _BEGINNING.search(text):
+        return _BEGINNINGS[beginning[0]] in (Kind.SERVING, Kind.CANARY, Kind.SKIPPED)
+    return bool(_STAMP.search(text))
+
+
 _WANTED = Wanted(
     words=re.compile(f"{_BEGINNING.pattern}|{_POOL_END.pattern}|{_OPTIONS_PART}"),
-    frequent=re.compile("^(?!.*server_args)(?s:.*?)(?:fill batch|code batch|canary]|checksum sk)"),
+    is_frequent=_is_frequent,
     # SGLang quotes whatever a client sent, and logs requests under these names.
     quoting=re.compile(
         rf"""{_STAMP.pattern}[^'"]{{0,2000}}['"]|(?:Receive|Finish)(?: OpenAI)?: obj="""

@@ -199,6 +199,13 @@ LABELLED = {
         delimiter=";",
     ),
     "CSV with no header": _table(None, lambda pod, line, n: [n, line, pod], quoting=csv.QUOTE_ALL),
+    "CSV with spaces": lambda pairs: (
+        "time, pod, message\n"
+        + _text(lambda p, line, n: f"{_at(line)}, {p}, " + '"{}"'.format(line.replace('"', '""')))(
+            pairs
+        )
+    ),
+    "copied from a web page": _text(lambda pod, line, n: f"{pod} {line}".replace(" ", "\xa0")),
     "CSV of JSON": _table(["id", "raw"], lambda *at: [at[2], json.dumps(_docker(*at))]),
     "Splunk's CSV": _table(["_time", "_raw", "date_minute", "splunk_server", "host"], _splunk),
     "a Markdown table": _text(lambda pod, line, n: f"| {_at(line)} | {line} | {pod} |"),

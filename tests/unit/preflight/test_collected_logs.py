@@ -207,8 +207,10 @@ def test_replicas_with_one_seed_that_start_in_one_second_are_both_judged(check, 
     assert check(twins + DECODE, "plain").verdict == verdict
 
 
-def test_a_log_that_only_begins_as_yaml_does_is_read_as_text(check):
-    text = "---\n" + FORMS["srun --label"](pod("prefill-0", SHORT) + DECODE)
+@pytest.mark.parametrize("first", ["---", "[", "{", "one, two, three, four, five, six"])
+@pytest.mark.parametrize("form", ["plain", "srun --label"])
+def test_a_log_that_only_begins_as_a_document_does_is_read_as_text(check, first, form):
+    text = f"{first}\n" + FORMS[form](pod("prefill-0", SHORT) + DECODE)
 
     assert check(text).verdict == UNSAFE
 
