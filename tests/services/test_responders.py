@@ -44,6 +44,7 @@ def test_a_note_that_reaches_two_nodes_has_one_reply_which_a_second_try_resolves
     for node in (a, b, a):
         assert deliver(node, note("Slow answers")).json()["disabled"] == []
     eventually(lambda: pagerduty.about(None, "disable_failed"), "the reply")
+    eventually(lambda: not any(n.status()["paging"]["waiting"] for n in (a, b)), "both to send it")
     (failed,) = pagerduty.about(None, "disable_failed")
     assert "NOTHING was disabled" in failed.payload["summary"]
 

@@ -163,6 +163,30 @@ def test_a_second_try_on_the_reply_works_and_resolves_it(api, agent, folder, pag
     assert replies(agent, pages, OPEN_S) == []
 
 
+def test_a_refusal_that_could_not_be_sent_is_dropped_once_it_is_untrue(api, agent, pages):
+    pages.error = DeliveryError("PagerDuty answered 503", 503)
+    note(api, "kvwatch disbale", title=OWN)
+    tick(agent)
+    agent.switch.disable(GLM, "me", "from a terminal")
+    pages.error = None
+
+    tick(agent, 5)
+
+    assert [
+        key for action, key in pages.events if (action, "failed" in key) == ("trigger", True)
+    ] == []
+
+
+def test_a_resolved_reply_is_not_sent_again_for_a_slower_nodes_sake(api, agent, pages):
+    note(api, "should we kvwatch disable?", title=OWN)
+    tick(agent)
+    assert replies(agent, pages, OPEN_S) == []
+
+    agent.outbox.is_open_elsewhere = lambda _: True
+
+    assert replies(agent, pages) == []
+
+
 def test_the_button_and_an_alert_refuse_a_near_match_by_name(api, agent, hook, folder, pages):
     answers = [press(api, hook, {}, model="org/gml"), alert(api, hook, model="glm")]
     alert(api, hook, model="glm")
