@@ -136,9 +136,10 @@ class Outbox:
                 self._put(Page(problem=problem, triggered=self._clock()))
 
     def end(self, key: str) -> None:
+        """For news that has become untrue: a trigger that is still owed is not sent."""
         with self._lock:
             if (page := self._pages.get(key)) and page.is_open:
-                self._put(changed(page, is_open=False, ended=self._clock()))
+                self._put(changed(page, is_open=False, ended=self._clock(), owed_since=None))
 
     def begin_review(self) -> None:
         """A page that is opened from here on outlives the next `end_all_but`."""
@@ -152,7 +153,7 @@ class Outbox:
                 is_wanted = key in keys or key in self._opened_lately or page.lasts(now)
                 if page.is_open and not is_wanted:
                     self._put(changed(page, is_open=False, ended=now))
-                elif page.resolved is not None and self.is_open_elsewhere(page.problem):
+                elif page.resolved is not None and self._has_returned(page.problem):
                     self._put(changed(page, resolved=None, owed_since=now))
                 elif not page.is_open and (
                     not can_send or (page.resolved is not None and now - page.resolved >= LINGER_S)
@@ -239,6 +240,10 @@ class Outbox:
                 keys[key] = None
             else:
                 keys.pop(key, None)
+
+    def _has_returned(self, problem: Problem) -> bool:
+        """News is told once, even if another node is slower to end it."""
+        return not problem.lasts_s and bool(self.is_open_elsewhere(problem))
 
     def _put(self, page: Page) -> None:
         if page != self._pages.get(page.problem.key):
