@@ -241,3 +241,22 @@ def test_a_worker_whose_model_the_router_does_not_know_is_asked(kind, run, start
     nameless.info["served_model_name"] = MODEL
     assert agent.step(15).state == "confirmed"
     assert not router.serves(MODEL)
+
+
+@both
+def test_prefill_and_decode_ranks_go_and_return_as_they_were(kind, run, start, stack):
+    prefill, decode = (stack.enter_context(HttpWorker(MODEL, ranks=2)) for _ in range(2))
+    roles = ("--pd-disaggregation", "--prefill", prefill.url, 8998, "--decode", decode.url)
+    router = run(kind, [], *roles, "--dp-aware")
+
+    def listed():
+        return {(w["url"], w["worker_type"], w.get("bootstrap_port")) for w in router.workers()}
+
+    router.wait_for(prefill, decode)
+    eventually(lambda: len(listed()) == 4, "every rank")
+    before, agent = listed(), start(router=router.url)
+
+    assert (agent.disable().state, router.routed()) == ("confirmed", set())
+    agent.enable()
+
+    eventually(lambda: listed() == before, "every rank to be back")

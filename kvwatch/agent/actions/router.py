@@ -6,25 +6,23 @@ from dataclasses import dataclass, field
 
 from kvwatch.agent.actions import router_returns as returns
 from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
-from kvwatch.agent.actions.router_api import Listed, NotARouterError, RouterApi, few, is_from_smg
+from kvwatch.agent.actions.router_api import Listed, NotARouterError, RouterApi, few
+from kvwatch.agent.actions.router_choice import Choice
 from kvwatch.agent.actions.router_engines import Engines
 from kvwatch.agent.actions.router_records import (
     Records,
-    is_released,
     last_enable,
     verified_instance,
 )
 from kvwatch.agent.actions.router_replicas import Replica, on_each
+from kvwatch.agent.actions.router_restorer import Restorer
 from kvwatch.agent.identity import Node
 from kvwatch.agent.state import ModelState, Worker
 from kvwatch.agent.switch import Switch
 from kvwatch.agent.wire import changed
-from kvwatch.core.errors import KvwatchError
 
 # A worker that no enable has admitted for this long is taken to be gone.
 FORGET_AFTER_S = 86_400.0
-# When its 5 s are over, smg removes whatever has the drained worker's address, even if restored.
-_DRAIN_S, _DRAIN_STEP_S = 6.0, 0.2
 _SEVERAL = (
     "several routers answer at {}, and not all can be reached for certain. List each in"
     " switch.routers, or give a name that resolves to each, such as a headless Service's"
@@ -69,12 +67,14 @@ class Router(Action):
         self._switch = switch
         self._engines = engines
         self._records = Records(api.url, switch, clock)
+        self._choice = Choice(switch, self._records, engines)
+        self._restorer = Restorer(
+            switch, self._records, self._choice, engines.describe, clock, self.sleep
+        )
         self._clock = clock
         self._may_be_a_proxy = may_be_a_proxy
         self._has_own_actions = has_own_actions
         self._seen: dict[str, _Seen] = {}
-        # Model -> when one of its workers may last have begun to drain.
-        self._drains: dict[str, float] = {}
 
     def covers(self, state: ModelState) -> bool:
         return bool(state.trips)
@@ -86,7 +86,7 @@ class Router(Action):
         listings, errors = self._clear_all(state)
         if not self._out(state.name) and (skipped := self._as_a_proxy(listings, errors)):
             return skipped
-        errors += self._restore(state.name, listings, is_whole=not errors)
+        errors += self._restorer.restore(state.name, listings, is_whole=not errors)
         if self._seen[state.name].is_several:
             errors.append(ActionError(_SEVERAL.format(self._api.url)))
         errors += self._doubts(state, listings)
@@ -106,7 +106,7 @@ class Router(Action):
         ]
         self._records.save(state.name, expired, out=False)
         listings, errors = self._clear_all(state)
-        errors += self._restore(state.name, listings, is_whole=not errors)
+        errors += self._restorer.restore(state.name, listings, is_whole=not errors)
         left = self._out(state.name).values()
         # A router that is gone is no failure while nothing is to be put back on it.
         if listings or any(verified_instance(state, worker) is not None for worker in left):
@@ -125,7 +125,7 @@ class Router(Action):
             replica.api.check_access()
             if replica.is_several:
                 raise ActionError(_SEVERAL.format(replica.api))
-            self._engines.ask(w.url for w in listed if self._serves(state, w) is None)
+            self._engines.ask(w.url for w in listed if self._choice.serves(state, w) is None)
             return listed
 
         self._engines.forget_old_answers()
@@ -134,7 +134,10 @@ class Router(Action):
             return skipped
         _raise_any(errors + self._doubts(state, listings))
         specs = {
-            w.url: w.spec for listed in listings.values() for w in listed if self._serves(state, w)
+            w.url: w.spec
+            for listed in listings.values()
+            for w in listed
+            if self._choice.serves(state, w)
         }
         if discovered := list(filter(returns.is_discovered, specs.values())):
             detail = f"the discovery of {self._api.url} would put {len(discovered)} workers back"
@@ -166,7 +169,7 @@ class Router(Action):
         if seen is None or seen.extent != extent:
             seen = self._seen[state.name] = _Seen(extent)
             if state.trips:  # another agent may have been quicker
-                self._drains[state.name] = self._clock()
+                self._restorer.note_removal(state.name)
         self._engines.forget_old_answers()
         try:
             replicas = self._replicas(is_several=seen.is_several)
@@ -182,7 +185,7 @@ class Router(Action):
         removed: dict[str, Worker] = {}
 
         def choose(listed: list[Listed]) -> list[Listed]:
-            going = [w for w in listed if not w.is_draining and self._must_go(state, w)]
+            going = [w for w in listed if not w.is_draining and self._choice.must_go(state, w)]
             new = {
                 w.url: self._record(state, w, seen, before is not None and w.url not in before)
                 for w in going
@@ -196,13 +199,13 @@ class Router(Action):
             listed = replica.remove(replica.look(closely=False), choose)
             if before is None and not removed:
                 listed = replica.remove(replica.look(closely=True), choose)
-            if state.trips and (unknown := self._unknown(state, listed)):
+            if state.trips and (unknown := self._choice.unknown(state, listed)):
                 # Asking can take long, so it comes after the removal of those that are known.
                 self._engines.ask(worker.url for worker in unknown)
                 listed = replica.remove(listed, choose)
         finally:
             if removed:
-                self._drains[state.name] = self._clock()
+                self._restorer.note_removal(state.name)
         # Again, as an agent that saw them listed meanwhile may have marked them restored.
         self._save_removed(state.name, list(removed.values()), again=True)
         seen.listed[replica.api.address] = {w.url for w in listed if not w.is_draining}
@@ -211,14 +214,14 @@ class Router(Action):
     def _record(self, state: ModelState, worker: Listed, seen: _Seen, is_back: bool) -> Worker:
         now = self._switch.state.model(state.name)
         # An enable that came after `state` has followed the disable that removes this worker.
-        after_enable = last_enable(state if self._is_held(state, worker.url) else now)
+        after_enable = last_enable(state if self._choice.is_held(state, worker.url) else now)
         record = Worker(
             serial=0,
             time=self._clock(),
             out=True,
             router=self._api.url,
             url=worker.url,
-            engine=self._engine_name(state, worker.url),
+            engine=self._choice.engine_name(state, worker.url),
             spec=worker.spec,
             after_enable=after_enable,
         )
@@ -230,115 +233,25 @@ class Router(Action):
         return record
 
     def _save_removed(self, model: str, workers: list[Worker], *, again: bool) -> None:
-        """A router that goes on listing them causes no write at each attempt."""
+        """Unless `again`, a record that is saved already is not written anew."""
         saved = self._out(model)
         self._records.save(model, [w for w in workers if again or saved.get(w.url) != w], out=True)
-
-    def _restore(
-        self, model: str, listings: dict[Replica, list[Listed]], *, is_whole: bool
-    ) -> list[ActionError]:
-        """A worker counts as back once every replica lists it, so `is_whole` must hold."""
-        state = self._switch.state.model(model)
-        free = {
-            url: worker
-            for url, worker in self._records.out(state).items()
-            if is_released(state, worker) and not self._is_held(state, url)
-        }
-        if not (free and listings):
-            return []
-
-        def may_add(url: str) -> bool:
-            return not self._is_held(self._switch.state.model(model), url)
-
-        present = [{w.url for w in listed if not w.is_draining} for listed in listings.values()]
-        due, errors = {}, []
-        for url, worker in free.items():
-            instance = verified_instance(state, worker) if may_add(url) else None
-            try:
-                # An engine that has restarted since is not the one that was verified.
-                if instance is not None and (
-                    all(url in urls for urls in present)
-                    or self._engines.describe(url).instance == instance
-                ):
-                    due[url] = worker.spec
-            except KvwatchError as error:
-                errors.append(ActionError(f"cannot restore {url}: {error}"))
-        # Those that something else has added.
-        back = set(filter(may_add, free.keys() - due.keys())).intersection(*present)
-        if due:
-            if any(map(is_from_smg, due.values())):
-                self._wait_for_drains(model, lambda: any(map(may_add, due)))
-            absent, failures = on_each(list(listings), lambda replica: replica.add(due, may_add))
-            errors += failures + [
-                ActionError(f"cannot restore {few(urls)}: {replica.api} does not list them")
-                for replica, urls in absent.items()
-                if urls
-            ]
-            back |= set() if failures else set(due).difference(*absent.values())
-        if is_whole:
-            self._records.save(model, [free[url] for url in back], out=False)
-        return errors
-
-    def _wait_for_drains(self, model: str, is_wanted: Callable[[], bool]) -> None:
-        """In steps, because a new disable waits for this attempt to end."""
-        left_s = min(self._drains.get(model, 0) + _DRAIN_S - self._clock(), _DRAIN_S)
-        while left_s > 0 and is_wanted():
-            self.sleep(_DRAIN_STEP_S)
-            left_s -= _DRAIN_STEP_S
 
     def _unless_they_stay_off(self, state: ModelState) -> Outcome | None:
         off = [
             worker
             for url, worker in self._out(state.name).items()
-            if worker.after_enable >= last_enable(state) or self._is_held(state, url)
+            if worker.after_enable >= last_enable(state) or self._choice.is_held(state, url)
         ]
-        return returns.unless_they_stay_off(self._api.url, off, self._clock())
+        are_held = any(self._choice.is_held(state, worker.url) for worker in off)
+        return returns.unless_they_stay_off(self._api.url, off, self._clock(), are_held=are_held)
 
     def _doubts(
         self, state: ModelState, listings: dict[Replica, list[Listed]]
     ) -> list[ActionError]:
         """Removing such a worker could take another model, or a sound node, out of service."""
-        urls = [w.url for listed in listings.values() for w in self._unknown(state, listed)]
+        urls = [w.url for listed in listings.values() for w in self._choice.unknown(state, listed)]
         return [ActionError(_UNKNOWN.format(self._api.url, few(urls)))] if urls else []
-
-    def _unknown(self, state: ModelState, listed: list[Listed]) -> list[Listed]:
-        """Those that get requests, and of which it is not known whether they must go."""
-        live = [worker for worker in listed if worker.is_healthy]
-        if state.is_out_everywhere or not state.trips:
-            return [worker for worker in live if self._serves(state, worker) is None]
-        names = {self._engine_name(state, url) for url in self._out(state.name)}
-        if all(names.issuperset(trip.engines) for trip in state.trips.values()):
-            return []
-        return [
-            worker
-            for worker in live
-            if self._serves(state, worker) is not False and not self._engines.at(worker.url)
-        ]
-
-    def _must_go(self, state: ModelState, worker: Listed) -> bool:
-        if not self._serves(state, worker):
-            return False
-        now = self._switch.state.model(state.name)
-        saved = self._records.of(now, worker.url)
-        is_kept_out = saved is not None and saved.out and not is_released(now, saved)
-        return is_kept_out or self._is_held(state, worker.url)
-
-    def _serves(self, state: ModelState, worker: Listed) -> bool | None:
-        serves, saved = (
-            self._engines.serves(worker, state.name),
-            self._records.of(state, worker.url),
-        )
-        return True if serves is None and saved and saved.out else serves
-
-    def _is_held(self, state: ModelState, url: str) -> bool:
-        if state.is_out_everywhere:
-            return True
-        name = self._engine_name(state, url)
-        return any(name in trip.engines for trip in state.trips.values())
-
-    def _engine_name(self, state: ModelState, url: str) -> str | None:
-        engine, saved = self._engines.at(url), self._records.of(state, url)
-        return engine.name if engine else saved.engine if saved else None
 
     def _out(self, model: str) -> dict[str, Worker]:
         return self._records.out(self._switch.state.model(model))

@@ -40,8 +40,18 @@ def returned(worker: Worker, returns_before: int, now: float) -> Worker:
     return changed(worker, returns=returns, away_s=min(away_s, _RELATED_S))
 
 
-def unless_they_stay_off(router: str, workers: Sequence[Worker], now: float) -> Outcome | None:
-    """Raises while they keep returning. One return may be a restart, and is only watched."""
+def unless_they_stay_off(
+    router: str, workers: Sequence[Worker], now: float, *, are_held: bool
+) -> Outcome | None:
+    """Raises while they keep returning. One return may be a restart, and is only watched.
+
+    Unless they `are_held` by a latch, they wait only for an enable.
+    """
+
+    def advice(some: Sequence[Worker]) -> str:
+        stop = remedy([worker.spec for worker in some])
+        return stop if are_held else f"run `kvwatch enable` to verify them, or {stop}"
+
     back = [w for w in workers if w.returns and now - w.time <= _RELATED_S]
     # Pods that are replaced one by one each return once, under a new address.
     goes_on = bool(back) and max(w.time for w in back) - min(w.time for w in back) > QUIET_S
@@ -54,7 +64,7 @@ def unless_they_stay_off(router: str, workers: Sequence[Worker], now: float) -> 
     ]:
         raise ActionError(
             f"workers keep returning to {router}, and get requests until they are removed again."
-            f" To stop it, {remedy([w.spec for w in recurring])}: {few(w.url for w in recurring)}"
+            f" To stop it, {advice(recurring)}: {few(w.url for w in recurring)}"
         )
     if watched := [
         w for w in workers if (w.returns or is_discovered(w.spec)) and now - w.time < QUIET_S
@@ -62,7 +72,7 @@ def unless_they_stay_off(router: str, workers: Sequence[Worker], now: float) -> 
         why = "came back once" if any(w.returns for w in watched) else "were found by discovery"
         return Outcome(
             f"{len(watched)} workers are off {router}, but {why}, so they must stay off for"
-            f" {QUIET_S:.0f} s. To keep them off, {remedy([w.spec for w in watched])}",
+            f" {QUIET_S:.0f} s. Meanwhile, {advice(watched)}",
             PENDING,
         )
     return None

@@ -218,9 +218,11 @@ def test_a_worker_that_was_kept_out_stays_out_whoever_adds_it(start, site):
     agent.switch.stays_out = lambda *_: ()  # they are on other nodes
     enable(DECODE)
 
-    site.register(url=PREFILL)
-    tick(agent, 10)
-    assert site.listed() == {DECODE}
+    for _ in range(2):
+        site.register(url=PREFILL)
+        tick(agent, 10)
+        assert site.listed() == {DECODE}
+    assert "run `kvwatch enable` to verify them" in job(agent).detail
 
     site.register(url=PREFILL, model_id="the address's next owner")
     tick(agent, 10)

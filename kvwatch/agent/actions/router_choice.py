@@ -1,0 +1,54 @@
+"""Decides which of a router's workers must be off it."""
+
+from kvwatch.agent.actions.router_api import Listed
+from kvwatch.agent.actions.router_engines import Engines
+from kvwatch.agent.actions.router_records import Records, is_released
+from kvwatch.agent.state import ModelState
+from kvwatch.agent.switch import Switch
+
+
+class Choice:
+    def __init__(self, switch: Switch, records: Records, engines: Engines) -> None:
+        self._switch = switch
+        self._records = records
+        self._engines = engines
+
+    def unknown(self, state: ModelState, listed: list[Listed]) -> list[Listed]:
+        """Those that get requests, and of which it is not known whether they must go."""
+        live = [worker for worker in listed if worker.is_healthy]
+        if state.is_out_everywhere or not state.trips:
+            return [worker for worker in live if self.serves(state, worker) is None]
+        # With only some nodes out, there is no doubt once each of their engines has been removed.
+        removed = self._records.out(self._switch.state.model(state.name))
+        names = {self.engine_name(state, url) for url in removed}
+        if all(names.issuperset(trip.engines) for trip in state.trips.values()):
+            return []
+        return [
+            worker
+            for worker in live
+            if self.serves(state, worker) is not False and not self._engines.at(worker.url)
+        ]
+
+    def must_go(self, state: ModelState, worker: Listed) -> bool:
+        if not self.serves(state, worker):
+            return False
+        now = self._switch.state.model(state.name)
+        saved = self._records.of(now, worker.url)
+        is_kept_out = saved is not None and saved.out and not is_released(now, saved)
+        return is_kept_out or self.is_held(state, worker.url)
+
+    def serves(self, state: ModelState, worker: Listed) -> bool | None:
+        """None if it is not known. A nameless one that was removed before is the model's."""
+        serves = self._engines.serves(worker, state.name)
+        saved = self._records.of(state, worker.url)
+        return True if serves is None and saved and saved.out else serves
+
+    def is_held(self, state: ModelState, url: str) -> bool:
+        if state.is_out_everywhere:
+            return True
+        name = self.engine_name(state, url)
+        return any(name in trip.engines for trip in state.trips.values())
+
+    def engine_name(self, state: ModelState, url: str) -> str | None:
+        engine, saved = self._engines.at(url), self._records.of(state, url)
+        return engine.name if engine else saved.engine if saved else None
