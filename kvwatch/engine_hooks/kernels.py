@@ -67,7 +67,7 @@ def triton_sums(
     buffers, width = len(layout.matrices), layout.page_words
     sums = torch.empty((len(pages), buffers), dtype=torch.int64, device=pages.device)
     shared = (layout.words, layout.first_words, pages.contiguous(), sums)
-    # A transfer worker's thread has no current device of its own.
+    # Triton launches on the current device, wherever its arguments are.
     with torch.cuda.device_of(sums):  # type: ignore[no-untyped-call]
         if middle is None:
             alignment = 16 // layout.words.element_size() if layout.aligned else 1

@@ -183,5 +183,5 @@ class Sender:
             # Each torch call gives up the interpreter's lock, and must then wait for the scheduler.
             rows.numpy()[row, 1:] = words
             return
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.cuda.device_of(rows):  # type: ignore[no-untyped-call]
             rows[row, 1:].copy_(torch.tensor(words, dtype=rows.dtype, device="cpu"))

@@ -1,4 +1,8 @@
-"""Moves work to the device and results back, without making the caller wait for either."""
+"""Moves work to the device and results back, without making the caller wait for either.
+
+A transfer worker's thread may have no current device, and CUDA then opens a context on GPU 0, in
+another rank's memory. So all that such a thread may call selects the device first.
+"""
 
 import threading
 from collections.abc import Callable
@@ -56,20 +60,25 @@ class InlineStream:
 
 
 class _CudaPending:
-    def __init__(self, event: torch.cuda.Event, host: torch.Tensor) -> None:
+    def __init__(self, event: torch.cuda.Event, host: torch.Tensor, device: torch.device) -> None:
+        self._device = device
         self._event = event
         self._host = host
 
     def ready(self) -> bool:
-        return bool(self._event.query())  # type: ignore[no-untyped-call]
+        with torch.cuda.device(self._device):
+            return bool(self._event.query())  # type: ignore[no-untyped-call]
 
     def result(self) -> int:
         if not self.ready():
-            self._event.synchronize()
+            with torch.cuda.device(self._device):
+                self._event.synchronize()
         return int(self._host)
 
 
 class CudaBridge(Bridge):
+    """For the scheduler's thread, and for work on a `CudaStream`: both have their device."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -79,19 +88,27 @@ class CudaBridge(Bridge):
     def fetch(self, value: torch.Tensor) -> Pending:
         host = torch.empty((), dtype=value.dtype, device="cpu", pin_memory=True)
         host.copy_(value, non_blocking=True)
-        return _CudaPending(torch.cuda.current_stream(self._device).record_event(), host)
+        event = torch.cuda.current_stream(self._device).record_event()
+        return _CudaPending(event, host, self._device)
 
 
 class CudaStream:
     """Never waits for the forward stream: callers submit only pages that are already complete."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._bridge = CudaBridge(device)
         self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         self._lock = threading.Lock()
 
     def submit(self, work: Work) -> Pending:
-        with self._lock, torch.inference_mode(), torch.cuda.stream(self._stream):
+        # Leaving a stream selects the device that was current on entering it, so the order matters.
+        with (
+            self._lock,
+            torch.inference_mode(),
+            torch.cuda.device(self._device),
+            torch.cuda.stream(self._stream),
+        ):
             return self._bridge.fetch(work(self._bridge.upload))
 
 

@@ -194,7 +194,8 @@ class Warden:
         lost = self._setup.side_stream.submit(first_lost).result()
         # The binding is dropped before the engine frees anything of its own accord.
         if lost and holder.binding is binding and holder.violation is None:
-            holder.violation = foreign_page.detect(Page(*table.cells[lost].tolist()))
+            with torch.cuda.device_of(table.cells):  # type: ignore[no-untyped-call]
+                holder.violation = foreign_page.detect(Page(*table.cells[lost].tolist()))
         self._report_holder(holder)
         return self.fault_of(req)
 
