@@ -16,7 +16,7 @@ _MAGIC = b"kw"
 _VERSION = 1
 _BODY = struct.Struct("<2sBBB5I" + "I6s" * 2)
 _SEAL = struct.Struct("<I")
-_FULL, _SHARED_ROOM, _REFUSED = 1, 2, 4
+_FULL, _SHARED_ROOM, _REFUSED, _TRUNCATES = 1, 2, 4, 8
 # The flags' top four bits number a fault among these.
 _FAULTS = (None, *CROSS_REQUEST)
 
@@ -29,6 +29,9 @@ class Unhashed(Enum):
     UNSUPPORTED_TRANSPORT = 3
     UNSUPPORTED_PARALLELISM = 4
     HOOK_ERROR = 5
+    # Prefill gave the request up, and freed its pages, while they were being sent.
+    ABORTED = 6
+    NO_KV_BUFFERS = 7
 
 
 class NoStamp(Enum):
@@ -70,11 +73,14 @@ class Stamp:
     shared_room: bool = False
     # Prefill rejected the request for something other than its length.
     refused: bool = False
+    # Prefill cuts prompts to its limit, and this one reached it. `prompt` may be the part left.
+    truncates: bool = False
     # What prefill's ledger found wrong with the pages.
     fault: Kind | None = None
 
     def encode(self, room: int) -> list[int]:
         flags = _FULL * self.full | _SHARED_ROOM * self.shared_room | _REFUSED * self.refused
+        flags |= _TRUNCATES * self.truncates
         body = _BODY.pack(
             _MAGIC,
             _VERSION,
@@ -115,6 +121,7 @@ def decode(room: int, words: Sequence[int]) -> Stamp | NoStamp:
         unhashed=next((reason for reason in Unhashed if reason.value == unhashed), None),
         shared_room=bool(flags & _SHARED_ROOM),
         refused=bool(flags & _REFUSED),
+        truncates=bool(flags & _TRUNCATES),
         fault=_FAULTS[flags >> 4] if flags >> 4 < len(_FAULTS) else Kind.FOREIGN_PAGE,
     )
 

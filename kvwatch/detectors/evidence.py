@@ -1,5 +1,6 @@
 """What the detectors are given, and what they return."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvwatch.core.findings import Kind
@@ -19,6 +20,8 @@ class Reservation:
     page_size: int
     # Decode saw this room number on another request too.
     shared_room: bool = False
+    # Whether decode's prompt starts with the given one.
+    begins_with: Callable[[PromptId], bool] = lambda _prompt: False
 
     @property
     def pages(self) -> int:

@@ -36,6 +36,8 @@ def detect(reservation: Reservation, stamp: Stamp) -> Violation | None:
     detail = (
         f"decode reserved {reservation.tokens} tokens, prefill wrote {counts['written_tokens']}"
     )
+    if stamp.truncates:
+        detail += ", having truncated the prompt to its own limit (--allow-auto-truncate)"
     total, intact = reservation.pages, _written(reservation, stamp)[1]
     gaps = [(0, intact.start), (intact.stop, total)] if intact else [(0, total)]
     pages = PageMap(total, tuple((first, end) for first, end in gaps if first < end))

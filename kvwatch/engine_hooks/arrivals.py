@@ -1,9 +1,10 @@
-"""Notes each request as it arrives, before the engine can cut or replace its prompt."""
+"""Notes each request as it arrives, before the scheduler can cut or replace its prompt."""
 
 import collections
 import weakref
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,10 @@ class Arrival:
     crc: int
     # The longest that the prompt has been: media lengthen it, rejection and truncation shorten it.
     tokens: int
+    token_ids: Sequence[int] = field(repr=False)
     rejected: bool = False
+    # Whether it had images or the like when it was rejected. The engine never truncates those.
+    has_media: bool = False
 
     @property
     def shared_room(self) -> bool:
@@ -34,6 +38,14 @@ class Arrival:
     def prompt(self, req: Any) -> PromptId:
         self.tokens = max(self.tokens, len(req.origin_input_ids))
         return PromptId(self.crc, self.tokens)
+
+    def begins_with(self, prompt: PromptId) -> bool:
+        start = self.token_ids[: prompt.tokens]
+        return PromptId(_crc(start), len(start)) == prompt
+
+
+def _crc(token_ids: Sequence[int]) -> int:
+    return zlib.crc32(np.ascontiguousarray(token_ids, dtype=np.int64).data)
 
 
 def arrival_of(req: Any) -> Arrival | None:
@@ -52,11 +64,12 @@ class Arrivals:
         room = self._rooms.setdefault(req.bootstrap_room, _Room())
         room.requests += 1
         self._recent.append(room)
-        token_ids = np.ascontiguousarray(req.origin_input_ids, dtype=np.int64)
-        req._kvwatch_arrival = Arrival(room, zlib.crc32(token_ids.data), len(token_ids))
+        token_ids = req.origin_input_ids
+        req._kvwatch_arrival = Arrival(room, _crc(token_ids), len(token_ids), token_ids)
 
     def rejecting(self, req: Any) -> None:
         """The engine is about to swap the prompt for a one-token stub."""
         if arrival := arrival_of(req):
             arrival.prompt(req)
             arrival.rejected = True
+            arrival.has_media |= getattr(req, "multimodal_inputs", None) is not None

@@ -18,6 +18,7 @@ from kvwatch.detectors.evidence import Reservation, Violation
 from kvwatch.engine_hooks.arrivals import arrival_of
 from kvwatch.engine_hooks.fake_transfers import FakeTransfers
 from kvwatch.engine_hooks.inspection import (
+    ABORTED,
     DEVICE_TIMEOUT,
     GRACE_S,
     Destinations,
@@ -128,6 +129,7 @@ class Gate:
                 start=start,
                 tokens=tokens,
                 page_size=self._setup.page_size,
+                begins_with=arrival.begins_with,
             )
             inspection = decode_req._kvwatch_inspection = Inspection(
                 reservation,
@@ -148,7 +150,9 @@ class Gate:
         if verdict.violation is None:
             return VOTE_SUCCESS
         req._kvwatch_violation = verdict.violation
-        self._report(verdict.violation, verdict, req, peer)
+        # An abort is everyday traffic, so it is a finding only where the request is served.
+        if not (self._blocks and ABORTED in verdict.outcomes.values()):
+            self._report(verdict.violation, verdict, req, peer)
         if not self._blocks:
             return VOTE_SUCCESS
         self._reporter.add(Total.BLOCKED_REQUESTS)

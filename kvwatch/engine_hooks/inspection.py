@@ -25,6 +25,7 @@ GRACE_S = 2.0
 # The engine's own time-out no longer applies once the transport has reported success.
 DEVICE_DEADLINE_S = 30.0
 DEVICE_TIMEOUT = "device_timeout"
+ABORTED = Unhashed.ABORTED.name.lower()
 _FIRST_RETRY_S = 0.005
 
 
@@ -96,6 +97,8 @@ class Inspection:
         if stamp.fault:
             violation = Violation(stamp.fault, "prefill found a fault in the pages that it sent")
             return self._fail(Check.LENGTH, violation)
+        if violation := mispaired_request.detect_abort(stamp):
+            return self._fail(Check.LENGTH, violation)
         self._outcomes[Check.LENGTH] = PASSED
         self._plan(stamp)
         return None
@@ -104,15 +107,15 @@ class Inspection:
         if isinstance(self._source, str):
             self._outcomes[Check.CHECKSUM] = self._source
             return
-        if stamp.kv is None:
-            self._outcomes[Check.CHECKSUM] = (stamp.unhashed or Unhashed.HOOK_ERROR).name.lower()
-            return
         pool, destinations = self._source
-        self._expect(Check.CHECKSUM, stamp.kv, pool.kv_layout, [pool.kv_span(destinations.kv)])
+        if stamp.kv:
+            self._expect(Check.CHECKSUM, stamp.kv, pool.kv_layout, [pool.kv_span(destinations.kv)])
+        else:
+            self._outcomes[Check.CHECKSUM] = (stamp.unhashed or Unhashed.HOOK_ERROR).name.lower()
         if stamp.state:
             spans = pool.state_spans(destinations.state)
             self._expect(Check.STATE_CHECKSUM, stamp.state, pool.state_layout(spans), spans)
-        elif pool.has_state:
+        elif pool.has_state and (stamp.kv or stamp.unhashed is Unhashed.NO_KV_BUFFERS):
             self._outcomes[Check.STATE_CHECKSUM] = "unknown_state"
 
     def _expect(self, check: Check, sent: Checksum, layout: int, spans: list[Span]) -> None:
@@ -152,9 +155,13 @@ class Inspection:
 
     def _fail(self, check: Check, violation: Violation) -> Verdict:
         violation = mispaired_request.reattribute(violation, self.reservation, self._stamp)
-        # A caller's mispairing must not move the series that alerts are written against.
-        mispaired = violation.kind is Kind.MISPAIRED_REQUEST
-        self._outcomes[check] = violation.kind.value if mispaired else FAILED
+        # What a caller can cause must not move the series that alerts are written against.
+        if violation.kind is not Kind.MISPAIRED_REQUEST:
+            self._outcomes[check] = FAILED
+        elif self._stamp and (abort := mispaired_request.detect_abort(self._stamp)):
+            self._outcomes[check], violation = ABORTED, abort
+        else:
+            self._outcomes[check] = violation.kind.value
         return self._verdict(violation)
 
     def _verdict(self, violation: Violation | None) -> Verdict:

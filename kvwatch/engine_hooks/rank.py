@@ -193,6 +193,7 @@ class Rank:
             rows=transport.metadata.bootstrap_room,
             page_size=transport.page_size,
             input_limit=known.input_limit,
+            auto_truncate=bool(facts.read_options()["allow_auto_truncate"]),
             follows_worker=checksum in _WORKER_STILL_COUNTS,
             pool=pool,
             unhashed=None if pool else unhashed,

@@ -97,9 +97,9 @@ class RankHooks:
             _pages, _positions, is_last, _skipped = prepared
             self._rank.sender.chunk_prepared(sender, is_last)
 
-    def before_queue_chunk(self, _queue: Any, item: Any) -> None:
+    def after_queue_chunk(self, _result: Any, chunk: Any, *_: Any, **__: Any) -> None:
         if self._rank.sender:
-            self._rank.sender.chunk_queued(item)
+            self._rank.sender.chunk_created(chunk)
 
     def after_take_chunk(self, chunk: Any, _queue: Any) -> None:
         if self._rank.sender:

@@ -39,8 +39,9 @@ class _Outbound:
     # The sender's count of failures when this began. After another, a delivery may be uncounted.
     failures: int
     stamp: Stamp | None = None
-    # By session and metadata row: a reused room can redirect a transfer half-way.
-    deliveries: dict[tuple[str, int], _Delivery] = field(default_factory=dict)
+    # By session and metadata row: a reused room can redirect a transfer half-way. The row is None
+    # for what was sent after an abort.
+    deliveries: dict[tuple[str, int | None], _Delivery] = field(default_factory=dict)
 
 
 class _Current(threading.local):
@@ -57,6 +58,7 @@ class SenderSetup:
     rows: torch.Tensor
     page_size: int
     input_limit: int
+    auto_truncate: bool
     # Whether the transport's worker is hooked, and each rank sends whole handoffs through it.
     follows_worker: bool
     # Exactly one of these two is set.
@@ -64,6 +66,15 @@ class SenderSetup:
     unhashed: Unhashed | None
     full: bool
     warden: Warden | None = None
+
+
+def _aborted(stamp: Stamp, *, is_sound: bool) -> Stamp:
+    """A stamp that shows a fault keeps it. Any other also says "refused, and nothing written".
+
+    A reader that does not know `ABORTED` then fails the request too, and disables nothing.
+    """
+    stamp = dataclasses.replace(stamp, kv=None, state=None, unhashed=Unhashed.ABORTED)
+    return dataclasses.replace(stamp, tokens=0, pages=0, refused=True) if is_sound else stamp
 
 
 class Sender:
@@ -83,23 +94,26 @@ class Sender:
         outbound = self._current.outbound = getattr(sender, "_kvwatch", None)
         if not (is_last and outbound and (req := outbound.req())):
             return
-        start, arrival = req.disagg_decode_prefix_len, outbound.arrival
-        tokens = min(sender.curr_idx * self._setup.page_size, len(req.origin_input_ids) - start)
+        setup, start, arrival = self._setup, req.disagg_decode_prefix_len, outbound.arrival
+        tokens = min(sender.curr_idx * setup.page_size, len(req.origin_input_ids) - start)
+        at_limit = arrival.tokens >= setup.input_limit
+        truncates = at_limit and setup.auto_truncate and not arrival.has_media
         outbound.stamp = Stamp(
             prompt=outbound.prompt,
             start=start,
             tokens=max(tokens, 0),
             pages=sender.curr_idx,
-            unhashed=self._setup.unhashed or Unhashed.HOOK_ERROR,
+            unhashed=setup.unhashed or Unhashed.HOOK_ERROR,
             shared_room=arrival.shared_room,
-            refused=arrival.rejected and arrival.tokens < self._setup.input_limit,
-            fault=self._setup.warden.fault_of(req) if self._setup.warden else None,
+            refused=arrival.rejected and (truncates or not at_limit),
+            truncates=truncates,
+            fault=setup.warden.fault_of(req) if setup.warden else None,
         )
         self._write(sender.aux_index, sender.bootstrap_room, outbound.stamp)
         self._reporter.add(Total.STAMPED_HANDOFFS)
 
-    def chunk_queued(self, chunk: Any) -> None:
-        if self._setup.follows_worker and chunk is not None and not hasattr(chunk, "_kvwatch"):
+    def chunk_created(self, chunk: Any) -> None:
+        if self._setup.follows_worker:
             chunk._kvwatch = self._current.outbound
 
     def chunk_taken(self, chunk: Any) -> None:
@@ -112,13 +126,11 @@ class Sender:
         current.job = None
         if (outbound := current.outbound) is None:
             return
-        peer = manager.transfer_infos.get(current.chunk.room, {}).get(session)
-        if peer is None:  # aborted
-            return
-        delivery = outbound.deliveries.setdefault((session, peer.dst_aux_index), _Delivery())
+        row = transports.destination_row(manager, current.chunk.room, session)
+        delivery = outbound.deliveries.setdefault((session, row), _Delivery())
         pages = source[: len(destination)]
         delivery.pages += len(pages)
-        if pool:
+        if pool and row is not None:
             span = pool.kv_span(pages, current.chunk.index_slice.start)
             current.job = (
                 delivery,
@@ -133,6 +145,8 @@ class Sender:
     def row_sending(self, manager: Any, session: str, row: int, destination_row: int) -> None:
         outbound = self._current.outbound
         if outbound is None or (stamp := outbound.stamp) is None:
+            if self._setup.follows_worker:
+                self._reporter.blind("the transport sent a handoff that the hooks did not follow")
             return
         room = self._current.chunk.room
         peers = list(manager.transfer_infos.get(room, {}).values())
@@ -140,36 +154,43 @@ class Sender:
         stamp = dataclasses.replace(stamp, shared_room=outbound.arrival.shared_room or crowded)
         # Written first, so that a failure below cannot leave another peer's checksum in the row.
         self._write(row, room, stamp)
-        if outbound.failures != self._failures:
-            return
-        if self._setup.warden and (req := outbound.req()):
-            fault = stamp.fault or self._setup.warden.fault_after_sending(req)
-            stamp = dataclasses.replace(stamp, fault=fault)
-        if transports.sends_whole_pages(manager, session):
-            delivery = outbound.deliveries.get((session, destination_row), _Delivery())
-            stamp = self._measured(stamp, delivery)
-        else:
-            stamp = dataclasses.replace(stamp, unhashed=Unhashed.UNSUPPORTED_PARALLELISM)
-        self._write(row, room, stamp)
+        sent = stamp
+        if outbound.failures == self._failures:
+            sent = self._as_sent(outbound, stamp, manager, (session, destination_row))
+        # Asked last: until the room is cleared, the pages that were read are the request's own.
+        still_open = transports.destination_row(manager, room, session) == destination_row
+        if not still_open or (session, None) in outbound.deliveries:
+            is_sound = sent.tokens == stamp.tokens and not (sent.fault or outbound.arrival.rejected)
+            sent = _aborted(sent, is_sound=is_sound)
+        self._write(row, room, sent)
 
     def hook_failed(self) -> None:
         """Which handoff it was called for is not known, so none under way is measured."""
         self._failures += 1
         self._current.outbound = self._current.job = None
 
-    def _measured(self, stamp: Stamp, delivery: _Delivery) -> Stamp:
-        setup = self._setup
-        tokens = min(stamp.tokens, delivery.pages * setup.page_size)
-        stamp = dataclasses.replace(stamp, tokens=tokens, pages=delivery.pages)
+    def _as_sent(
+        self, outbound: _Outbound, stamp: Stamp, manager: Any, peer: tuple[str, int]
+    ) -> Stamp:
+        setup, session = self._setup, peer[0]
+        if setup.warden and (req := outbound.req()):
+            fault = stamp.fault or setup.warden.fault_after_sending(req)
+            stamp = dataclasses.replace(stamp, fault=fault)
+        if not transports.sends_whole_pages(manager, session):
+            return dataclasses.replace(stamp, unhashed=Unhashed.UNSUPPORTED_PARALLELISM)
+        if setup.pool:
+            state = self._state_checksum(setup.pool, stamp.prompt)
+            stamp = dataclasses.replace(stamp, state=state, full=setup.full)
+        if not transports.has_kv_buffers(manager):
+            return dataclasses.replace(stamp, unhashed=Unhashed.NO_KV_BUFFERS)
+        delivery = outbound.deliveries.get(peer, _Delivery())
+        pages = delivery.pages + outbound.deliveries.get((session, None), _Delivery()).pages
+        tokens = min(stamp.tokens, pages * setup.page_size)
+        stamp = dataclasses.replace(stamp, tokens=tokens, pages=pages)
         if setup.pool is None:
             return stamp
-        return dataclasses.replace(
-            stamp,
-            kv=checksum.finish(setup.pool.kv_layout, delivery.total),
-            state=self._state_checksum(setup.pool, stamp.prompt),
-            full=setup.full,
-            unhashed=None,
-        )
+        kv = checksum.finish(setup.pool.kv_layout, delivery.total)
+        return dataclasses.replace(stamp, kv=kv, unhashed=None)
 
     def _state_checksum(self, pool: Pool, prompt: PromptId) -> Checksum | None:
         if not (spans := pool.state_spans(self._current.chunk.state_indices)):

@@ -17,6 +17,8 @@ _AT_STOP = ("sigterm", "shutdown")
 # These run only when one of SGLang's own GPU detectors fires, or KV is restored from a host pool.
 # tests/unit/hooks/test_reporter.py makes them raise.
 _OUT_OF_REACH = ("engine_checksum", "engine_canary", "start_restore")
+# These need a memory saver, or another front end.
+_OUT_OF_REACH += ("unmap", "map")
 _IN_TRAFFIC = {*HANDLERS.values()} - {*_AT_START, *_AT_STOP, *_OUT_OF_REACH}
 
 

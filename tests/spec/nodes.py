@@ -63,7 +63,8 @@ def _filled(memory, customer):
 class Prefill:
     """It has one request, and is its own transport manager, with Mooncake's names."""
 
-    is_mla_backend, attn_tp_size = False, 1
+    is_mla_backend, is_hybrid_mla_backend, attn_tp_size = False, False, 1
+    kv_args = SimpleNamespace(kv_data_ptrs=[1])
 
     def __init__(self, customer, *, hooked, checksum):
         self._memory, self.rows = parts.Pool(2, PAGE_SIZE), torch.zeros((1, 8), dtype=torch.int64)
@@ -101,7 +102,7 @@ class Prefill:
         self.rows[0, 0] = room
         self._hook("create_sender", None, req)
         self._hook("prepare_chunk", req.disagg_kv_sender, result=(None, None, True, False))
-        self._hook("queue_chunk", None, chunk)
+        self._hook("queue_chunk", chunk)
         self._hook("take_chunk", None, result=chunk)
         self._hook("send_pages", self, _SESSION, [1, 2][:count], destination[:count])
         self._hook("send_row", self, peer, 0)
@@ -112,6 +113,7 @@ class Prefill:
             rows=self.rows,
             page_size=PAGE_SIZE,
             input_limit=self._input_limit,
+            auto_truncate=False,
             follows_worker=True,
             pool=_hashed(self._memory) if hashes else None,
             unhashed=None if hashes else Unhashed.CHECKSUM_OFF,

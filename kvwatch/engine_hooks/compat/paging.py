@@ -90,6 +90,11 @@ def methods(allocator: Any, tree_cache: Any) -> list[tuple[str, Any, str]]:
     ]
 
 
+def covers_pool(memory_tag: str | None) -> bool:
+    """Whether the memory saver's pause or resume with this tag applies to the KV pool."""
+    return memory_tag in (None, "kv_cache")
+
+
 def is_grouping_frees(allocator: Any) -> bool:
     return allocator.free_group is not None
 

@@ -11,6 +11,7 @@ _KNOWN_VERSIONS = (((0, 5, 19), (0, 5, 23)), ((1, 0, 0), (1, 0, 1)))
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _REQ = "sglang.srt.managers.schedule_batch.Req"
 _CACHE = "sglang.srt.mem_cache.common"
+_MEMORY_SAVER = "sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAdapterReal"
 _PD = "sglang.srt.disaggregation"
 # Hook name -> what it wraps.
 TARGETS = {
@@ -28,7 +29,8 @@ TARGETS = {
     "reject": f"{_REQ}.set_finish_with_abort",
     "create_sender": f"{_PD}.prefill.PrefillBootstrapQueue.create_sender",
     "prepare_chunk": f"{_PD}.common.conn.CommonKVSender._prepare_send_indices",
-    "queue_chunk": f"{_PD}.common.utils.FastQueue.put",
+    # A chunk is made on the scheduler's thread, but may be held and then queued by another.
+    "queue_chunk": f"{_PD}.common.utils.TransferKVChunk.__init__",
     "take_chunk": f"{_PD}.common.utils.FastQueue.get",
     "reserve": f"{_PD}.decode.DecodePreallocQueue._pre_alloc",
     "offer_fake": f"{_PD}.fake.conn.FakeKVReceiver.send_metadata",
@@ -39,6 +41,8 @@ TARGETS = {
     "stream": "sglang.srt.managers.scheduler_components.output_streamer"
     ".SchedulerOutputStreamer.stream_output",
     "release": f"{_CACHE}.release_kv_cache",
+    "unmap": f"{_MEMORY_SAVER}.pause",
+    "map": f"{_MEMORY_SAVER}.resume",
     "restore": f"{_CACHE}.restore_kv_cache",
     "start_restore": f"{_CACHE}.start_restore_kv_cache",
     "engine_checksum": f"{_PD}.decode.SchedulerDisaggregationDecodeMixin"

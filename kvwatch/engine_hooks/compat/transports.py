@@ -103,7 +103,20 @@ def sends_whole_pages(manager: Any, peer: str) -> bool:
     width = getattr(known, "dst_attn_tp_size", None) or known.decode_tp_size
     # NIXL sends to a pool that is partly in host memory by a path of its own.
     apart = getattr(known, "requires_dcp_relayout", False) or getattr(known, "kv_xfer_segments", 0)
+    # Of several ranks that feed one peer, a hybrid MLA model's first alone sends the pages.
+    apart = apart or (manager.is_hybrid_mla_backend and manager.attn_tp_size > width)
     return bool((manager.is_mla_backend or manager.attn_tp_size == width) and not apart)
+
+
+def has_kv_buffers(manager: Any) -> bool:
+    """A model without a full-attention layer has none, and its worker sends only state."""
+    return bool(manager.kv_args.kv_data_ptrs)
+
+
+def destination_row(manager: Any, room: int, peer: str) -> int | None:
+    """None once an abort has cleared the room. A worker that has begun a chunk still goes on."""
+    info = manager.transfer_infos.get(room, {}).get(peer)
+    return None if info is None else int(info.dst_aux_index)
 
 
 def is_acknowledged(receiver: Any) -> bool:

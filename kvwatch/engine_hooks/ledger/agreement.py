@@ -2,10 +2,12 @@
 
 import contextlib
 import datetime
+import fcntl
 import itertools
 import mmap
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ import torch.distributed as dist
 _LEADER_WAITS = datetime.timedelta(seconds=60)
 _OTHERS_WAIT = 3 * _LEADER_WAITS
 _SHARED_MEMORY = "/dev/shm"
+# A rank that is this late is not just behind: from then on, waiting for it leaves the core free.
+_SPIN_S, _NAP_S = 0.02, 0.0005
 _polls = itertools.count()
 
 
@@ -23,22 +27,49 @@ class _Board:
     """Tells ranks on one host whether any has a vote to cast, for a hundredth of a collective.
 
     Each posts one word a round, which holds the round's number and its answer, so no ordering of
-    stores matters. None can be more than a round ahead, so two rows suffice.
+    stores matters. None can be more than a round ahead, so two rows suffice. Each also locks a byte
+    of the file, which the kernel unlocks when it dies.
     """
 
     def __init__(self, path: str, rank: int, ranks: int) -> None:
-        with Path(path).open("r+b") as file:
-            self._words = memoryview(mmap.mmap(file.fileno(), 16 * ranks)).cast("q")
+        # Closing any descriptor of the file would drop this process's lock.
+        self._file = Path(path).open("r+b")  # noqa: SIM115
+        self._words = memoryview(mmap.mmap(self._file.fileno(), 16 * ranks)).cast("q")
+        fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
         self._rank, self._ranks, self._round = rank, ranks, 0
+        self._dead: int | None = None
 
     def anyone(self, has_vote: bool) -> bool:
-        self._round += 1
-        first, posted = self._round % 2 * self._ranks, self._round << 1
-        self._words[first + self._rank] = posted | has_vote
-        row = self._words[first : first + self._ranks]
+        """Raises once a rank has died, as a collective would."""
+        if self._dead is None:
+            self._round += 1
+            first, posted = self._round % 2 * self._ranks, self._round << 1
+            self._words[first + self._rank] = posted | has_vote
+            row = self._words[first : first + self._ranks]
+            if min(row) >= posted or self._wait(row, posted):
+                return max(row) > posted
+        raise ConnectionError(f"rank {self._dead} of this attention group has died")
+
+    def _wait(self, row: Sequence[int], posted: int) -> bool:
+        spin_until = time.monotonic() + _SPIN_S
         while min(row) < posted:
-            os.sched_yield()
-        return max(row) > posted
+            if time.monotonic() < spin_until:
+                os.sched_yield()
+                continue
+            time.sleep(_NAP_S)
+            for rank in range(self._ranks):
+                # Read again, as it may have posted just before it died.
+                if row[rank] < posted and not self._is_alive(rank) and row[rank] < posted:
+                    self._dead = rank
+                    return False
+        return True
+
+    def _is_alive(self, rank: int) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
+        except OSError:
+            return True
+        return False
 
 
 class Agreement:
@@ -74,10 +105,11 @@ class Agreement:
             path, board = "", None
             with contextlib.suppress(OSError):
                 if rank == 0:
-                    file = tempfile.NamedTemporaryFile(dir=_SHARED_MEMORY, prefix="kvwatch-")  # noqa: SIM115
-                    stack.enter_context(file).write(bytes(16 * ranks))
-                    file.flush()
-                    path = file.name
+                    descriptor, name = tempfile.mkstemp(dir=_SHARED_MEMORY, prefix="kvwatch-")
+                    stack.callback(Path(name).unlink, missing_ok=True)
+                    with os.fdopen(descriptor, "wb") as file:
+                        file.write(bytes(16 * ranks))
+                    path = name
             with contextlib.suppress(OSError):
                 board = _Board(self._poll(True, path) or "", rank, ranks)
             return None if self._poll(board is not None) is None else board

@@ -56,6 +56,14 @@ class LedgerHooks:
         if self.warden:
             self.warden.cleared(allocator.size // allocator.page_size)
 
+    def before_unmap(self, _saver: Any, tag: str | None) -> None:
+        if self._voter and paging.covers_pool(tag):
+            self._voter.unmapping()
+
+    def after_map(self, _result: Any, _saver: Any, tag: str | None) -> None:
+        if self._voter and paging.covers_pool(tag):
+            self._voter.mapped()
+
     def before_cache(self, _tree: Any, req: Any, *_: Any, **__: Any) -> None:
         if self.warden:
             self.warden.caching(req)

@@ -80,6 +80,8 @@ class Warden:
         # While set, frees are those of failed requests, and the free list is mended after them.
         self._containing = False
         self._last_read: Pending | None = None
+        self._is_mapped = True
+        self._owes_scrub = False
         self._timed_since: float | None = None
         if seals:
             reporter.gauges[Gauge.LATE_WRITE_DELAY_STEPS.value] = seals.delay_steps
@@ -91,7 +93,7 @@ class Warden:
         if self._containing or not len(pages):
             return
         self.books.freed(pages)
-        if scrubbed := self._setup.scrubbed:
+        if self._is_mapped and (scrubbed := self._setup.scrubbed):
             self._setup.after_forward()
             scrubbed.zero_on_device(pages)
             self._last_read = self.books.bridge.fetch(pages[0])
@@ -100,7 +102,21 @@ class Warden:
         if pages != self.books.table.pages:
             raise ValueError("the pool has changed its size")
         self.books.cleared()
-        if scrubbed := self._setup.scrubbed:
+        self._scrub_all()
+
+    def unmapping(self) -> None:
+        """The engine is about to give the pool's memory back. Touching it then kills the GPU."""
+        self._is_mapped = False
+        self.offering()
+
+    def mapped(self) -> None:
+        self._is_mapped = True
+        if self._owes_scrub:
+            self._scrub_all()
+
+    def _scrub_all(self) -> None:
+        self._owes_scrub = not self._is_mapped
+        if self._is_mapped and (scrubbed := self._setup.scrubbed):
             self._setup.after_forward()
             scrubbed.zero_all()
             self._last_read = self.books.bridge.fetch(self.books.table.cells[0, 0])
@@ -221,7 +237,7 @@ class Warden:
 
     def judging(self, batch: Any, step: int) -> None:
         """Runs before a result is used. Whatever goes wrong, it votes, or the other ranks hang."""
-        reqs, agreement = batch.reqs, self._setup.agreement
+        reqs = batch.reqs
         votes = bytearray(len(reqs) + 1)
         try:
             if not self.broken:
@@ -229,12 +245,7 @@ class Warden:
                 if self.books.doomed or self._wants_purge:
                     self._vote(reqs, votes)
         finally:
-            agreed = agreement.combine(votes)
-        if agreed.count(0) < len(agreed):
-            self._containing |= bool(agreed[-1])
-            for req, vote in zip(reqs, agreed, strict=False):
-                if vote:
-                    self._fail(req, CROSS_REQUEST[vote - 1])
+            self._agree(reqs, votes)
 
     def idle(self) -> None:
         """With no step to carry them, verdicts are fetched here, before the engine's own audit."""
@@ -304,6 +315,17 @@ class Warden:
                 self._report_holder(holder)
                 if blocks and holder.violation and holder.failed is None:
                     votes[place] = _vote_for(holder.violation.kind)
+
+    def _agree(self, reqs: Sequence[Any], votes: Sequence[int]) -> None:
+        """If another rank has died, this one's own votes still hold for the result in hand."""
+        try:
+            votes = self._setup.agreement.combine(votes)
+        finally:
+            if votes.count(0) < len(votes):
+                self._containing |= bool(votes[-1])
+                for req, vote in zip(reqs, votes, strict=False):
+                    if vote:
+                        self._fail(req, CROSS_REQUEST[vote - 1])
 
     def _fail(self, req: Any, kind: Kind) -> None:
         self._failed.add(req)

@@ -45,7 +45,7 @@ class Memory:
             state_data_lens=[state_sizes],
             state_item_lens=[state_pages],
         )
-        self.pool = Pool(kv_args, self.kv[0].device, stream or InlineStream())
+        self.pool = Pool(kv_args, torch.device(device), stream or InlineStream())
 
 
 def copy_pages(source_buffers, source_pages, target_buffers, target_pages):

@@ -35,12 +35,21 @@ def spooled(reporter, folder):
 
 
 class Nodes:
-    def __init__(self, *, state=None, hashing=True, may_vote=True, decode_bytes=(64, 64, 48)):
+    def __init__(
+        self,
+        *,
+        state=None,
+        hashing=True,
+        may_vote=True,
+        prefill_bytes=(64, 64, 48),
+        decode_bytes=(64, 64, 48),
+        auto_truncate=False,
+    ):
         self.clock, self.stream = Clock(), LateStream()
         self.folder = Folder.from_environment()
         self.reporter = Reporter(self.folder, Mode.ENFORCE, self.clock)
         self.reporter.facts = facts()
-        self.prefill = Memory(state=state, stream=LateStream(), seed=1)
+        self.prefill = Memory(prefill_bytes, state=state, stream=LateStream(), seed=1)
         self.decode = Memory(decode_bytes, state=state, stream=self.stream, seed=2)
         self.prefill_rows = torch.zeros((4, 8), dtype=torch.uint64)
         self.metadata = SimpleNamespace(
@@ -52,6 +61,7 @@ class Nodes:
             rows=self.prefill_rows,
             page_size=PAGE_SIZE,
             input_limit=INPUT_LIMIT,
+            auto_truncate=auto_truncate,
             follows_worker=True,
             pool=self.prefill.pool if hashing else None,
             unhashed=None if hashing else Unhashed.CHECKSUM_OFF,
@@ -81,17 +91,20 @@ class Nodes:
 class Transfer:
     """Decode has reserved and offered its pages, and prefill has not sent yet."""
 
-    def __init__(self, nodes, tokens=18, *, cached=0, room=None, host="prefill-1"):
+    def __init__(self, nodes, tokens=18, *, cached=0, room=None, host="prefill-1", on_prefill=None):
+        """`on_prefill` is the prompt that prefill's scheduler gets, if it is not decode's."""
         self.nodes = nodes
         self.room = room or next(nodes.rooms)
         count = -(-(tokens - cached) // PAGE_SIZE)
         self.source, self.target = list(range(1, count + 1)), list(range(63, 63 - count, -1))
         self.errors = []
 
-        def arrive(role):
+        prompt = list(range(500, 500 + tokens))
+
+        def arrive(role, token_ids):
             req = Thing(
                 rid=f"request-{self.room}",
-                origin_input_ids=list(range(500, 500 + tokens)),
+                origin_input_ids=token_ids,
                 bootstrap_room=self.room,
                 bootstrap_host=host,
                 bootstrap_port=8998,
@@ -102,10 +115,11 @@ class Transfer:
             nodes.arrivals[role].created(req)
             return req
 
-        self.prefill_req = arrive("prefill")
+        self.prefill_req = arrive("prefill", on_prefill or prompt)
+        self.source = self.source[: -(-(len(on_prefill or prompt) - cached) // PAGE_SIZE)]
         manager = Thing(record_failure=lambda _room, text: self.errors.append(text))
         self.decode_req = Thing(
-            req=arrive("decode"),
+            req=arrive("decode", prompt),
             kv_receiver=Thing(kv_mgr=manager),
             metadata_buffer_index=ROW,
             is_rebootstrap=False,
@@ -119,8 +133,11 @@ class Transfer:
         self.prefill_req.origin_input_ids = [0]
         self.source = self.source[:1]
 
-    def send(self, *, chunk_pages=2, trimmed=0, decode_tp=1):
-        """Prefill's side. The worker drops the last `trimmed` pages of each chunk."""
+    def send(self, *, chunk_pages=2, trimmed=0, decode_tp=1, abort_before=None, **traits):
+        """Prefill's side. The worker drops the last `trimmed` pages of each chunk.
+
+        An abort clears the room before the last chunk's "pages", or before its "row".
+        """
         sender, req = self.nodes.sender, self.prefill_req
         peer = Thing(
             room=self.room, mooncake_session_id=SESSION, dst_aux_index=ROW, required_dst_info_num=1
@@ -130,8 +147,11 @@ class Transfer:
             transfer_infos={self.room: {SESSION: peer}},
             decode_kv_args_table={SESSION: registration},
             is_mla_backend=False,
+            is_hybrid_mla_backend=False,
             attn_tp_size=1,
+            kv_args=Thing(kv_data_ptrs=self.nodes.prefill.kv),
         )
+        vars(manager).update(traits)
         req.disagg_kv_sender = Thing(aux_index=0, bootstrap_room=self.room)
         sender.sender_created(req)
         self.nodes.prefill_rows[0, 0] = self.room
@@ -140,13 +160,17 @@ class Transfer:
             end = req.disagg_kv_sender.curr_idx = min(first + chunk_pages, len(self.source))
             sender.chunk_prepared(req.disagg_kv_sender, end == len(self.source))
             chunks.append(Thing(room=self.room, index_slice=slice(first, end), state_indices=[[5]]))
-            sender.chunk_queued(chunks[-1])
+            sender.chunk_created(chunks[-1])
         for chunk in chunks:
             sender.chunk_taken(chunk)
             source, target = self.source[chunk.index_slice], self.target[chunk.index_slice]
-            if decode_tp == 1:
+            if abort_before == "pages" and chunk is chunks[-1]:
+                manager.transfer_infos.clear()
+            if decode_tp == manager.attn_tp_size and self.nodes.prefill.kv:
                 sender.pages_sending(manager, SESSION, source, target[: len(target) - trimmed])
                 sender.pages_sent()
+        if abort_before == "row":
+            manager.transfer_infos.clear()
         sender.row_sending(manager, SESSION, 0, ROW)
         return self
 

@@ -233,7 +233,7 @@ def test_a_hook_that_fails_on_prefill_causes_no_false_finding(nodes, monkeypatch
 
 @pytest.mark.parametrize("call", range(3))
 @pytest.mark.parametrize(
-    "step", ["chunk_prepared", "chunk_queued", "chunk_taken", "pages_sending", "pages_sent"]
+    "step", ["chunk_prepared", "chunk_created", "chunk_taken", "pages_sending", "pages_sent"]
 )
 def test_one_chunk_that_a_hook_misses_causes_no_false_finding(nodes, monkeypatch, step, call):
     Transfer(nodes, 30).deliver().final_vote()
