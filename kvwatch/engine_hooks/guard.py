@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from kvwatch.engine_hooks.stopwatch import Stopwatch
@@ -14,8 +15,11 @@ After = Callable[..., object]
 HANDLED = object()
 
 
-class Rewritten(dict[str, Any]):
-    """Returned by `before` to replace the call's keyword arguments."""
+@dataclass(frozen=True)
+class Instead:
+    """Returned by `before` to make the call itself. It gets the engine's function, unguarded."""
+
+    call: Callable[[Callable[..., Any]], Any]
 
 
 def guarded(
@@ -41,16 +45,15 @@ def guarded(
             on_error(error)
 
     def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outcome = None
         if before:
             try:
                 outcome = before(*args, **kwargs)
-                if outcome is HANDLED:
-                    return None
-                if isinstance(outcome, Rewritten):
-                    kwargs = outcome
             except Exception as error:
                 failed(error)
-        result = original(*args, **kwargs)
+        if outcome is HANDLED:
+            return None
+        result = outcome.call(original) if type(outcome) is Instead else original(*args, **kwargs)
         if after:
             try:
                 after(result, *args, **kwargs)

@@ -12,11 +12,11 @@ from kvwatch.engine_hooks.reporter import Reporter
 _CANARY_REPEAT_S = 60.0
 
 
-def checksum_failed(reporter: Reporter, req: Any) -> None:
+def checksum_failed(reporter: Reporter, req: Any, assumed_version: str | None) -> None:
     reporter.count_checks({Check.ENGINE_CHECKSUM: FAILED})
     arrival, known = arrival_of(req), getattr(req, "_kvwatch_violation", None)
-    unreliable = reporter.facts and not targets.has_reliable_checksum(reporter.facts.version)
-    if unreliable or known or (arrival and arrival.shared_room):
+    version = assumed_version or (reporter.facts.version if reporter.facts else "")
+    if not targets.has_reliable_checksum(version) or known or (arrival and arrival.shared_room):
         return
     reporter.report(
         Kind.CHECKSUM_MISMATCH,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvwatch.engine_hooks.compat import targets
+from kvwatch.engine_hooks.front_end_hooks import FrontEndHooks
 from kvwatch.engine_hooks.guard import guarded
 from kvwatch.engine_hooks.ledger.hooks import LedgerHooks
 from kvwatch.engine_hooks.rank import Rank
@@ -20,7 +21,7 @@ def install() -> None:
         return
     plugin = Plugin(settings, Reporter(settings.folder, settings.mode))
     for name in targets.TARGETS:
-        targets.register(name, plugin.wrapper(name))
+        targets.register(name, plugin.wrapper(name), settings.assumed_version)
 
 
 class Plugin:
@@ -28,14 +29,18 @@ class Plugin:
         reporter.mode_is_mistyped = settings.mode_is_mistyped
         self.ledger = LedgerHooks(reporter)
         self.rank = Rank(settings, reporter, self.ledger, self.attach)
-        self._parts = (RankHooks(settings, reporter, self.rank), self.ledger)
+        self._parts = (
+            FrontEndHooks(settings, reporter),
+            RankHooks(settings, reporter, self.rank),
+            self.ledger,
+        )
         self._reporter = reporter
 
     def attach(self, hook: str, owner: Any, method: str) -> bool:
         return targets.wrap(owner, method, self.wrapper(hook))
 
     def wrapper(self, hook: str) -> Callable[..., Any]:
-        """Where both parts watch one function, an error in either leaves the other running."""
+        """Where two parts watch one function, an error in either leaves the other running."""
         wrappers = []
         for part in self._parts:
             before, after = (getattr(part, f"{when}_{hook}", None) for when in ("before", "after"))
@@ -44,7 +49,7 @@ class Plugin:
                 wrappers.append(guarded(on_error, before, after, self._reporter.stopwatch, hook))
         return functools.reduce(_nested, wrappers)
 
-    def _failed(self, part: RankHooks | LedgerHooks, hook: str, error: Exception) -> None:
+    def _failed(self, part: object, hook: str, error: Exception) -> None:
         if isinstance(part, RankHooks):
             part.failed(hook)
         # At the gate, a handoff may have passed that the ledger did not hear of.

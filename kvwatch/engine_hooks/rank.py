@@ -62,7 +62,7 @@ class Rank:
         self._ledger.use(None)
         unset = (Check.LENGTH, Check.CHECKSUM, Check.OWNERSHIP)
         reporter.coverage = {check.value: HOOK_ERROR for check in unset}
-        hooks = reporter.hooks = targets.attached()
+        hooks = reporter.hooks = targets.attached(settings.assumed_version)
         known = reporter.facts = facts.read_facts(scheduler)
         for problem in settings.problems:
             reporter.blind(problem)

@@ -7,10 +7,8 @@ from typing import Any
 
 from kvwatch.core import records
 from kvwatch.engine_hooks import own_detectors, shutdown
-from kvwatch.engine_hooks.compat import facts, requests, transports
-from kvwatch.engine_hooks.front_door import FrontDoor
-from kvwatch.engine_hooks.guard import HANDLED, Rewritten
-from kvwatch.engine_hooks.latch import LatchWatcher
+from kvwatch.engine_hooks.compat import facts, transports
+from kvwatch.engine_hooks.guard import HANDLED
 from kvwatch.engine_hooks.rank import Rank
 from kvwatch.engine_hooks.reporter import Reporter
 from kvwatch.engine_hooks.settings import Settings
@@ -52,29 +50,27 @@ class RankHooks:
 
     # The latch
 
-    def before_http(self, *_: Any, **options: Any) -> Rewritten:
-        reporter = self._reporter
-        watcher = LatchWatcher(self._settings.folder, facts.model_name(), reporter.mode, reporter)
-        watcher.start()
-        requests.skip_warm_up_if(lambda: watcher.order.disabled, options)
-        requests.add_middleware(FrontDoor, watcher=watcher)
-        return Rewritten(options)
-
     def after_pull(self, messages: list[Any] | None, _receiver: Any) -> None:
         if self._rank.admission:
             self._rank.admission.pulled(messages)
 
     def before_abort(self, scheduler: Any, recv_req: Any) -> None:
+        if self._rank.admission:
+            self._rank.admission.aborting(scheduler, recv_req)
         if self._rank.releases:
             self._rank.releases.aborting(scheduler, recv_req)
-
-    def after_abort(self, _result: Any, scheduler: Any, recv_req: Any) -> None:
-        if self._rank.admission:
-            self._rank.admission.aborted(scheduler, recv_req)
 
     def before_admit(self, scheduler: Any, req: Any, is_retracted: bool = False) -> object:
         admission = self._rank.admission
         return HANDLED if admission and admission.refuses(scheduler, req, is_retracted) else None
+
+    def before_stream(self, _streamer: Any, reqs: Any, *_: Any, **__: Any) -> None:
+        if self._rank.admission:
+            self._rank.admission.streaming(reqs)
+
+    def before_send_abort(self, _sender: Any, output: Any, recv_obj: Any = None) -> None:
+        if self._rank.admission:
+            self._rank.admission.sending_abort(output, recv_obj)
 
     # Both roles
 
@@ -169,7 +165,7 @@ class RankHooks:
     # The engine's own detectors
 
     def before_engine_checksum(self, _scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
-        own_detectors.checksum_failed(self._reporter, req)
+        own_detectors.checksum_failed(self._reporter, req, self._settings.assumed_version)
 
     def before_engine_canary(self, *_: Any, **__: Any) -> None:
         own_detectors.canary_failed(self._reporter)

@@ -76,6 +76,7 @@ class Lab:
             self.ports["router"] = self.ports[UNIFIED]
         self.processes: dict[str, Process] = {}
         self._pools = dict.fromkeys(self.roles, spec.decode_pool) | {"prefill": spec.prefill_pool}
+        self._own_flags: dict[str, tuple[str, ...]] = {}
         self._bootstrap_ports = {"prefill": self.ports["bootstrap"]}
         self._routed: tuple[str, ...] = self.roles
         self._overlays: dict[bool, Path] = {}
@@ -137,7 +138,7 @@ class Lab:
         for name in (*roles, "router"):
             if name in self.processes:
                 self.processes.pop(name).kill()
-        python = self._python(self.spec.hooks if hooks is None else hooks)
+        python = self.python(hooks)
         self._progress(f"Starting SGLang {self.spec.sglang} ({', '.join(roles) or 'router'})")
         began = time.monotonic()
         for role in roles:
@@ -148,10 +149,12 @@ class Lab:
             self._wait_for(name)
             self._progress(f"{name} is up at {self.url(name)} ({time.monotonic() - began:.0f} s)")
 
-    def add(self, pools: Mapping[str, int], *, hooks: bool | None = None) -> None:
+    def add(
+        self, pools: Mapping[str, int], *, hooks: bool | None = None, flags: tuple[str, ...] = ()
+    ) -> None:
         """Start more engines, named by their role and a number, such as "decode2"."""
         for name, tokens in pools.items():
-            self._pools[name] = tokens
+            self._pools[name], self._own_flags[name] = tokens, flags
             self.ports[name], self._bootstrap_ports[name] = free_port(), free_port()
         self.start(*pools, hooks=hooks)
 
@@ -166,7 +169,9 @@ class Lab:
             self._routed = engines
             self.start()
 
-    def _python(self, hooks: bool) -> Path:
+    def python(self, hooks: bool | None = None) -> Path:
+        """The engines' interpreter."""
+        hooks = self.spec.hooks if hooks is None else hooks
         if hooks not in self._overlays:
             folder = self.folder / ("venv-hooks" if hooks else "venv-bare")
             shutil.rmtree(folder, ignore_errors=True)
@@ -180,7 +185,8 @@ class Lab:
         return self._overlays[hooks]
 
     def _launch(self, name: str, command: list[str | Path]) -> None:
-        self.processes[name] = Process(name, command, self._env(name), self.folder / f"{name}.log")
+        log = self.folder / f"{name}.log"
+        self.processes[name] = Process(name, command, self.variables(name), log)
 
     def _wait_for(self, name: str) -> None:
         def ready() -> bool:
@@ -194,7 +200,7 @@ class Lab:
 
         wait_until(ready, f"{name} to start; see {self.processes[name].log}", _START_TIMEOUT_S)
 
-    def _engine_arguments(self, name: str) -> list[str]:
+    def options(self, name: str) -> dict[str, object]:
         spec, role = self.spec, _role(name)
         options = {
             "served-model-name": MODEL,
@@ -215,9 +221,14 @@ class Lab:
             options["disaggregation-transfer-backend"] = spec.transport
             bootstrap_port = self._bootstrap_ports.get(name, self.ports["bootstrap"])
             options["disaggregation-bootstrap-port"] = bootstrap_port
-        flags = [f"--{option}={value}" for option, value in options.items()]
+        return options
+
+    def _engine_arguments(self, name: str) -> list[str]:
+        spec = self.spec
+        flags = [f"--{option}={value}" for option, value in self.options(name).items()]
         flags += ["--enable-metrics", "--sleep-on-idle", *spec.engine_args]
-        if role == "decode":
+        flags += self._own_flags.get(name, ())
+        if _role(name) == "decode":
             flags += ["--disaggregation-decode-retraction-backup=cpu_tensor", *spec.decode_args]
         return ["-m", "sglang.launch_server", *flags]
 
@@ -233,7 +244,7 @@ class Lab:
             *self.spec.router_args,
         ]
 
-    def _env(self, name: str) -> dict[str, str]:
+    def variables(self, name: str) -> dict[str, str]:
         spec = self.spec
         env = inherited_env() | {
             "PYTHONUNBUFFERED": "1",

@@ -22,3 +22,6 @@ class Fault(str, Enum):
     KEY_COLLISION = "key-collision"  # only a token's low 8 bits count
     # Below the allocator, where no hook looks.
     WRONG_ROW = "wrong-row"  # each decode step attends over another request's pages
+    # No faults, but what a busy deployment does.
+    STALL = "stall"  # requests stay in the waiting queue
+    SLOW_PEERS = "slow-peers"  # Mooncake's worker takes 3 s to get to this peer, with each chunk

@@ -152,7 +152,7 @@ class Rollout(Lab):
     def replace(self, role):
         """The router stays up."""
         self._old.processes.pop(role).terminate()
-        self._launch(role, [self._python(hooks=True), *self._engine_arguments(role)])
+        self._launch(role, [self.python(hooks=True), *self._engine_arguments(role)])
         self._old.processes[role] = self.processes[role]
         self._wait_for(role)
 

@@ -1,12 +1,15 @@
 """Admits, refuses and aborts the engine's requests."""
 
 import functools
+import json
 import uuid
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
 from kvwatch.engine_hooks.compat.transports import kv_manager
+
+_ORDER = "kvwatch-order:"
 
 
 def is_fake_transfer(req: Any) -> bool:
@@ -22,24 +25,53 @@ def receiving(scheduler: Any) -> list[Any]:
 
 
 def carrier(order: dict[str, Any], *, abort_all: bool) -> Any:
-    """An order travels as an abort, which the engine already takes to every rank in step."""
+    """An order travels as an abort, which the engine already takes to every rank in step.
+
+    It rides in the address for replies, as an abort gets none. The reason is copied to clients, and
+    the engine makes aborts of its own with ids that clients chose.
+    """
     from sglang.srt.managers.io_struct import AbortReq
 
-    no_request = f"kvwatch-{uuid.uuid4().hex}"
-    return AbortReq(rid=no_request, abort_all=abort_all, finished_reason={"kvwatch": order})
+    no_request, address = f"kvwatch-{uuid.uuid4().hex}", _ORDER + json.dumps(order)
+    return AbortReq(rid=no_request, abort_all=abort_all, http_worker_ipc=address)
 
 
-def order_in(message: Any) -> dict[str, Any] | None:
-    reason = getattr(message, "finished_reason", None)
-    return reason.get("kvwatch") if isinstance(reason, dict) else None
+def _carries_order(message: Any) -> bool:
+    address = getattr(message, "http_worker_ipc", None)
+    return isinstance(address, str) and address.startswith(_ORDER)
 
 
-def fail_running(scheduler: Any, message: str) -> None:
-    """Give the requests that were just aborted a 503, or they would end as a short 200."""
-    for req in scheduler.collect_inflight_reqs():
-        if req.to_finish is not None:
-            req.to_finish.message = message
-            req.to_finish.status_code = HTTPStatus.SERVICE_UNAVAILABLE
+def order_in(message: Any) -> Any:
+    """None unless it is a carrier."""
+    return json.loads(message.http_worker_ipc[len(_ORDER) :]) if _carries_order(message) else None
+
+
+def drop_order(message: Any) -> None:
+    if _carries_order(message):
+        message.http_worker_ipc = None
+
+
+def unavailable(message: str) -> Any:
+    """A reason for a request's end that every front end turns into a 503."""
+    from sglang.srt.managers.schedule_batch import FINISH_ABORT
+
+    return FINISH_ABORT(message, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def misses_aborts(scheduler: Any) -> bool:
+    """Before 0.5.23 the Rust server hears only of the requests that end in the output stream."""
+    return scheduler.rust_server is not None and not hasattr(scheduler.rust_server, "push_abort")
+
+
+def stream_refusal(scheduler: Any, req: Any, message: str) -> None:
+    """Only tells the client. The engine releases what the request holds."""
+    req.finished_reason, req.return_logprob = unavailable(message), False
+    scheduler.output_streamer.stream_output([req], False)
+
+
+def leaves_decode_waiting(scheduler: Any, req: Any) -> bool:
+    """For a request that prefill drops from its queue. Once it has sent pages, more may land."""
+    return scheduler.disaggregation_mode.value == "prefill" and not req.start_send_idx
 
 
 def refuse(scheduler: Any, req: Any, message: str) -> None:
@@ -104,24 +136,3 @@ def _abort_prefill(manager: Any, backend: Any, address: str, room: int) -> bool:
     with manager.failure_lock:
         manager.failure_records.pop(room, None)
     return False
-
-
-def add_middleware(middleware: type, **options: Any) -> None:
-    from sglang.srt.entrypoints.http_server import app
-
-    app.add_middleware(middleware, **options)
-
-
-def skip_warm_up_if(skip: Callable[[], bool], server_options: dict[str, Any]) -> None:
-    """Rewrite the options of `_setup_and_run_http_server`. A refused warm-up is fatal."""
-    from sglang.srt.entrypoints import http_server
-
-    warm_up = server_options["execute_warmup_func"]
-
-    def maybe_warm_up(*args: Any, **kwargs: Any) -> Any:
-        if not skip():
-            return warm_up(*args, **kwargs)
-        http_server._global_state.tokenizer_manager.server_status = http_server.ServerStatus.Up
-        return True
-
-    server_options["execute_warmup_func"] = maybe_warm_up

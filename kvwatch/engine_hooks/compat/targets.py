@@ -11,6 +11,7 @@ _KNOWN_VERSIONS = (((0, 5, 19), (0, 5, 23)), ((1, 0, 0), (1, 0, 1)))
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _REQ = "sglang.srt.managers.schedule_batch.Req"
 _CACHE = "sglang.srt.mem_cache.common"
+_HTTP = "sglang.srt.entrypoints.http_server"
 _MEMORY_SAVER = "sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAdapterReal"
 _PD = "sglang.srt.disaggregation"
 # Hook name -> what it wraps.
@@ -20,10 +21,18 @@ TARGETS = {
     "shutdown": f"{_SCHEDULER}.handle_shutdown",
     "describe": f"{_SCHEDULER}.get_internal_state",
     "sigterm": "sglang.srt.managers.tokenizer_manager.SignalHandler.sigterm_handler",
-    "http": "sglang.srt.entrypoints.http_server._setup_and_run_http_server",
+    "http": f"{_HTTP}.set_global_state",
+    "workers": "sglang.srt.managers.multi_tokenizer_mixin.write_data_for_multi_tokenizer",
+    "warm_up": f"{_HTTP}._wait_and_warmup",
+    "stock_warm_up": f"{_HTTP}._execute_server_warmup",
+    "named_warm_ups": "sglang.srt.entrypoints.warmup.execute_warmups",
+    "rust": f"{_SCHEDULER}.maybe_init_rust_server",
+    "grpc": "sglang.srt.entrypoints.grpc_server.serve_grpc",
+    "kill": "sglang.srt.utils.kill_process_tree",
     "pull": "sglang.srt.managers.scheduler_components.request_receiver"
     ".SchedulerRequestReceiver._pull_raw_reqs",
     "abort": f"{_SCHEDULER}.abort_request",
+    "send_abort": f"{_SCHEDULER}.send_abort_output",
     "admit": f"{_SCHEDULER}._add_request_to_queue",
     "arrive": f"{_REQ}.__init__",
     "reject": f"{_REQ}.set_finish_with_abort",
@@ -54,37 +63,49 @@ _NEW_IN = {
     "restore": ((0, 5, 22), f"{_CACHE}.retraction_restore"),
     "start_restore": ((1, 0, 1), None),
     "engine_checksum": ((0, 5, 22), None),
+    "send_abort": (
+        (0, 5, 23),
+        "sglang.srt.managers.scheduler_components.output_sender.SenderWrapper.send_output",
+    ),
 }
+# The first release that is known to be without a target.
+_GONE_IN = {"grpc": (1, 0, 0)}
 # These wrap the methods of objects that exist only once the engine is built.
 LATE = ("send_pages", "send_row", "offer", "allocate", "free", "clear", "cache")
 
 
 @functools.cache
-def _target(hook: str) -> str | None:
+def _target(hook: str, assumed_version: str | None = None) -> str | None:
     """A release that should have the target and lacks it gets no stand-in, and so is blind."""
     from sglang import __version__
 
-    if hook in _NEW_IN and _release(__version__) < _NEW_IN[hook][0]:
+    version, stand_in = assumed_version or __version__, None
+    if hook in _NEW_IN:
+        may_lack, stand_in = _is_before(version, _NEW_IN[hook][0]), _NEW_IN[hook][1]
+    else:
+        may_lack = hook in _GONE_IN and _release(version) >= _GONE_IN[hook]
+    if may_lack:
         try:
             pkgutil.resolve_name(TARGETS[hook])
         except (AttributeError, ImportError):
-            return _NEW_IN[hook][1]
+            return stand_in
     return TARGETS[hook]
 
 
-def register(hook: str, wrapper: Callable[..., Any]) -> None:
+def register(hook: str, wrapper: Callable[..., Any], assumed_version: str | None) -> None:
     """`wrapper` is called with the original function, then its arguments."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    if target := _target(hook):
+    if target := _target(hook, assumed_version):
         HookRegistry.register(target, wrapper, HookType.AROUND)
 
 
-def attached() -> dict[str, bool]:
+def attached(assumed_version: str | None) -> dict[str, bool]:
     """SGLang only logs a missing target and carries on."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    return {hook: target in HookRegistry._patched for hook in TARGETS if (target := _target(hook))}
+    wanted = {hook: _target(hook, assumed_version) for hook in TARGETS}
+    return {hook: target in HookRegistry._patched for hook, target in wanted.items() if target}
 
 
 def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> bool:
@@ -109,10 +130,16 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, match.groups())) if match else ()
 
 
+def _is_before(version: str, release: tuple[int, ...]) -> bool:
+    """A build of 0.5.22 with commits of its own calls itself 0.5.23.devN."""
+    is_early = re.match(r"v?\d+\.\d+\.\d+[._-]?(dev|a|b|rc)", version) is not None
+    return _release(version) < release or (_release(version) == release and is_early)
+
+
 def is_known(version: str) -> bool:
     return any(oldest <= _release(version) <= newest for oldest, newest in _KNOWN_VERSIONS)
 
 
 def has_reliable_checksum(version: str) -> bool:
     """0.5.22 also compares after a retraction and across unequal ranks, where they must differ."""
-    return not version.startswith("0.5.22")
+    return is_known(version) and not _is_before(version, (0, 5, 23))

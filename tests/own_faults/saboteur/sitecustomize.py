@@ -47,10 +47,10 @@ def _reviving(describe):
 
 def _install():
     from kvwatch.engine_hooks.compat import targets
-    from kvwatch.engine_hooks.plugin import LedgerHooks, Plugin, RankHooks
+    from kvwatch.engine_hooks.plugin import FrontEndHooks, LedgerHooks, Plugin, RankHooks
 
     RankHooks.after_describe = _reviving(RankHooks.after_describe)
-    for part in (RankHooks, LedgerHooks):
+    for part in (FrontEndHooks, RankHooks, LedgerHooks):
         for name, handler in list(vars(part).items()):
             if name.startswith(("before_", "after_")):
                 setattr(part, name, _raising(handler, f"{part.__name__}.{name}"))

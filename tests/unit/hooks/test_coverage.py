@@ -9,6 +9,7 @@ from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check
 from kvwatch.engine_hooks import coverage, plugin
 from kvwatch.engine_hooks.compat import targets, transports
+from kvwatch.engine_hooks.front_end_hooks import FrontEndHooks
 from kvwatch.engine_hooks.ledger.hooks import LedgerHooks
 from kvwatch.engine_hooks.rank_hooks import RankHooks
 from kvwatch.engine_hooks.settings import Settings
@@ -118,7 +119,7 @@ def test_a_typo_in_the_environment_leaves_protection_on_and_is_named(monkeypatch
 def test_mode_off_attaches_nothing(monkeypatch, mode, hooks):
     registered = []
     monkeypatch.setenv("KVWATCH_MODE", mode)
-    monkeypatch.setattr(targets, "register", lambda hook, _wrapper: registered.append(hook))
+    monkeypatch.setattr(targets, "register", lambda hook, *_: registered.append(hook))
 
     plugin.install()
 
@@ -128,7 +129,7 @@ def test_mode_off_attaches_nothing(monkeypatch, mode, hooks):
 def test_every_target_has_a_handler_and_every_handler_a_target():
     methods = [
         name
-        for name in vars(RankHooks) | vars(LedgerHooks)
+        for name in vars(FrontEndHooks) | vars(RankHooks) | vars(LedgerHooks)
         if name.startswith(("before_", "after_"))
     ]
 

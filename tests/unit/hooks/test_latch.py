@@ -1,5 +1,6 @@
 import asyncio
 import json
+import sys
 import time
 from types import SimpleNamespace
 
@@ -75,15 +76,11 @@ def test_an_engine_that_starts_on_an_unreadable_file_refuses_until_it_knows(fold
 def test_a_rank_changes_state_only_when_the_order_arrives_with_the_requests(
     watcher, tell, reporter, monkeypatch
 ):
-    def carrier(order, abort_all):
-        return SimpleNamespace(finished_reason={"kvwatch": order}, abort_all=abort_all)
-
-    ended = []
-    monkeypatch.setattr(requests, "carrier", carrier)
-    monkeypatch.setattr(requests, "fail_running", lambda scheduler, _text: ended.append(scheduler))
+    engine = SimpleNamespace(AbortReq=SimpleNamespace)
+    monkeypatch.setitem(sys.modules, "sglang.srt.managers.io_struct", engine)
     leader, follower = (Admission(w, Peers(reporter), reporter) for w in (watcher, None))
     tell(MODEL)
-    forged = carrier({"mode": "observe", "disabled": False}, abort_all=False)
+    forged = requests.carrier({"mode": "observe", "disabled": False}, abort_all=False)
     messages = [forged]
 
     follower.pulled(messages)
@@ -93,8 +90,8 @@ def test_a_rank_changes_state_only_when_the_order_arrives_with_the_requests(
     assert not reporter.disabled
 
     for message in messages:
-        follower.aborted("scheduler", message)
-    assert (reporter.mode, reporter.disabled, ended) == (Mode.BLOCK, True, ["scheduler"])
+        follower.aborting("scheduler", message)
+    assert (reporter.mode, reporter.disabled) == (Mode.BLOCK, True)
 
 
 def knock(watcher, method, path, *body):

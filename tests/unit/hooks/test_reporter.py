@@ -9,7 +9,8 @@ from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check, EngineReport, Handoff
 from kvwatch.engine_hooks import reporter as reporting
 from kvwatch.engine_hooks.compat import targets
-from kvwatch.engine_hooks.guard import HANDLED, Rewritten, guarded
+from kvwatch.engine_hooks.front_end_hooks import FrontEndHooks
+from kvwatch.engine_hooks.guard import HANDLED, Instead, guarded
 from kvwatch.engine_hooks.ledger.hooks import LedgerHooks
 from kvwatch.engine_hooks.plugin import Plugin
 from kvwatch.engine_hooks.rank_hooks import RankHooks
@@ -89,7 +90,8 @@ def test_no_error_of_a_hook_reaches_the_engine():
 
 @pytest.mark.parametrize("hook", [*targets.TARGETS, *targets.LATE])
 def test_each_hook_that_raises_leaves_the_engines_call_alone(reporter, folder, monkeypatch, hook):
-    for part, when in itertools.product((RankHooks, LedgerHooks), ("before", "after")):
+    parts = (FrontEndHooks, RankHooks, LedgerHooks)
+    for part, when in itertools.product(parts, ("before", "after")):
         if hasattr(part, f"{when}_{hook}"):
             monkeypatch.setattr(part, f"{when}_{hook}", lambda *_: 1 / 0)
     monkeypatch.setattr(reporter, "start", lambda: None)
@@ -106,8 +108,8 @@ def test_the_engines_own_error_passes_through():
         guarded(pytest.fail, None, None)(fail)
 
 
-def test_a_hook_can_replace_keywords_or_the_whole_call():
-    assert guarded(pytest.fail, lambda **_: Rewritten(x=2), None)(lambda x: x, x=1) == 2
+def test_a_hook_can_replace_the_arguments_or_the_whole_call():
+    assert guarded(pytest.fail, lambda **_: Instead(lambda f: f(2)), None)(lambda x: x, x=1) == 2
     assert guarded(pytest.fail, lambda: HANDLED, None)(fail) is None
 
 

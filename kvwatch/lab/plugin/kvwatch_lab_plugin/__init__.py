@@ -6,10 +6,11 @@ def activate() -> str:
 
 
 def install() -> None:
-    from . import cpu, kernel_faults, page_faults, thrift, transfer_faults
+    from . import cpu, kernel_faults, page_faults, stalls, thrift, transfer_faults
 
     cpu.avoid_cuda_paths()
     thrift.install()
     transfer_faults.install()
     page_faults.install()
     kernel_faults.install()
+    stalls.install()

@@ -14,6 +14,7 @@ _MANAGERS = (
     "sglang.srt.disaggregation.nixl.conn.NixlKVManager",
 )
 _LATE_BY_S = 0.5
+_OTHER_PEERS_TAKE_S = 3.0
 # Of each chunk. Mooncake over TCP fails for good when it has too many scattered copies at once.
 _LATE_TOKENS = 64
 
@@ -23,6 +24,8 @@ def install() -> None:
         HookRegistry.register(f"{manager}.add_transfer_request", _queue_chunk, HookType.AROUND)
     HookRegistry.register(f"{_MANAGERS[0]}._send_kvcache_generic", _copy_pages, HookType.AROUND)
     HookRegistry.register(f"{_MANAGERS[1]}.send_kvcache", _copy_by_nixl, HookType.AROUND)
+    before_each_peer = f"{_MANAGERS[0]}._get_dsa_cache_transfer_skip_flags"
+    HookRegistry.register(before_each_peer, _serve_other_peers, HookType.BEFORE)
 
 
 def _queue_chunk(
@@ -32,6 +35,12 @@ def _queue_chunk(
         args = (slice(args[0].start, args[0].start + len(pages) // 2), *args[1:])
         pages = pages[: len(pages) // 2]
     return original(manager, room, pages, *args, **kwargs)
+
+
+def _serve_other_peers(*_: Any, **__: Any) -> None:
+    if armed.fault() == "slow-peers":
+        print("serving other peers first", flush=True)
+        time.sleep(_OTHER_PEERS_TAKE_S)
 
 
 def _copy_pages(original: Callable[..., Any], manager: Any, **kwargs: Any) -> Any:
