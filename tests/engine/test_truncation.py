@@ -7,14 +7,16 @@ import pytest
 from kvwatch.lab import customers
 from tests.engine import traffic
 
-POOL = 768
-LIMIT = POOL - 6
+# A short pool gives the same limit, but at this page size prefill then rejects what it has cut.
+CONTEXT = 768
+LIMIT = CONTEXT - 6
 
 
 @pytest.mark.setups("1.0.1")
 def test_a_prompt_that_prefill_alone_truncates_is_a_leak_and_two_prompts_are_not(deployment):
     lab = deployment.lab
-    lab.add({"prefill2": POOL}, flags=("--allow-auto-truncate",))
+    flags = ("--allow-auto-truncate", f"--context-length={CONTEXT}")
+    lab.add({"prefill2": lab.spec.prefill_pool}, flags=flags)
     try:
         lab.route("prefill2", "decode")
         assert customers.complete(deployment.router, "Hello", 2).status == 200
