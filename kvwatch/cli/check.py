@@ -159,8 +159,7 @@ def _show(results: list[Result], verdict: str) -> None:
     )
     counts = collections.Counter(result.status for result in results)
     tally = ", ".join(f"{counts[s]} {s.value}" for s in reversed(Status) if counts[s])
-    if verdict == suite.Verdict.CANNOT_TELL and (
-        open_checks := [r.check for r in results if r.decisive]
-    ):
-        tally += f"; it depends on {', '.join(dict.fromkeys(open_checks))}"
+    deciding = dict.fromkeys(result.check for result in results if result.decisive)
+    if deciding and verdict == suite.Verdict.CANNOT_TELL:
+        tally += f"; it depends on {', '.join(deciding)}"
     output.say(f"{verdict}: {tally}")

@@ -18,6 +18,8 @@ _JSON = re.compile(r'\s*(?:\{\s*(?:"|$)|(?:\[\s*){1,8}(?:[{"]|$))')
 _PART = re.compile(r"(.{0,300}?)\d{4}-\d\d-\d\dT\S{8,30} (stdout|stderr) ([PF])(?: |$)")
 # journald writes a line that has colour codes as an array of its bytes.
 _BYTES = re.compile(r"\[ ?\d+, ?\d+, ?\d+,")
+_RECORD_END = re.compile(r'["\d]\}+,?\s*$')
+_DECODER = json.JSONDecoder(strict=False)
 _HEADING = re.compile(r"==> (.{1,300}) <==\s*")
 _HEADER_WITHIN_LINES = 20
 
@@ -40,9 +42,11 @@ class _Search:
         self._damage: dict[str, tuple[int, int]] = {}
         self._heading = ""
         self._table: Table | None = None
-        # Whether wanted words have come in a row of it, and whether in a line of plain text.
+        # Whether wanted words have come in a row of it, in a line of JSON, and in plain text.
         self._is_table = False
+        self._is_json = False
         self._is_text = False
+        self._begins_in_record = False
         self._parts: dict[tuple[str, str], list[str]] = {}
         self._parts_chars = 0
 
@@ -61,6 +65,8 @@ class _Search:
         for parts in self._parts.values():
             self._damaged("lacks its last part")
             self._records.read("".join(parts))
+        if self._begins_in_record and self._is_json:
+            self._damaged("lacks the beginning of its record", 1)
         if self._records.too_deep:
             problems.append("it holds JSON that is nested too deeply")
         return problems + [
@@ -113,11 +119,12 @@ class _Search:
         is_wanted = self._wanted.words.search(piece)
         try:
             # A final comma is left by searching an array that has one item a line.
-            document = json.loads(files.for_json(piece.rstrip(", \r\n")), strict=False)
+            document = _DECODER.decode(files.for_json(piece.rstrip(", \r\n")))
         except (ValueError, RecursionError):
             pass
         else:
             if is_wanted or _BYTES.search(piece):
+                self._is_json = True
                 self._records.read(document)
             return None
         # A cut record must not take the next line for its last value.
@@ -129,7 +136,7 @@ class _Search:
         if not stream.broken:
             return None
         # A program's own output may hold what only looks like JSON.
-        if is_wanted or not self._is_text:
+        if is_wanted or self._is_json or not self._is_text:
             self._damaged("begins JSON that is cut off or damaged", first)
         if stream.piece and stream.piece is not piece:
             return stream.piece
@@ -138,6 +145,8 @@ class _Search:
         return None
 
     def _line(self, line: str) -> None:
+        if self._number == 1:
+            self._begins_in_record = bool(_RECORD_END.search(line[-20:]))
         if self._table and self._row(self._table, line):
             return
         if not self._is_text and self._number <= _HEADER_WITHIN_LINES and not self._is_table:
@@ -174,7 +183,8 @@ class _Search:
                 self._is_table = True
                 self._records.read(row.cells)
             return self._is_table
-        if not (row.broken and (self._is_table or len(row.lines) > 1)):
+        ends_early = table.delimiter in line and line[-1] != "\n"
+        if not (len(row.lines) > 1 or (self._is_table and (row.broken or ends_early))):
             return False
         self._damaged("begins a row that is cut off or damaged", first)
         for text in row.lines:

@@ -18,6 +18,7 @@ class Row:
     lines: list[str]
     # By column. None if it is no row of the table.
     cells: dict[str, str] | None = None
+    # Whether its quotes do not match.
     broken: bool = False
 
 
@@ -59,6 +60,4 @@ class Table:
                 for place, name in enumerate(self.header)
             )
             row.cells = dict(zip(names, cells, strict=False))
-        else:
-            row.broken = len(row.lines) > 1
         return row

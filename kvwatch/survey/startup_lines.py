@@ -1,6 +1,5 @@
 """Picks out of a file the lines that show an SGLang engine starting, serving and stopping."""
 
-import collections
 import re
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -11,7 +10,7 @@ from kvwatch.logs import files, labels
 from kvwatch.logs.labels import Labels
 from kvwatch.logs.records import Line, Wanted
 from kvwatch.logs.search import search
-from kvwatch.survey import logged_options
+from kvwatch.survey import logged_options, split_options
 
 
 class Kind(IntEnum):
@@ -29,6 +28,8 @@ class Kind(IntEnum):
 
 
 _NUMBER = r"[0-9]{1,15}"
+# All that an idle engine logs. Under load, each batch has a line too.
+_HEALTH_CHECK = r'INFO: {5}\S{1,60} - "GET '
 _LINES = {
     Kind.OPTIONS: r"""server_args=(?=\w*Args\(|\{['"]|[\w{]{0,10}$)""",
     Kind.ALLOCATED: r"KV Cache (?:is allocated|VA upper bound)\.(?: dtype: torch\.(?P<dtype>\w+),)?"
@@ -40,7 +41,7 @@ _LINES = {
     Kind.READY: r"The server is fired up and ready to roll!",
     Kind.CANARY: rf"\[canary\] step=\d+ protected_tokens=(?P<tokens>(?!0){_NUMBER})",
     Kind.SKIPPED: r"KV checksum skipped",
-    Kind.SERVING: r"(?:Prefill|Decode) batch(?: \[\d+\])?[,.] #",
+    Kind.SERVING: r"(?:Prefill|Decode) batch(?: \[\d+\])?[,.] #|" + _HEALTH_CHECK,
     Kind.STOPPED: r"SIG(?:TERM|QUIT) received|Received (?:sigquit|SIGQUIT)|INFO: +Shutting down",
 }
 _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _LINES.items()}
@@ -60,24 +61,26 @@ _BEGINNINGS = {
     "Received SIGQUIT": Kind.STOPPED,
     "INFO:     Shutting down": Kind.STOPPED,
 }
-_BEGINNING = re.compile("|".join(map(re.escape, _BEGINNINGS)))
-# What is left of the options or of the pool's line when its beginning is elsewhere.
+_BEGINNING = re.compile("|".join([*map(re.escape, _BEGINNINGS), _HEALTH_CHECK]))
+# What is left of the pool's line when its beginning is elsewhere.
 _POOL_END = re.compile(r"max_running_requests=\d+, context_len=|, available_[gc]pu_mem=")
-_OPTIONS_END = re.compile(r"disaggregation_mode(?:': |=)'\w+', '?disaggregation_")
-_OPTIONS_PART = r"': None, '|': False|=None, |=False|'disaggregation_|, disaggregation_"
 _STAMP = re.compile(
     r"\[(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d+)?(?P<rank>(?: [A-Z_]+\d+)*)\]"
 )
 
 
+def _kind(beginning: re.Match[str]) -> Kind:
+    return _BEGINNINGS.get(beginning[0], Kind.SERVING)
+
+
 def _is_frequent(text: str) -> bool:
     if beginning := _BEGINNING.search(text):
-        return _BEGINNINGS[beginning[0]] in (Kind.SERVING, Kind.CANARY, Kind.SKIPPED)
+        return _kind(beginning) in (Kind.SERVING, Kind.CANARY, Kind.SKIPPED)
     return bool(_STAMP.search(text))
 
 
 _WANTED = Wanted(
-    words=re.compile(f"{_BEGINNING.pattern}|{_POOL_END.pattern}|{_OPTIONS_PART}"),
+    words=re.compile(f"{_BEGINNING.pattern}|{_POOL_END.pattern}|{split_options.PART}"),
     is_frequent=_is_frequent,
     # SGLang quotes whatever a client sent, and logs requests under these names.
     quoting=re.compile(
@@ -90,13 +93,10 @@ _PROCESS = re.compile(r" PID\d+")
 # Ray takes lines that differ only in their numbers for copies, and shows one of them.
 _FOLDED = re.compile(r"\[repeated \d+x")
 _MAX_EVENTS = 100_000
-_MAX_PARTS = 1000
 _MAX_DETECTOR_LINES = 2000
 _MAX_LABELS, _MAX_VALUES = 200, 2000
 _MAX_MESSAGES_IN_LINE = 64
 _LONGEST_PREFIX = 8000
-# Runtimes cut lines at 16 KiB, and a last part of a few characters shows no sign of what it is.
-_PART_CHARS = 16_000
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Event:
 @dataclass
 class Log:
     events: list[Event] = field(default_factory=list)
-    # For each label and value among the lines of served batches, the time of the earliest.
+    # For each label and value among the lines of an engine at work, the time of the earliest.
     serving: dict[str, dict[str, str]] = field(default_factory=dict)
     first_served: str = ""
     saved_infos: list[dict[str, Any]] = field(default_factory=list)
@@ -120,32 +120,20 @@ class Log:
     doubts: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Part:
-    """Of an options line. `place` counts the lines that were found before it."""
-
-    place: int
-    prefix: str
-    text: str
-    fields: dict[str, str]
-    event: Event | None = None
-
-
 def read(path: str, encoding: str = files.DEFAULT_ENCODING) -> Log:
     reader = _Reader(files.display_name(path))
     reader.log.doubts += search(path, _WANTED, reader.take, encoding)
-    reader.join_options()
+    reader.log.doubts += reader.joiner.join()
     return reader.log
 
 
 class _Reader:
     def __init__(self, name: str) -> None:
         self.log = Log()
+        self.joiner = split_options.Joiner()
         self._name = name
         self._place = 0
         self._detector_lines = 0
-        self._cut: list[_Part] = []
-        self._parts: collections.deque[_Part] = collections.deque(maxlen=_MAX_PARTS)
 
     def take(self, line: Line) -> None:
         self._place += 1
@@ -161,7 +149,7 @@ class _Reader:
         for _ in range(_MAX_MESSAGES_IN_LINE):
             if not (beginning := _BEGINNING.search(text, at)):
                 break
-            kind, at = _BEGINNINGS[beginning[0]], beginning.end()
+            kind, at = _kind(beginning), beginning.end()
             if match := _PATTERNS[kind].match(text, beginning.start()):
                 found |= self._take_message(kind, match, line)
         if found:
@@ -169,7 +157,7 @@ class _Reader:
         if _POOL_END.search(text):
             self._doubt("a line of a pool's size lacks its beginning")
         elif not _STAMP.search(text):
-            self._parts.append(_Part(self._place, "", text[: 4 * _PART_CHARS], line.fields))
+            self.joiner.add(self._place, text, line.fields)
 
     def _take_message(self, kind: Kind, match: re.Match[str], line: Line) -> bool:
         before = line.text[: match.start()]
@@ -177,7 +165,8 @@ class _Reader:
             before = before[: _LONGEST_PREFIX // 2] + before[-_LONGEST_PREFIX // 2 :]
         stamps = list(_STAMP.finditer(before))
         lead = before[stamps[-1].end() :] if stamps else before
-        if before[-1:] == "_":
+        # The first is another figure's name, and the second any web server's line.
+        if before[-1:] == "_" or (match[0].endswith('"GET ') and not stamps):
             return False
         prefix = (before[: stamps[-1].start()] if stamps else before).partition("\r")[0]
         time = stamps[-1]["time"] if stamps else labels.time({"prefix": prefix} | line.fields)
@@ -208,10 +197,12 @@ class _Reader:
             if kind in (Kind.OPTIONS, Kind.POOL) and _FOLDED.search(rest):
                 self._doubt("Ray has left out other engines' lines; set RAY_DEDUP_LOGS=0")
         rank = _PROCESS.sub("", stamps[-1]["rank"]).strip() if stamps else ""
-        event = Event(kind, time, rank, labels.of(fields), values)
-        self.log.events.append(event)
+        self.log.events.append(Event(kind, time, rank, labels.of(fields), values))
         if kind is Kind.OPTIONS and rest is None:
-            self._cut.append(_Part(self._place, prefix, line.text[match.end() :], fields, event))
+            text = line.text[match.end() :]
+            self.joiner.heads.append(
+                split_options.Head(self._place, text, fields, prefix, time, values)
+            )
         return True
 
     def _note_serving(self, around: Labels, time: str) -> None:
@@ -227,38 +218,3 @@ class _Reader:
     def _doubt(self, why: str, time: str = "") -> None:
         if not any(doubt.startswith(why) for doubt in self.log.doubts):
             self.log.doubts.append(f"{why}, at {time}" if time else why)
-
-    def join_options(self) -> None:
-        """The line is longer than a runtime's 16 KiB, so collectors often hold it in parts."""
-        for head in self._cut:
-            assert head.event
-            text, parsed = head.text, logged_options.parse(head.text)
-            while parsed.rest is None and (part := self._next_part(head)):
-                text += part
-                parsed = logged_options.parse(text)
-            head.event.values.update(parsed.values)
-            is_split = len(head.text) > _PART_CHARS and "disaggregation_mode" in parsed.values
-            if parsed.rest is None and not is_split:
-                self._doubt("a server_args line is cut off", head.event.time)
-        if any(_OPTIONS_END.search(p.text) and "model_path" not in p.text for p in self._parts):
-            self._doubt("a server_args line lacks its beginning")
-
-    def _next_part(self, head: _Part) -> str | None:
-        """The nearest of the parts whose surroundings are most like the head's."""
-        own = labels.of(head.fields).items()
-        words = len(head.prefix.split()) if head.prefix[-1:].isspace() else 0
-        prefix = re.compile(rf"(?:\s*\S+){{{words}}}\s" if words else r"(?:[^\s'=]*:)?")
-
-        def split(part: _Part) -> tuple[str, str]:
-            found = prefix.match(part.text) if head.prefix else None
-            return (found[0], part.text[found.end() :]) if found else ("", part.text)
-
-        def unlikeness(part: _Part) -> tuple[int, int, bool]:
-            shared = own & labels.of({"prefix": split(part)[0]} | part.fields).items()
-            return -len(shared), abs(part.place - head.place), part.place < head.place
-
-        near = [part for part in self._parts if abs(part.place - head.place) < _MAX_PARTS // 10]
-        if not near:
-            return None
-        self._parts.remove(best := min(near, key=unlikeness))
-        return split(best)[1]

@@ -94,12 +94,12 @@ class _File:
         if serving := sorted(set(streams.only_serving(self._log, self._streams))):
             listed = ", ".join(map(printable, serving[:_MAX_NAMED]))
             more = f" and {len(serving) - _MAX_NAMED} more" if len(serving) > _MAX_NAMED else ""
-            yield f"it shows batches served by {listed}{more}, with no start-up"
+            yield f"it shows requests served by {listed}{more}, with no start-up"
         began = min(start.time for start in self.starts)
         stopped = any(e.kind is Kind.STOPPED and e.time <= began for e in self._log.events)
         named = all(map(names.is_one_engine, self._streams))
         if "" < self._log.first_served < began and not (stopped or named):
-            yield f"it shows batches served at {self._log.first_served}, before any start-up"
+            yield f"it shows requests served at {self._log.first_served}, before any start-up"
 
     def _sources(self, starts: list[Start]) -> dict[Start, str]:
         """Each is named by as much as tells it from the file's others."""

@@ -49,7 +49,7 @@ def split(log: Log) -> list[Stream]:
 
 
 def only_serving(log: Log, streams: list[Stream]) -> Iterator[str]:
-    """The names under which batches were served, but no start-up was logged."""
+    """The names under which requests were served, but no start-up was logged."""
     finest, last = _finest(streams), max((event.time for event in log.events), default="")
     for name, values in _values(streams).items():
         if name in finest or len(values) > 1:

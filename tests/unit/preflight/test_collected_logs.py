@@ -339,6 +339,29 @@ def test_a_cut_file_is_never_safe_and_what_comes_before_the_cut_is_judged(check,
     assert cut(SHORT).verdict == UNSAFE
 
 
+@pytest.mark.parametrize(
+    ("form", "cut", "said"),
+    [
+        ("stern -o json", lambda text: text[20:], "line 1 lacks the beginning"),
+        ("CSV", lambda text: text.rstrip().rpartition(",")[0], "a row that is cut off"),
+    ],
+)
+def test_a_record_that_is_cut_is_named_whatever_it_held(check, form, cut, said):
+    other = ("decode-0", "[2026-08-27 15:45:00] Another line of the engine")
+
+    found = check(cut(FORMS[form]([other, *pod("prefill-0"), *DECODE, other])))
+
+    assert (found.verdict, said in found.doubts) == (CANNOT_TELL, True)
+
+
+def test_an_idle_engine_shows_by_its_health_checks_and_another_server_does_not(check):
+    asked = 'INFO:     192.0.2.9:4711 - "GET /health HTTP/1.1" 200 OK'
+    sound = pod("prefill-0") + DECODE
+
+    assert check([*sound, ("router-0", asked)]).verdict == SAFE
+    assert check([*sound, ("decode-1", f"[2026-08-27 16:00:00] {asked}")]).verdict == CANNOT_TELL
+
+
 def test_the_records_after_a_damaged_one_are_read(check):
     text = '{"message": "x", "podName":\n' + FORMS["stern -o json"](
         pod("prefill-0", SHORT) + DECODE
