@@ -9,6 +9,7 @@ data:
     deployment: production
     listen: 0.0.0.0:19710
     url: http://kvwatch:19710
+    # Other pods' agents reach it at the pod's address, so no NetworkPolicy may keep them from it.
     engines: [http://127.0.0.1:30000]
     credentials:
       - {name: on-call, role: admin, token: {file: ../secrets/admin-token}}

@@ -17,6 +17,7 @@ from kvwatch.agent.clocks import Clocks
 from kvwatch.agent.config import Config
 from kvwatch.agent.fleet.base import Fleet
 from kvwatch.agent.fleet.duties import Duties
+from kvwatch.agent.identity import Node
 from kvwatch.canary import keys, lanes, load
 from kvwatch.canary.lanes import Lane
 from kvwatch.canary.options import Options
@@ -24,7 +25,7 @@ from kvwatch.canary.rounds import Canary, by_signals
 from kvwatch.canary.timer import Timer
 from kvwatch.canary.verdicts import Round, Signal, Verdict
 from kvwatch.core import records
-from kvwatch.core.errors import FormatError, KvwatchError
+from kvwatch.core.errors import FormatError, InputError, KvwatchError
 from kvwatch.core.files import write_atomically
 from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
@@ -59,7 +60,7 @@ class CanarySchedule:
         client: Client,
         sight: Sight,
         fleet: Fleet,
-        node_id: str,
+        node: Node,
         report: Callable[[Finding], None],
         clocks: Clocks,
     ) -> None:
@@ -79,12 +80,15 @@ class CanarySchedule:
         self._folder = folder
         self._client = client
         self._fleet = fleet
+        self._node = node
         self._report = report
-        self._division = Division(fleet, node_id, sight, clocks.steady)
+        self._division = Division(fleet, node.id, sight, clocks.steady)
         self._reckoning = reckoning.Reckoning(
-            folder, sight, self._division, fleet, node_id, report, clocks
+            folder, sight, self._division, fleet, node.id, report, clocks
         )
         self._key = keys.find(folder, self.config.canary.key_file)
+        # A reload reads the key's file again.
+        self._key_read_under = self.config
         self._canary: Canary | None = None
         self._share_key()
         # What the other agents are told.
@@ -120,6 +124,12 @@ class CanarySchedule:
         """A model that no engine serves any more is kept only while some engine cannot be read."""
         earlier = list(self.latest) if self.sight.lookout.survey.unreadable else ()
         return sorted({*earlier, *self.sight.models()})
+
+    def runner(self, model: str) -> str | None:
+        """In a fleet, the node to ask about the model's rounds: this one, if it runs any."""
+        if self._fleet.is_shared and model in self.duties.models:
+            return self._node.name
+        return self._fleet.canary_runner(model)
 
     def verify(self, model: str, engines: Sequence[Engine]) -> Round:
         """One round, straight at the engines of a disabled model. It reports no finding."""
@@ -160,10 +170,17 @@ class CanarySchedule:
 
     def _share_key(self) -> None:
         """Until this works, the engines count each request as skipped by the tripwire."""
-        if not keys.is_given(self.config.canary.key_file):
-            agreed = self._fleet.agree_on_canary_key(self._key)
-            if agreed != self._key:
-                self._key, self._canary = agreed, None
+        config, key = self.config, self._key
+        if not keys.is_given(config.canary.key_file):
+            key = self._fleet.agree_on_canary_key(key)
+        elif config is not self._key_read_under:
+            self._key_read_under = config
+            try:
+                key = keys.find(self._folder, config.canary.key_file)
+            except InputError as error:
+                log.error("The canary keeps its old key: %s", error)
+        if key != self._key:
+            self._key, self._canary = key, None
         with contextlib.suppress(OSError):
             keys.share(self._folder, self._key)
 
@@ -183,9 +200,12 @@ class CanarySchedule:
         if self.sight.is_out(model) or (self.sight.is_removed(model) and not own):
             return []
         planned = lanes.plan(config.router, own, direct=config.canary.direct)
-        # An endpoint that lists no engines may have more behind it than were found.
-        if config.router and model in self.sight.listed and all(lane.pinned for lane in planned):
-            planned.append(Lane(config.router))
+        # An endpoint that lists no engines may have more behind it than were found, and the
+        # limits of one role alone decide nothing.
+        if config.router and model in self.sight.listed:
+            planned = [lane for lane in planned if lane.readers and lane.writers]
+            if all(lane.pinned for lane in planned):
+                planned.append(Lane(config.router))
         return planned
 
     def _divide(self, model: str, engines: Sequence[Engine]) -> Share:

@@ -10,7 +10,7 @@ import httpx
 from kvwatch.agent.blindness import UNKNOWN_MODEL
 from kvwatch.agent.config import Config
 from kvwatch.agent.engines import finder
-from kvwatch.agent.engines.finder import Sought
+from kvwatch.agent.engines.finder import Known, Sought
 from kvwatch.agent.engines.lookout import Lookout
 from kvwatch.agent.engines.ranks import Ranks
 from kvwatch.agent.fleet.base import Fleet
@@ -152,12 +152,13 @@ class Sight:
             for e in engines
             if self._serves(e)
         ]
+        seen = Known(engines)
         for peer, each in self._told():
             told = each.engine
             # Such an engine cannot be told from those that the router lists.
             is_nameless = told.state == _NO_REPORT and not told.instance and self.config.router
             # An agent that was stopped has most likely gone with its engine.
-            if not (is_nameless or peer.state == LEFT or any(map(each.is_, engines))):
+            if not (is_nameless or peer.state == LEFT or seen.get(each)):
                 found.append(
                     Serving(
                         told.model,
@@ -194,7 +195,8 @@ class Sight:
 
     def _read(self) -> list[Engine]:
         surveyed = self.lookout.survey.engines
-        more = [e for each, e in self._located.items() if not any(map(each.is_, surveyed))]
+        known = Known(surveyed)
+        more = [engine for each, engine in self._located.items() if not known.get(each)]
         return [*surveyed, *{engine.instance: engine for engine in more}.values()]
 
     def _told(self) -> list[tuple[Peer, Sought]]:
@@ -209,7 +211,7 @@ class Sight:
         ]
 
     def _sought(self) -> list[Sought]:
-        here, surveyed = socket.gethostname(), self.lookout.survey.engines
+        here, surveyed = socket.gethostname(), Known(self.lookout.survey.engines)
         sought = [
             Sought.on(
                 here,
@@ -229,7 +231,7 @@ class Sight:
         named = {engine.name for peer in self._fleet.peers() for engine in peer.member.engines}
         named |= {rank.report.facts.engine for rank in self._ranks.all()}
         sought += [each for each in self._located if each.engine.name not in named]
-        return [each for each in dict.fromkeys(sought) if not any(map(each.is_, surveyed))]
+        return [each for each in dict.fromkeys(sought) if not surveyed.get(each)]
 
     def _locate(self, sought: list[Sought]) -> None:
         self._located = finder.locate(self._client, sought)

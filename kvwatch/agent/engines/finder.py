@@ -7,6 +7,7 @@ engine that answers there is the one that was meant.
 
 import contextlib
 import dataclasses
+import functools
 import ipaddress
 import itertools
 import socket
@@ -40,22 +41,23 @@ class Sought:
     urls: tuple[str, ...]
 
     @classmethod
-    def on(cls, host: str, addresses: Iterable[str], engine: EngineHere) -> "Sought":
+    def on(cls, host: str, addresses: tuple[str, ...], engine: EngineHere) -> "Sought":
         """`host` and `addresses` are those of the node whose agent told of it."""
-        named, is_here = engine.name.rpartition(":")[0], host == socket.gethostname()
-        hosts = [_LOOPBACK] if is_here else list(addresses)[:_MOST_ADDRESSES]
-        if not (is_here and named == host):
-            hosts.append(named)
-        urls = [_at(each, engine) for each in [*hosts, *(addresses if is_here else ())]]
-        if engine.url and (is_here or not _is_on_loopback(engine.url)):
-            urls.insert(0, engine.url)
-        return cls(engine, tuple(dict.fromkeys(filter(None, urls))))
+        is_here = host == socket.gethostname()
+        return cls(engine, _candidates(engine.name, engine.url, host, addresses, is_here))
 
-    def is_(self, found: Engine) -> bool:
+
+class Known:
+    """Engines that have been read, for looking up one that an agent told of."""
+
+    def __init__(self, engines: Iterable[Engine]) -> None:
+        self._engines = {(e.model, name): e for e in engines for name in (e.name, e.instance)}
+
+    def get(self, sought: Sought) -> Engine | None:
         """Hooks give an engine the same name at any address. Without them its instance tells."""
-        told = self.engine
-        is_same = found.name == told.name or found.instance == told.instance
-        return is_same and found.model == told.model
+        told, engines = sought.engine, self._engines
+        by_instance = engines.get((told.model, told.instance)) if told.instance else None
+        return by_instance or engines.get((told.model, told.name))
 
 
 def is_loopback(host: str) -> bool:
@@ -87,9 +89,9 @@ def locate(client: Client, sought: Iterable[Sought]) -> dict[Sought, Engine]:
     wanted, found = list(sought), dict[Sought, Engine]()
     for attempt in range(max((len(each.urls) for each in wanted), default=0)):
         left = [each for each in wanted if each not in found and attempt < len(each.urls)]
-        answered = live.survey(client, None, [each.urls[attempt] for each in left]).engines
+        answered = Known(live.survey(client, None, [each.urls[attempt] for each in left]).engines)
         for each in left:
-            if engine := next(filter(each.is_, answered), None):
+            if engine := answered.get(each):
                 found[each] = dataclasses.replace(engine, name=each.engine.name)
     return found
 
@@ -106,7 +108,9 @@ def facing_outward(client: Client, config: Config, engines: Sequence[Engine]) ->
         told = EngineHere(
             name=e.name, model=e.model, role=e.role, state="", url=e.source, instance=e.instance
         )
-        sought.append(Sought(told, tuple(filter(None, (_at(a, told) for a in addresses)))))
+        sought.append(
+            Sought(told, tuple(filter(None, (_at(a, e.name, e.source) for a in addresses))))
+        )
     moved = {each.engine.url: engine for each, engine in locate(client, sought).items()}
     return [moved.get(engine.source, engine) for engine in engines]
 
@@ -135,7 +139,8 @@ def find(agent: "Agent", model: str) -> Survey:
     engines = [engine for engine in found.engines if engine.model == model]
     unreadable = {url: why for url, why in found.unreadable.items() if url in urls}
 
-    missing = [each for each in told if not any(map(each.is_, engines))]
+    known = Known(engines)
+    missing = [each for each in told if not known.get(each)]
     located = locate(client, missing)
     engines += {engine.instance: engine for engine in located.values()}.values()
     for each in missing:
@@ -145,6 +150,20 @@ def find(agent: "Agent", model: str) -> Survey:
     return Survey([versions.assume(engine, assumed) for engine in engines], unreadable)
 
 
+@functools.lru_cache(maxsize=8192)
+def _candidates(
+    name: str, url: str | None, host: str, addresses: tuple[str, ...], is_here: bool
+) -> tuple[str, ...]:
+    """Cached, as it is asked of every engine of the fleet each second."""
+    named, hosts = name.rpartition(":")[0], list(addresses[:_MOST_ADDRESSES])
+    if not (is_here and named == host):
+        hosts.append(named)
+    urls = [_at(each, name, url) for each in ([_LOOPBACK, *hosts] if is_here else hosts)]
+    if url and (is_here or not _is_on_loopback(url)):
+        urls.insert(0, url)
+    return tuple(dict.fromkeys(filter(None, urls)))
+
+
 def _is_on_loopback(url: str) -> bool:
     with contextlib.suppress(httpx.InvalidURL):
         host = httpx.URL(url).host
@@ -152,10 +171,10 @@ def _is_on_loopback(url: str) -> bool:
     return False
 
 
-def _at(host: str, engine: EngineHere) -> str | None:
+def _at(host: str, name: str, url: str | None) -> str | None:
     """The engine's address, with another host in it."""
     try:
-        url = httpx.URL(engine.url or f"http://{_LOOPBACK}:{engine.name.rpartition(':')[2]}")
-        return base_url(str(url.copy_with(host=host)))
+        known = httpx.URL(url or f"http://{_LOOPBACK}:{name.rpartition(':')[2]}")
+        return base_url(str(known.copy_with(host=host)))
     except (InputError, httpx.InvalidURL):
         return None

@@ -41,6 +41,7 @@ def test_each_agent_probes_the_engine_that_only_it_knows(cluster, known):
     cluster.add(**known), cluster.add(**known)
 
     assert steady(cluster) == [{"pod-0"}, {"pod-1"}]
+    assert [pod.agent.canary.runner(MODEL) for pod in cluster.pods] == ["pod-0", "pod-1"]
     assert cluster.overdue() == []
 
 

@@ -11,7 +11,7 @@ from kvwatch.agent.config import Config
 from kvwatch.agent.service import Agent
 from kvwatch.canary.lanes import Lane
 from kvwatch.canary.verdicts import Round, Verdict
-from tests.unit.agent.node import latched, stored
+from tests.unit.agent.node import latched, rank, stored
 from tests.unit.canary.gateway import Gateway
 from tests.unit.canary.toy import Toy
 from tests.unit.samples import MODEL, Clock
@@ -232,3 +232,33 @@ def test_the_long_rounds_after_a_rollout_hold_up_no_short_one_past_its_deadline(
 
     assert now < 86_400
     assert max(waits) < 2 * timetable.deadline_s(config, Size.SHORT)
+
+
+@pytest.mark.parametrize(("new", "changes"), [("n" * 32, True), ("too short", False)])
+def test_a_reload_reads_the_keys_file_again(start, folder, tmp_path, new, changes):
+    file = tmp_path / "key"
+    file.write_text("o" * 32)
+    agent = start(canary={"key_file": file})
+    old = folder.canary_key.read_bytes()
+    file.write_text(new)
+    agent.read_config = agent.config.model_copy
+
+    agent.reload()
+    agent.canary.step()
+
+    assert (folder.canary_key.read_bytes() != old) == changes
+
+
+def test_an_endpoint_is_probed_to_a_verdict_beside_a_lone_decode_node(start, folder):
+    gateway = Gateway(2048, 2048)
+    toy = gateway.toy
+    toy.handle = lambda r: httpx.Response(404) if "/v1/" not in r.url.path else gateway.handle(r)
+    rank(folder)
+    agent = start(toy, router=ROUTER, canary=TIMING)
+    agent.canary.timer = toy.timer
+    agent.look_around()
+    agent.lookout.step()
+
+    agent.canary.step()
+
+    assert agent.canary.latest[MODEL].result.verdict is Verdict.CLEAN
