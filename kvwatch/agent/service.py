@@ -168,7 +168,7 @@ class Agent:
             self.client,
             Sight(folder, self.client, self.lookout, self.ranks, switch, self.fleet, clocks.steady),
             self.fleet,
-            node.id,
+            node,
             self._report_calmly,
             clocks,
         )

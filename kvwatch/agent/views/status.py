@@ -106,7 +106,7 @@ def _describe_model(agent: Agent, name: str, overview: Overview) -> dict[str, An
         "last_enable": state.enable and state.enable.model_dump(exclude={"admitted"}),
         "enabling": agent.comeback.stages.get(name),
         "canary": dataclasses.asdict(canary.result) | {"time": canary.time} if canary else None,
-        "canary_node": agent.fleet.canary_runner(name),
+        "canary_node": agent.canary.runner(name),
     }
 
 
