@@ -7,7 +7,7 @@ INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/python -m pip install --quiet --no-binar
 
 .PHONY: demo test newest-lab lint unit fuzz-quick fuzz spec soak scorecard own-faults \
 	services services-full manifests engine engine-all outage canary llama-cpp matrix gpu \
-	bench bench-agent bench-canary bench-fleet bench-gpu bench-audit generate pins
+	bench bench-agent bench-canary bench-fleet bench-latch bench-gpu bench-audit generate pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo $(if $(STAY),--stay)
@@ -90,6 +90,9 @@ bench-canary: $(VENV)/.dev
 
 bench-fleet: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.fleet
+
+bench-latch: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.latch
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.hooks --device cuda:0

@@ -18,6 +18,7 @@ from kvwatch.agent.fleet.shared import SharedFleet
 from kvwatch.agent.gpu.watch import GpuWatch
 from kvwatch.agent.metrics.collector import AgentCollector
 from kvwatch.agent.process import urgency
+from kvwatch.agent.process.connections import raise_descriptor_limit
 from kvwatch.agent.process.loops import TICK_S, Loop, Step, after
 from kvwatch.agent.process.server import Server
 from kvwatch.agent.process.spool_watch import SpoolWatch
@@ -42,6 +43,7 @@ def run(read_config: Callable[[], Config], folder: Folder) -> None:
     """Returns after SIGINT or SIGTERM. Everything is on disk as it happens, so a kill is safe."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     config = read_config()
+    raise_descriptor_limit()
     # The port comes first: a start that cannot succeed must not change the mode.
     listener = _listen(config.listen)
     agent = Agent(config, folder, Client(revealed(config.api_key)))

@@ -14,6 +14,8 @@ from kvwatch.agent.process.urgency import give_way
 
 JSON = "application/json"
 _PIECE_BYTES = 1 << 16
+# Between two answers to a crowd. Sent all at once, they would fill the server's loop.
+_GAP_S = 0.004
 _SEND_S = 120.0
 
 
@@ -24,12 +26,21 @@ class Turns:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "reads")
         self._busy = asyncio.Lock()
         self._next: dict[object, asyncio.Future[bytes]] = {}
+        self._callers = 0
+        self._door = asyncio.Lock()
 
     async def shared(self, key: object, make: Callable[[], bytes]) -> bytes:
         """Callers with one key share an answer, but never one that was begun before they asked."""
         if key not in self._next:
             self._next[key] = asyncio.ensure_future(self._in_turn(key, make))
-        return await asyncio.shield(self._next[key])
+        self._callers += 1
+        try:
+            content = await asyncio.shield(self._next[key])
+            async with self._door:
+                await asyncio.sleep(_GAP_S if self._callers > 1 else 0)
+            return content
+        finally:
+            self._callers -= 1
 
     async def _in_turn(self, key: object, make: Callable[[], bytes]) -> bytes:
         def politely() -> bytes:
@@ -37,7 +48,9 @@ class Turns:
             return make()
 
         async with self._busy:
-            del self._next[key]
+            # Nothing is made while a crowd still waits for the last answer to be sent.
+            async with self._door:
+                del self._next[key]
             return await asyncio.wrap_future(self._thread.submit(politely))
 
 

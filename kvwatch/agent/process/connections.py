@@ -5,6 +5,7 @@ uvicorn's limit turns the new caller away, who may be the one with the `disable`
 """
 
 import asyncio
+import collections
 import contextlib
 import errno
 import resource
@@ -14,25 +15,53 @@ from collections.abc import Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MAX_CONNECTIONS = 512
-# A dropped connection keeps its descriptor for a few turns of the loop.
-_ACCEPTED_AT_ONCE = 8
+MAX_CONNECTIONS = 2048
+# Of those that may each hold a large buffer: for TLS, or for a body that is still coming.
+MAX_BUFFERED = 512
+# A dropped connection that was open keeps its descriptor for a few turns of the loop.
+_DROPPED_AT_ONCE = 8
+_ACCEPTED_AT_ONCE = 100
+_READS_OPENED_AT_ONCE = 2
 _RETRY_S = 0.05
+_PEEKED_BYTES = 8192
+_URGENT = (b"GET /readyz/", b"GET /healthz", b"HEAD ", b"POST ")
+_TLS_HANDSHAKE = b"\x16"
 Ends = tuple[object, object]
 
 
-def limit() -> int:
+def raise_descriptor_limit() -> None:
+    """Most systems start a service with 1,024, and let it take more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = (
+        4 * MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, 4 * MAX_CONNECTIONS)
+    )
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _limit(*, has_tls: bool) -> int:
     """At least half of the descriptors are left for the agent's own work."""
+    most = MAX_BUFFERED if has_tls else MAX_CONNECTIONS
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptors == resource.RLIM_INFINITY:
-        return MAX_CONNECTIONS
-    return max(_ACCEPTED_AT_ONCE, min(MAX_CONNECTIONS, descriptors // 2 - 3 * _ACCEPTED_AT_ONCE))
+        return most
+    return max(_DROPPED_AT_ONCE, min(most, descriptors // 2 - 3 * _DROPPED_AT_ONCE))
+
+
+def _is_unfinished(opening: bytes, *, has_tls: bool) -> bool:
+    """Whether it is the sound start of a request's head, or of a first record of TLS."""
+    if has_tls:
+        length = 5 + int.from_bytes(opening[3:5], "big")
+        return opening.startswith(_TLS_HANDSHAKE) and len(opening) < length
+    return opening[:1].isupper() and b"\n\r\n" not in opening and b"\n\n" not in opening
 
 
 class _Connection(socket.socket):
     """Its closing is the one sign of its end that a failed TLS handshake gives too."""
 
     ends: Ends
+    heard_bytes = 0
     on_close: Callable[["_Connection"], None]
     opening: "asyncio.Task[None] | None" = None
     transport: asyncio.Transport | None = None
@@ -52,6 +81,7 @@ class Connections:
         self._slow: dict[Ends, _Connection] = {}
         self._reading: dict[Ends, _Connection] = {}
         self._changing: dict[Ends, _Connection] = {}
+        self._queued: collections.deque[_Connection] = collections.deque()
         self._groups = (self._silent, self._slow, self._reading, self._changing)
 
     def start(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
@@ -62,7 +92,7 @@ class Connections:
     def stop(self) -> None:
         self._loop.remove_reader(self._listener)
         self._listener.close()
-        for connection in [*self._silent.values(), *self._slow.values()]:
+        for connection in [c for group in self._groups for c in group.values()]:
             if connection.transport is None:
                 self._drop(connection)
 
@@ -97,7 +127,7 @@ class Connections:
             self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
-        most = limit()
+        most, closing = _limit(has_tls=bool(self._tls)), 0
         for _ in range(_ACCEPTED_AT_ONCE):
             try:
                 plain, address = self._listener.accept()
@@ -110,16 +140,49 @@ class Connections:
                     self._loop.call_later(_RETRY_S, self._listen)
                 return
             while sum(map(len, self._groups)) >= most:
-                self._make_room()
+                closing += self._make_room()
             connection = _Connection(plain.family, plain.type, plain.proto, plain.detach())
             connection.ends = (address[:2], connection.getsockname()[:2])
             connection.on_close = self._forget
             self._silent[connection.ends] = connection
-            # Until it speaks, it gets no parser and no buffers for TLS.
             self._loop.add_reader(connection.fileno(), self._hear, connection)
+            if closing >= _DROPPED_AT_ONCE:
+                return
 
     def _hear(self, connection: _Connection) -> None:
+        """Until a caller has said what it wants, it costs no parser and no buffer."""
+        opening = b""
+        with contextlib.suppress(OSError):
+            opening = connection.recv(_PEEKED_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            has_grown, connection.heard_bytes = len(opening) > connection.heard_bytes, len(opening)
+            waits = has_grown and _is_unfinished(opening, has_tls=bool(self._tls))
+            # What was peeked at stays readable, so the kernel is told to wait for more.
+            least = len(opening) + 1 if waits else 1
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
+            if waits:
+                return
         self._loop.remove_reader(connection.fileno())
+        if not opening:
+            connection.close()
+        elif self._tls or opening.startswith(_URGENT):
+            self._begin(connection)
+        else:
+            self._move(connection.ends, self._reading)
+            self._queued.append(connection)
+            if len(self._queued) == 1:
+                self._loop.call_soon(self._begin_reads)
+
+    def _begin_reads(self) -> None:
+        """A few in each turn of the loop, as an urgent request needs several turns."""
+        for _ in range(min(_READS_OPENED_AT_ONCE, len(self._queued))):
+            if self._group_of(connection := self._queued.popleft()):
+                self._begin(connection)
+        if self._queued:
+            self._loop.call_soon(self._begin_reads)
+
+    def _begin(self, connection: _Connection) -> None:
+        if len(self._slow) >= MAX_BUFFERED:
+            self._drop(next(iter(self._slow.values())))
         self._move(connection.ends, self._slow)
         connection.opening = self._loop.create_task(self._open(connection))
 
@@ -134,12 +197,17 @@ class Connections:
             if not self._group_of(connection):
                 connection.transport.abort()
 
-    def _make_room(self) -> None:
-        """The largest group pays, so that a flood of one kind drops only its own."""
+    def _make_room(self) -> bool:
+        """The largest group pays, so that a flood of one kind drops only its own.
+
+        Returns whether the descriptor is yet to be freed.
+        """
         idle = max(self._silent, self._slow, key=len)
         is_crowded_by_reads = len(self._reading) > 3 * len(idle)
-        if group := self._reading if is_crowded_by_reads else idle or self._changing:
-            self._drop(next(iter(group.values())))
+        group = self._reading if is_crowded_by_reads else idle or self._changing
+        if connection := next(iter(group.values()), None):
+            self._drop(connection)
+        return bool(connection and connection.opening)
 
     def _drop(self, connection: _Connection) -> None:
         self._forget(connection)

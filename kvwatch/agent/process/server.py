@@ -25,7 +25,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
         # Enables and drills hold their threads for minutes, and a disable must not queue for one.
-        anyio.to_thread.current_default_thread_limiter().total_tokens = 2 * MAX_CONNECTIONS
+        anyio.to_thread.current_default_thread_limiter().total_tokens = MAX_CONNECTIONS
         self._connections.start(self._protocol, self.config.ssl)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -1,0 +1,217 @@
+"""What an agent may be busy with when a leak comes. Callers and ranks have processes of their own.
+
+Each load is a context manager that starts the agent, and gives a test of whether it is still on.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import multiprocessing
+import os
+import resource
+import sqlite3
+import time
+from urllib.parse import urlsplit
+
+import httpx
+
+from kvwatch.agent.policy import Action, Decision
+from kvwatch.agent.storage.store import Store
+from kvwatch.core import records
+from kvwatch.core.modes import Mode
+from kvwatch.core.reports import ACTIVE, Check
+from kvwatch.engine_hooks.reporter import Reporter
+from tests.services.crowds import HALF_A_HANDSHAKE, OPENINGS, Crowd
+from tests.unit.samples import MODEL, facts, finding
+
+RANKS_OF_AN_ENGINE = 8
+DESCRIPTORS = 1024
+
+
+@contextlib.contextmanager
+def beside(work, *arguments):
+    """`work` sets the event that it is given first once it is under way."""
+    ready = multiprocessing.Event()
+    process = multiprocessing.Process(target=work, args=(ready, *arguments), daemon=True)
+    process.start()
+    try:
+        while not ready.wait(0.1):
+            if not process.is_alive():
+                raise RuntimeError(f"{work.__name__} failed")
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def _reporter(folder, engine, rank, model=MODEL):
+    reporter = Reporter(folder, Mode.ENFORCE)
+    reporter.facts = facts(engine=engine, rank=rank, leader=rank == 0, model=model)
+    reporter.coverage = {check.value: ACTIVE for check in Check}
+    return reporter
+
+
+def live_ranks(ready, folder, engines):
+    reporters = [
+        _reporter(folder, f"node-1:{30000 + engine}", rank, f"serving-{engine}")
+        for engine in range(engines)
+        for rank in range(RANKS_OF_AN_ENGINE)
+    ]
+    while True:
+        for reporter in reporters:
+            reporter.flush()
+        ready.set()
+        time.sleep(1)
+
+
+def leave_findings(folder, findings):
+    """As hooks of any release do, but for the sync."""
+    folder.mkdir(exist_ok=True)
+    for found in findings:
+        name = f"{int(found.time * 1e6):020d}-{found.id}.json"
+        (folder / name).write_bytes(records.encode(found))
+
+
+def _always():
+    return True
+
+
+@contextlib.contextmanager
+def nothing(node, _size):
+    node.start()
+    yield _always
+
+
+@contextlib.contextmanager
+def stalled_callers(node, count):
+    node.start()
+    resource.prlimit(node.process.pid, resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
+    with beside(_stall, node.url, count) as crowd:
+        yield crowd.is_alive
+
+
+def _stall(ready, url, count):
+    """Half say nothing, and the others drip. More keep coming."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    opening = HALF_A_HANDSHAKE if url.startswith("https") else OPENINGS["half a header"]
+    idle, dripping = Crowd(url), Crowd(url)
+    idle.join(count // 2)
+    dripping.join(count // 2, opening)
+    ready.set()
+    while True:
+        idle.join(10)
+        dripping.join(10, opening)
+        dripping.drip()
+        time.sleep(0.1)
+
+
+def backlog(kind):
+    @contextlib.contextmanager
+    def load(node, count):
+        findings = (finding(kind, request_id=f"request-{n}") for n in range(count))
+        leave_findings(node.folder.spool, findings)
+        node.start()
+
+        def is_on():
+            with os.scandir(node.folder.spool) as entries:
+                return next(entries, None) is not None
+
+        yield is_on
+
+    return load
+
+
+@contextlib.contextmanager
+def crashed_pods(node, count):
+    """They crashed just now, so that no date tells their reports from those of live ranks."""
+    sample = _reporter(node.folder, "", 0).snapshot()
+    node.start()
+    for pod in range(count):
+        for rank in range(RANKS_OF_AN_ENGINE):
+            place = dataclasses.replace(sample.facts, engine=f"pod-{pod}:1", rank=rank)
+            draft = node.folder.root / "draft"
+            draft.write_bytes(records.encode(dataclasses.replace(sample, facts=place)))
+            draft.rename(node.folder.report(place.engine, rank))
+    with beside(_scrape, node.url, 1) as scraper:
+        yield scraper.is_alive
+
+
+@contextlib.contextmanager
+def scrapes(node, count):
+    node.start()
+    with beside(_scrape, node.url, count) as scrapers:
+        yield scrapers.is_alive
+
+
+def _scrape(ready, url, count):
+    """Each asks again as soon as it has its answer. One in ten reads the status."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    address = urlsplit(url)
+
+    async def again_and_again(path):
+        request = f"GET {path} HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n\r\n"
+        while True:
+            with contextlib.suppress(OSError):
+                reader, writer = await asyncio.open_connection(address.hostname, address.port)
+                with contextlib.closing(writer):
+                    writer.write(request.encode())
+                    ready.set()
+                    await reader.read()
+
+    async def all_at_once():
+        paths = ("/v1/status" if number % 10 == 9 else "/metrics" for number in range(count))
+        await asyncio.gather(*map(again_and_again, paths))
+
+    asyncio.run(all_at_once())
+
+
+@contextlib.contextmanager
+def leaking_models(node, count):
+    """Their findings come all at once, and the agent is scraped without a pause."""
+    drafts = node.folder.root / "drafts"
+    leave_findings(drafts, (finding(model=f"leaking-{number}") for number in range(count)))
+    node.start()
+    with beside(_scrape, node.url, 1) as scraper:
+        for draft in list(drafts.iterdir()):
+            draft.rename(node.folder.spool / draft.name)
+        yield scraper.is_alive
+
+
+def store_a_long_leak(node, count):
+    """One finding is stored as the agent does it, and the rest are copies of it."""
+    node.folder.private.mkdir(mode=0o700)
+    path, first = node.folder.private / "kvwatch.db", finding(time=1000, request_id="first")
+    with contextlib.closing(Store(path)) as store:
+        store.add(first, Decision(Mode.OBSERVE, Action.PAGE, Action.DISABLE), time.time() + 3600)
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute(
+            "WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < ?)"
+            " INSERT INTO findings (id, kind, model, time, incident, evidence, record)"
+            " SELECT n, kind, model, time + n, incident, evidence,"
+            " json_set(record, '$.id', '' || n, '$.time', time + n,"
+            " '$.request_id', 'reader-' || n, '$.previous_owner', 'owner-' || n)"
+            " FROM copies, (SELECT * FROM findings LIMIT 1)",
+            (count - 1,),
+        )
+
+
+def read_report(url):
+    answer = httpx.get(f"{url}/v1/report", params={"model": MODEL}, trust_env=False, timeout=600)
+    return json.loads(answer.raise_for_status().content)
+
+
+@contextlib.contextmanager
+def long_report(node, count):
+    store_a_long_leak(node, count)
+    node.start()
+    with beside(_report, node.url) as reader:
+        yield reader.is_alive
+
+
+def _report(ready, url):
+    ready.set()
+    while True:
+        read_report(url)
