@@ -49,7 +49,10 @@ def test_lost_facts_at_the_longest_length_rule_out_clean_where_nothing_else_show
     [("context_length", 200_000), ("context_window", 200_000.0), ("max_model_len", "200000")],
 )
 def test_the_context_is_read_however_a_gateway_states_it(field, stated):
-    assert Gateway(stated, 200_000, field=field).round().verdict is Verdict.CLEAN
+    gateway = Gateway(stated, 200_000, field=field)
+
+    assert gateway.round().verdict is Verdict.CLEAN
+    assert max(gateway.sent) == 200_000
 
 
 def test_a_refusal_on_the_way_does_not_speak_for_the_stated_length():
