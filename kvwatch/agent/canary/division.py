@@ -53,9 +53,10 @@ class Division:
             return Share([])
         is_removed, now = self._sight.is_removed(model), self._clock()
         holds_claim = not is_removed and self._claim(model)
-        place, taken = (not holds_claim, is_removed, self._node_id), self.left_to_the_holder(model)
-        probers = collections.Counter[str]()
-        for member in self._members():
+        place, left = (not holds_claim, is_removed, self._node_id), self.left_to_the_holder(model)
+        taken = {n.engine.instance for lane in planned for n in lane.nodes if n.engine.name in left}
+        members, probers = list(self._members()), collections.Counter[str]()
+        for member in members:
             if member.canary and (duty := member.canary.models.get(model)):
                 names = {name for target in duty.targets for name in target.names}
                 if (not duty.holds_claim, _is_removed(member, model), member.id) < place:
@@ -63,7 +64,7 @@ class Division:
                 probers.update(names)
         free = [a for a in planned if any(taken.isdisjoint(names) for names in targets_of(a))]
         since = self._free_since[model] = {a.name: waiting.get(a.name, now) for a in free}
-        is_first = holds_claim or not any(self._members())
+        is_first = holds_claim or not members
         mine = [lane for lane in free if is_first or now - since[lane.name] >= _PATIENCE_S]
         # A node can be the partner in several agents' lanes, which then split its budget.
         others = max(

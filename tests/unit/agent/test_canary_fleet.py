@@ -186,6 +186,17 @@ def test_an_earlier_releases_agent_keeps_its_own_engine_and_no_other(cluster):
     assert cluster.overdue() == []
 
 
+def test_the_engines_that_an_earlier_releases_holder_names_are_left_to_it(cluster):
+    both = {"engines": [f"http://192.0.2.{number}:30000" for number in (1, 2)]}
+    earlier, _ = cluster.add(**both), cluster.add(**both)
+    earlier.tells = False
+    cluster.sync()
+    assert earlier.agent.fleet.claim_canary(MODEL)
+
+    assert steady(cluster) == [set(), set()]
+    assert cluster.overdue() == []
+
+
 def test_an_earlier_releases_agent_loses_the_claim_to_one_with_a_router(cluster):
     earlier = cluster.add(**ROUTED)
     earlier.tells = False
