@@ -1,4 +1,4 @@
-"""`kvwatch audit` on a million lines, against a bare parse of the same file."""
+"""`kvwatch audit` on a million records, against a bare parse of the same file, in CPU time."""
 
 import argparse
 import json
@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +25,8 @@ class Format:
     line: Callable[[int, int], str]
     # The least that a program must do to get each record's count. `file` is open.
     bare: str
+    between: str = "\n"
+    footer: str = "\n"
 
 
 def _completion(n: int, tokens: int) -> str:
@@ -58,6 +59,20 @@ FORMATS = (
         "import csv\nfor row in csv.reader(file): pass",
     ),
     Format("JSON Lines", "", _completion, "import json\nfor line in file: json.loads(line)"),
+    Format(
+        "One JSON array",
+        "[",
+        _completion,
+        "import ijson\nfor record in ijson.items(file.buffer, 'item', use_float=True): pass",
+        between=", ",
+        footer="]",
+    ),
+    Format(
+        "JSON in strings",
+        "",
+        lambda n, tokens: json.dumps({"timestamp": n, "message": _completion(n, tokens)}),
+        "import json\nfor line in file: json.loads(json.loads(line)['message'])",
+    ),
     Format("SGLang, JSON", "", _sglang_json, "import json\nfor l in file: json.loads(l[22:])"),
     Format(
         "SGLang, text",
@@ -73,29 +88,31 @@ def _write(path: Path, kind: Format, lines: int) -> None:
     with path.open("w") as file:
         file.write(kind.header)
         for n in range(lines):
-            file.write(kind.line(n, 700_000 + n if n % _ONE_IN == 0 else 10 + n % 90_000) + "\n")
+            tokens = 700_000 + n if n % _ONE_IN == 0 else 10 + n % 90_000
+            file.write(kind.line(n, tokens) + (kind.between if n + 1 < lines else kind.footer))
 
 
 def _measure(*arguments: str | Path) -> tuple[float, float, bytes]:
-    """Seconds, peak megabytes and output of a Python process, its start-up included."""
-    began = time.perf_counter()
+    """CPU seconds, peak megabytes and output of a Python process, its start-up included."""
     child = subprocess.Popen(
         [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )
     assert child.stdout
     printed = child.stdout.read()
     usage = os.wait4(child.pid, 0)[2]
-    return time.perf_counter() - began, usage.ru_maxrss / 1024, printed
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, printed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lines", type=int, default=1_000_000)
-    lines, rows = parser.parse_args().lines, []
+    parser.add_argument("--only", default="", help="the formats whose name holds this")
+    options = parser.parse_args()
+    lines, rows = options.lines, []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "requests"
         audit = ("-m", "kvwatch", "audit", path, f"--limit={_LIMIT}", "--json")
-        for kind in FORMATS:
+        for kind in (kind for kind in FORMATS if options.only in kind.name):
             _write(path, kind, lines // 10)
             small_mb = _measure(*audit)[1]
             _write(path, kind, lines)
@@ -104,12 +121,13 @@ def main() -> None:
             bare_s, (audit_s, mb, printed) = min(r[0][0] for r in runs), min(r[1] for r in runs)
             found = json.loads(printed)
             assert (found["requests"], found["count"]) == (lines, -(-lines // _ONE_IN)), kind.name
+            assert found["complete"], kind.name
             ratio = audit_s / bare_s
             verdict = "met" if ratio <= _TARGET else "MISSED"
             times = (f"{bare_s:.2f} s", f"{audit_s:.2f} s", f"{ratio:.2f} ({verdict})")
             rows.append((kind.name, *times, f"{small_mb:.0f} MB", f"{mb:.0f} MB"))
     columns = ["Format", "Bare parse", "Audit", f"Ratio (target {_TARGET:g})"]
-    output.table([*columns, "Memory, a tenth of the lines", "Memory"], rows)
+    output.table([*columns, "Memory, a tenth of the records", "Memory"], rows)
 
 
 if __name__ == "__main__":

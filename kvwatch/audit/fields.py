@@ -1,47 +1,116 @@
-"""Finds the fields that an audit needs among a record's columns, by name."""
+"""Finds the fields that an audit needs among a record's columns or keys, by the words of each name.
+
+`usage.promptTokens`, `usage_prompt_tokens` and `{"usage": {"prompt_tokens": ...}}` are the same
+words. Their end says which field it is, and the words before say whose.
+"""
 
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from kvwatch.core.errors import InputError
 
 # A CSV column's name, or the keys that lead to a value in JSON.
 Path = tuple[str, ...]
 
-TOKENS, STATUS, ERROR = "prompt_tokens", "status", "error"
+TOKENS, OUTPUT, TOTAL = "prompt_tokens", "completion_tokens", "total_tokens"
+CACHED, CACHE_WRITTEN, REQUESTS = "cached_tokens", "cache_write_tokens", "request_count"
+STATUS, ERROR, FINISH_REASON, STREAM = "status", "error", "finish_reason", "stream"
 TIME, CLOCK, TENANT, REQUEST_ID, MODEL = "time", "time_of_day", "tenant", "request_id", "model"
-FINISH_REASON = "finish_reason"
-# Field -> its usual names, best first, without case or punctuation. None names a prompt or a key.
+ROUTE = "route"
+# These only tell what kind of record it is, so they are neither chosen nor reported.
+USAGE, MESSAGE = "usage", "message"
+
+# Field -> how its names end, best first, without case or punctuation. None names a prompt or a key.
 _NAMES = {
-    field: names.split()
-    for field, names in {
-        TOKENS: "prompttokens inputtokens prompttokencount inputtokencount numprompttokens"
-        " numinputtokens nprompttokens tokensin tokensprompt tokensinput totalprompttokens"
-        " totalinputtokens",
-        STATUS: "statuscode httpstatus httpstatuscode responsestatus responsecode status success"
-        " outcome result",
-        ERROR: "error errormessage errorcode errortype",
-        FINISH_REASON: "finishreason finishreasontype stopreason",
-        TIME: "timestamp datetime createdat created starttime requesttime startedat"
-        " requestreceivedts date time ts",
-        CLOCK: "time",
-        TENANT: "tenant tenantid tenantname xtenantid xtenant account accountid customer customerid"
-        " organization organizationid organisation org orgid project projectid team teamid"
-        " workspace workspaceid userid user username apikeyid apikeyname",
-        REQUEST_ID: "requestid xrequestid reqid rid responseid id",
-        MODEL: "model modelname modelid",
-    }.items()
+    TOKENS: "prompttokens inputtokens prompttokencount inputtokencount prompttokenscount"
+    " inputtokenscount prompttoken inputtoken tokensin intokens tokensprompt tokensinput"
+    " tokencountprompt tokencountinput contexttokens requesttokens promptevalcount usageprompt"
+    " usageinput usagedetailsinput promptcachemisstokens",
+    OUTPUT: "completiontokens outputtokens completiontokencount outputtokencount tokensout"
+    " outtokens tokenscompletion tokensoutput tokencountcompletion candidatestokencount"
+    " generatedtokens responsetokens tokenssent evalcount usagecompletion usageoutput",
+    TOTAL: "totaltokens totaltokencount tokenstotal usagetotal",
+    STATUS: "statuscode status responsecode httpcode success outcome result",
+    ERROR: "error errormessage errorcode errortype errtype",
+    FINISH_REASON: "finishreason finishreasontype stopreason",
+    STREAM: "stream streaming streamed",
+    REQUESTS: "requests requestcount requestscount calls callcount invocations doccount count",
+    TIME: "responsesenttoclientts timestamp datetime createdat created starttime startedat"
+    " requestreceivedts date time ts",
+    TENANT: "tenant tenantid tenantname account accountid customer customerid customername"
+    " organization organizationid organisation org orgid project projectid team teamid"
+    " workspace workspaceid userid user username apikeyid apikeyname",
+    REQUEST_ID: "requestid reqid rid responseid id traceid",
+    MODEL: "model modelname modelid modelgroup",
+    ROUTE: "method path route endpoint uri url request",
+    USAGE: "usage usagemetadata",
+    MESSAGE: "message msg event log textpayload line body name content",
+}
+_ENDINGS = {
+    name: (field, rank)
+    for field, names in _NAMES.items()
+    for rank, name in enumerate(names.split())
+}
+CHOOSABLE = (*(f for f in _NAMES if f not in (USAGE, MESSAGE)), CACHED, CACHE_WRITTEN, CLOCK)
+_COUNTS = (TOKENS, OUTPUT, TOTAL, CACHED, CACHE_WRITTEN)
+# These must be the request's own, not those of a cache lookup or of an earlier attempt.
+_OWN = (STATUS, ERROR, FINISH_REASON, REQUEST_ID, TIME, CLOCK, REQUESTS)
+
+
+def _any_of(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_STILL_THE_REQUEST = _any_of(
+    "http https response resp res request req x llm gen ai api model final is has error finish"
+    " reason meta info out attributes fields properties event log chat completion client edge"
+    " upstream gateway proxy num number of total n successful 0 choices end"
+)
+_NOT_A_LENGTH = _any_of(
+    "max maximum min limit limits quota budget remaining ratelimit cost costs price pricing usd per"
+    " rate ratio percent avg average mean median sum cumulative p50 p90 p95 p99"
+)
+_PART_OF_A_PROMPT = _any_of("system tool tools text image audio video ephemeral")
+_UNCACHED = _any_of("uncached miss non new fresh excl excluding")
+_UNITS = {
+    **dict.fromkeys(["k", "thousand", "thousands", "000", "000s", "1000", "1000s", "1k"], 1000),
+    **dict.fromkeys(["m", "mn", "mio", "million", "millions", "1m"], 1_000_000),
 }
 # A client chooses what these hold, so they can name its tenant but cannot speak for the server.
-_CLIENTS_OWN = {"obj", "messages", "metadata", "tools", "headers", "customparams", "extrabody"}
-_MAX_DEPTH = 6
+_CLIENTS_OWN = re.compile(
+    r"\b(obj|messages|metadata|tools|headers|customparams|extrabody"
+    r"|(request|req|input) ?(body|payload)\w*)\b"
+)
+_TEXT = _any_of("prompt input content text choices candidates output completion")
 # Beside one of these, a column named "user" holds the prompt.
 _CHAT_ROLES = {"assistant", "system"}
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W_A-Z]+")
+_REMARK = re.compile(r"(?<=\S)\s*[(\[]|[\s_]in[\s_](?=[tm1k])|[\s_](?=[kKmM]$|[x\xd7]\s?1)")
+_LONGEST_NAME = 200
 
 
-def _plain(name: str) -> str:
+class Name(NamedTuple):
+    """What a column's or key's name says."""
+
+    field: str | None
+    rank: int
+    # The words before the field's own, and whether some of those are in the last key.
+    owner: tuple[str, ...]
+    is_qualified: bool
+    words: frozenset[str]
+    unit: int
+    is_clients: bool
+    # It holds what the client or the model wrote.
+    is_text: bool
+
+    @property
+    def is_uncached(self) -> bool:
+        return bool(self.words & _UNCACHED)
+
+
+def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
@@ -50,82 +119,105 @@ def parse_columns(choices: Iterable[str]) -> dict[str, str]:
     given = {}
     for choice in choices:
         field, _, name = choice.partition("=")
-        if field.strip() not in _NAMES or not _plain(name):
+        if field.strip() not in CHOOSABLE or not plain(name):
             raise InputError(
-                f"--column takes FIELD=NAME, where FIELD is one of {', '.join(_NAMES)}"
+                f"--column takes FIELD=NAME, where FIELD is one of {', '.join(CHOOSABLE)}"
             )
         given[field.strip()] = name
     return given
 
 
-def flatten(document: Any, prefix: Path = ()) -> dict[Path, Any]:
-    """Of a list only the first item is kept, as of a response's `choices`."""
-    if isinstance(document, list) and document and isinstance(document[0], dict):
-        document = document[0]
-    if not (isinstance(document, dict) and document and len(prefix) < _MAX_DEPTH):
-        return {prefix: document}
-    flat: dict[Path, Any] = {}
-    for key, value in document.items():
-        flat |= flatten(value, (*prefix, key))
-    return flat
+def locate(paths: Sequence[Path], given: Mapping[str, str]) -> dict[str, list[int]]:
+    """For each field, the places in `paths` that may hold it, best first."""
+    names = [read_name(path) for path in paths]
+    is_chat = any(plain(path[-1]) in _CHAT_ROLES for path in paths)
+    found: dict[str, list[int]] = {}
+    for at in sorted(range(len(paths)), key=lambda at: _preference(names[at], paths[at])):
+        field, last = names[at].field, plain(paths[at][-1])
+        if field and names[at].is_clients and field not in (TENANT, MODEL, STREAM):
+            field = USAGE if field == TOKENS else None
+        if field and not (is_chat and last == "user"):
+            found.setdefault(field, []).append(at)
+        if field == TIME and last == "time":
+            found.setdefault(CLOCK, []).append(at)
+    chosen = {field: _named(paths, name) for field, name in given.items()}
+    found |= chosen
+    anchors = (found[f][0] for f in (TOKENS, USAGE, MODEL, TENANT, STATUS) if found.get(f))
+    owner = next((names[at].owner for at in anchors if not names[at].is_clients), ())
+    for field in _OWN:
+        if field in found and field not in chosen:
+            found[field] = [at for at in found[field] if _is_same_request(names[at].owner, owner)]
+    return {field: places for field, places in found.items() if places}
 
 
-class Fields:
-    def __init__(self, given: Mapping[str, str]) -> None:
-        self.given = given
-        # Records of one log have few shapes.
-        self.locate = functools.lru_cache(256)(self._locate)
-
-    def _locate(self, paths: tuple[Path, ...]) -> dict[str, list[int]]:
-        """For each field, the places in `paths` that may hold it, best first."""
-        split = [_parts(path) for path in paths]
-        chat = any(parts[-1] in _CHAT_ROLES for parts in split)
-        found = {}
-        for field, usual in _NAMES.items():
-            if field in self.given:
-                places = _named(paths, self.given[field])
-            else:
-                names = [name for name in usual if not (chat and name == "user")]
-                scores = ((_score(parts, field, names), at) for at, parts in enumerate(split))
-                places = [at for _, at in sorted(item for item in scores if item[0])]
-            if places:
-                found[field] = places
-        return found
-
-    def pick(self, paths: tuple[Path, ...], values: Sequence[Any]) -> dict[str, Any]:
-        """Each field's best value that is not empty."""
-        picked = {}
-        for field, places in self.locate(paths).items():
-            filled = (
-                values[at] for at in places if at < len(values) and values[at] not in (None, "")
-            )
-            picked[field] = next(filled, None)
-        return picked
-
-
-def _parts(path: Path) -> list[str]:
+@functools.lru_cache(4096)
+def read_name(path: Path) -> Name:
     # A spreadsheet's header may add a remark, as in "Time (UTC)".
-    names = (re.sub(r"(?<=\S)\s*[(\[].*", "", name, flags=re.DOTALL) for name in path)
-    return [_plain(part) for name in names for part in name.split(".") if _plain(part)] or [""]
+    last, *remarks = _REMARK.split(path[-1][:_LONGEST_NAME], maxsplit=1)
+    parts = [part for key in (*path[:-1], last) for part in key[:_LONGEST_NAME].split(".")]
+    words = [word for part in parts for word in _words(part)]
+    remark = _words(re.sub(r"(?<=\d)[,.' ](?=000)|^[x\xd7]|(?<=\W)[x\xd7]", "", "".join(remarks)))
+    leaf, every = _words(parts[-1]), frozenset(words + remark)
+    field, rank, length = _ending(words, leaf, remark)
+    is_qualified = length < len(leaf)
+    if (field in _COUNTS and every & _NOT_A_LENGTH) or (field == REQUEST_ID and last == "_id"):
+        field = None
+    if field in _COUNTS and _PART_OF_A_PROMPT & {*leaf, *remark}:
+        field = None
+    if field == TENANT and (
+        {"prompt", "messages", "resource"} & {*words}
+        or (is_qualified and leaf[-1] not in ("id", "name") and leaf[0] != "x")
+    ):
+        field = None
+    unit = next((_UNITS[word] for word in remark if word in _UNITS), 1)
+    holders = " ".join(map(plain, parts[:-1]))
+    is_text = plain(parts[-1]) in _TEXT or bool(
+        _CLIENTS_OWN.search(f"{holders} {plain(parts[-1])}")
+    )
+    is_clients = bool(_CLIENTS_OWN.search(holders))
+    owner = tuple(words[: len(words) - length])
+    return Name(field, rank, owner, is_qualified, every, unit, is_clients, is_text)
+
+
+def _words(name: str) -> list[str]:
+    return [word.casefold() for word in _WORD.findall(name)]
+
+
+def _ending(words: list[str], leaf: list[str], remark: list[str]) -> tuple[str | None, int, int]:
+    """The field, the name's rank among the field's names, and how many words name it."""
+    own = {*leaf, *remark}
+    nearby = {*words[-len(leaf) - 3 :], *remark}
+    about_cache = {"cache", "cached"} & (own | {*words[-4:]})
+    if about_cache and {"tokens", "token", "usage"} & nearby and not own & _UNCACHED:
+        if own & {"tokens", "token", "read", "write", "cached"} and not own & {"incl", "including"}:
+            written = nearby & {"creation", "write", "writes", "written"}
+            return (CACHE_WRITTEN if written else CACHED), 0, len(leaf)
+        if not own & {"incl", "including"}:
+            return None, 0, 0
+    for length in range(min(5, len(words)), 0, -1):
+        if known := _ENDINGS.get("".join(words[-length:])):
+            return *known, length
+    if leaf and leaf[0] in ("time", "timestamp", "date", "datetime") and "to" not in leaf:
+        return TIME, len(_ENDINGS), len(leaf)
+    if words[-2:-1] == ["error"]:
+        return ERROR, len(_ENDINGS), 2
+    return None, 0, 0
+
+
+def _preference(name: Name, path: Path) -> tuple[bool, int, int]:
+    return name.is_qualified, name.rank, len(path)
+
+
+def _is_same_request(owner: tuple[str, ...], counts_owner: tuple[str, ...]) -> bool:
+    return all(word in counts_owner or word in _STILL_THE_REQUEST for word in owner)
 
 
 def _named(paths: Sequence[Path], name: str) -> list[int]:
-    wanted = _plain(name)
-    whole = [at for at, path in enumerate(paths) if _plain("".join(path)) == wanted]
-    last = [at for at, path in enumerate(paths) if path and _plain(path[-1]) == wanted]
-    return whole or sorted(last, key=lambda at: len(paths[at]))[:1]
-
-
-def _score(parts: list[str], field: str, names: list[str]) -> tuple[int, int] | None:
-    if field not in (TENANT, MODEL) and _CLIENTS_OWN & {*parts[:-1]}:
-        return None
-    if field == ERROR and len(parts) > 1 and parts[-2] == ERROR:
-        return len(names), len(parts)
-    # "user.id" is a tenant, and no request's id.
-    pair = "".join(parts[-2:])
-    if pair not in names and any(pair in others for others in _NAMES.values()):
-        return None
-    for candidate in (pair, parts[-1]):
-        if candidate in names:
-            return names.index(candidate), len(parts)
-    return None
+    """The shallowest path that ends in `name`: an envelope may put more keys before it."""
+    wanted = plain(name)
+    matches = [
+        at
+        for at, path in enumerate(paths)
+        if any(plain("".join(path[start:])) == wanted for start in range(len(path)))
+    ]
+    return sorted(matches, key=lambda at: len(paths[at]))[:1]

@@ -1,147 +1,141 @@
-"""Reads logs of one record a line: JSON Lines, and SGLang's own in either format."""
+"""Reads a log line by line, and follows a JSON document over as many lines as it takes."""
 
-import contextlib
 import json
 import re
-from collections.abc import Iterable
-from typing import Any
 
-from kvwatch.audit import fields, sglang_text
+from kvwatch.audit import json_stream, payloads, sglang_text
+from kvwatch.audit.cursor import Cursor
+from kvwatch.audit.documents import Documents
 from kvwatch.audit.exposure import Exposure
-from kvwatch.audit.fields import Fields, Path
-from kvwatch.logs.wrappers import Entry, Unwrapper
+from kvwatch.audit.json_stream import JsonStream
+from kvwatch.audit.loose_ends import Place
+from kvwatch.logs.files import for_json
 
-_SGLANG_COLUMNS = {
-    fields.TOKENS: "out.meta_info.prompt_tokens",
-    fields.FINISH_REASON: "out.meta_info.finish_reason.type",
-    fields.REQUEST_ID: "out.meta_info.id",
-    fields.TIME: "out.meta_info.response_sent_to_client_ts",
-    # Only a failure has these, and nothing else in the line may stand in for them.
-    fields.STATUS: "out.meta_info.finish_reason.status_code",
-    fields.ERROR: "out.meta_info.finish_reason.err_type",
-}
-# SGLang's bare lines begin with "[2026-12-25 10:00:00] ".
-_STAMP_END = 22
-_TEXT_COUNT = re.compile(r"'prompt_tokens': (\d{1,15}),")
-_JSON_COUNT = re.compile(r'"prompt_tokens": (\d{1,15}),')
-_MAX_SHAPES = 256
-_SAYS_REQUEST = {fields.STATUS, fields.FINISH_REASON, fields.REQUEST_ID}
+_ENDINGS = ("\n", "\r\n", ",\n", "")
+_PADDING = "\ufeff\x1e \t\r\n"
+# A logger's line, a comment, or what `tail`, `grep` and event streams put between records.
+_REMARK = re.compile(
+    r".{0,120}?(\d\d:\d\d:\d\d\S* +\S+ +\S|\b(DEBUG|INFO|NOTICE|WARN|WARNING|ERROR)\b|level=)"
+    r"|#|//|==> |--\s*$|event: |data: \[DONE\]|\[\s*\]\s*$|\{\s*\}\s*$"
+)
+_LINE_END = re.compile(r"\r\n?|\n")
+_OUTERMOST_END = re.compile(r"\n[\]}][^\n]*\n")
+_CUT_OFF = "the JSON that begins here is cut off or damaged"
+_strict_decode = json.JSONDecoder().raw_decode
 
 
 class LineLog:
-    def __init__(self, finder: Fields, exposure: Exposure, file: str) -> None:
-        self._finder = finder
-        self._sglang = Fields(_SGLANG_COLUMNS | dict(finder.given))
-        self._exposure = exposure
-        self._file = file
-        self._unwrapper = Unwrapper()
-        # Where the last plain JSON record had its count, and the shapes known to have it there.
-        # One with other keys may hold a better count.
-        self._count_at: Path = ()
-        self._shapes: set[Path] = set()
+    def __init__(self, cursor: Cursor, documents: Documents, exposure: Exposure) -> None:
+        self._cursor, self._documents, self._exposure = cursor, documents, exposure
         self._is_servers_log = False
         self._text_lines = 0
-        self._first_text_line = 0
+        self._first_text: Place | None = None
 
-    def read(self, lines: Iterable[str]) -> None:
-        limit, short, number = self._exposure.limit, 0, 0
-        try:
-            for number, line in enumerate(lines, 1):
-                if 0 <= self._quick_count(line) < limit:
-                    short += 1
-                elif entry := self._unwrapper.unwrap(line):
-                    self._take(entry, number)
-        finally:
-            self._exposure.records += short
-            self._finish(number)
+    def read(self) -> None:
+        documents, decode = self._documents, payloads.decode
+        for line in self._cursor.lines:
+            documents.line += 1
+            if line[0] == "{":
+                try:
+                    document, end = decode(line)
+                except (ValueError, RecursionError):
+                    pass
+                else:
+                    if line[end:] in _ENDINGS:
+                        documents.take_object(document)
+                        continue
+            self._take(line)
+        # A server logs much besides requests. Among records, other text is damage.
+        if self._first_text and not self._is_servers_log:
+            self._exposure.cannot_read(self._first_text, "it is not a record", self._text_lines)
 
-    def _quick_count(self, line: str) -> int:
-        """A whole record's count, or more than that, without unwrapping. Else -1."""
-        if line[0] == "{" and self._count_at:
-            try:
-                count, shape = _follow(json.loads(line), self._count_at)
-            except (ValueError, LookupError, TypeError, RecursionError):
-                return -1
-            return count if type(count) is int and shape in self._shapes else -1
-        if line[0] != "[" or fields.TOKENS in self._finder.given:
-            return -1
-        if line.startswith(sglang_text.PREFIX, _STAMP_END):
-            pattern, answer = _TEXT_COUNT, "'meta_info': {"
-        elif line.find('"event": "request.finished"', _STAMP_END, 120) > 0:
-            pattern, answer = _JSON_COUNT, '"meta_info": {'
+    def _take(self, line: str) -> None:
+        if not self._is_servers_log:
+            self._is_servers_log = bool(
+                sglang_text.STAMP.search(line, 0, 400) or sglang_text.FINISHED in line
+            )
+        payload, _ = self._documents.take_line(line)
+        if payload is None:
+            text = line.strip(_PADDING)
+            if text and not _REMARK.match(text):
+                self._text_lines += 1
+                self._first_text = self._first_text or self._documents.place
+        elif payload.open_at is not None:
+            self._take_open(line, payload.open_at, payload.prefix)
+        elif payload.damage:
+            self._documents.cannot_read(payload.damage)
+
+    def _take_open(self, line: str, start: int, prefix: str) -> None:
+        documents = self._documents
+        is_whole, more_lines = self._follow(len(line) - start, prefix)
+        # A sentence may end in a bracket.
+        if not is_whole and (more_lines or '"' in line[start:] or not prefix.strip(_PADDING)):
+            documents.cannot_read(_CUT_OFF)
+        documents.line += more_lines
+
+    def _follow(self, chars_back: int, prefix: str) -> tuple[bool, int]:
+        """Reads the document that began `chars_back` ago: is it whole, and how many more lines."""
+        cursor = self._cursor
+        text, line_end = cursor.here()
+        start = line_end - chars_back
+        opening = text[start:line_end]
+        # In JSON Lines, a record that was cut must not swallow the next.
+        if text.startswith("{", line_end) and not opening.rstrip().endswith((",", "[")):
+            return self._salvage(opening), 0
+        if not (ending := self._take_held(text, start, prefix)):
+            cursor.move_to(start)
+            text, start = cursor.take(), 0
+            while len(text) < json_stream.HELD_CHARS and (block := cursor.take()):
+                text += block
+            text = for_json(text) if _ends_line(text) else text
+            ending = self._take_held(text, start, prefix)
+            cursor.put_back(text[ending[1] :] if ending else text)
+            if not ending:
+                return self._stream()
         else:
-            return -1
-        self._is_servers_log = True
-        if not line.endswith(("}}\n", "}}\r\n")) or line.rfind(answer) < 0:
-            return -1
-        # A prompt can add a match, but cannot take the true one away.
-        return max(map(int, pattern.findall(line)), default=-1)
+            cursor.move_to(ending[1])
+        is_whole, end = ending
+        # What is left of its last line is read as one more.
+        return is_whole, _count_lines(text, start, end) - 1
 
-    def _take(self, entry: Entry, line: int) -> None:
-        # A record with a `message` or a `body` looks like a wrapper, and may quote anything.
-        for wrapper in entry.wrappers:
-            if self._has_usage(tuple(fields.flatten(wrapper))):
-                self._take_document(wrapper, entry, line)
-                return
-        self._is_servers_log |= entry.rank is not None
-        if entry.text.startswith(sglang_text.PREFIX):
-            if flat := sglang_text.flatten(entry.text):
-                self._add(self._sglang.pick(tuple(flat), list(flat.values())), entry, line)
-            else:
-                self._exposure.cannot_read(self._file, line, "it is cut off")
-        elif entry.document is not None:
-            several = isinstance(entry.document, list)
-            for document in entry.document if several else [entry.document]:
-                self._take_document(document, entry, line)
-        elif entry.text.lstrip().startswith("{") or (
-            entry.rank is None and "prompt_tokens" in entry.text
-        ):
-            self._exposure.cannot_read(self._file, line, "it is not a whole record")
-        elif entry.text.strip() and not entry.wrappers:
-            self._text_lines += 1
-            self._first_text_line = self._first_text_line or line
+    def _take_held(self, text: str, start: int, prefix: str) -> tuple[bool, int] | None:
+        """Whether the document is whole, and where to go on. None if `text` cannot settle that."""
+        try:
+            document, end = _strict_decode(text, start)
+        except json.JSONDecodeError as error:
+            is_bad_byte = text.startswith("\\x", error.pos)
+            if error.pos >= len(text.rstrip()) or not _ends_line(text) or is_bad_byte:
+                return None
+            first_end = _LINE_END.search(text, start)
+            assert first_end
+            end = max(text.rfind("\n", start, error.pos) + 1, first_end.end())
+            return self._salvage(text[start:end]), end
+        except (ValueError, RecursionError):
+            return None
+        self._documents.take(document, prefix)
+        return True, end + text.startswith(",", end)
 
-    def _take_document(self, document: Any, entry: Entry, line: int) -> None:
-        event = document.get("event") if isinstance(document, dict) else None
-        if isinstance(event, str) and event.startswith("request.received"):
-            return
-        flat = fields.flatten(document)
-        paths, values = tuple(flat), list(flat.values())
-        if event == "request.finished" and "out" in document:
-            entry.time = document.get("timestamp") or entry.time
-            self._add(self._sglang.pick(paths, values), entry, line)
-            return
-        record = self._finder.pick(paths, values)
-        if fields.TOKENS in record:
-            self._remember(document, paths[self._finder.locate(paths)[fields.TOKENS][0]])
-        if _SAYS_REQUEST & record.keys() or self._has_usage(paths):
-            self._add(record, entry, line)
+    def _stream(self) -> tuple[bool, int]:
+        stream, lines, is_sound = JsonStream(self._documents), 0, True
+        while text := self._cursor.take():
+            # Stop where the document may end, so that the lines after it are read as lines.
+            stop = (_OUTERMOST_END if lines else _LINE_END).search(text)
+            end = stop.end() if stop else len(text)
+            self._cursor.put_back(text[end:])
+            lines += _count_lines(text, 0, end)
+            is_sound = is_sound and stream.feed(text[:end])
+            if _ends_line(text[end - 1]) and not (is_sound and stream.is_open):
+                break
+        return is_sound and stream.close(), max(lines - 1, 0)
 
-    def _remember(self, document: Any, count_at: Path) -> None:
-        if count_at != self._count_at or len(self._shapes) >= _MAX_SHAPES:
-            self._count_at, self._shapes = count_at, set()
-        with contextlib.suppress(TypeError):  # the way there leads through a list
-            self._shapes.add(_follow(document, count_at)[1])
-
-    def _has_usage(self, paths: tuple[Path, ...]) -> bool:
-        return fields.TOKENS in self._finder.locate(paths) or ("usage",) in paths
-
-    def _add(self, record: dict[str, Any], entry: Entry, line: int) -> None:
-        record[fields.TIME] = record.get(fields.TIME) or entry.time
-        self._exposure.add(record, self._file, line)
-
-    def _finish(self, last_line: int) -> None:
-        if cut := self._unwrapper.unfinished:
-            self._exposure.cannot_read(self._file, last_line, "a line's last part is missing", cut)
-        # A server logs much besides requests. In JSON Lines, other text is damage.
-        if self._text_lines and not self._is_servers_log:
-            where = (self._file, self._first_text_line)
-            self._exposure.cannot_read(*where, "it is not JSON", self._text_lines)
+    def _salvage(self, text: str) -> bool:
+        stream = JsonStream(self._documents)
+        return stream.feed(text) and stream.close()
 
 
-def _follow(document: Any, path: Path) -> tuple[Any, Path]:
-    """The value at `path`, and the keys of the record and of the object that holds the value."""
-    holder = document
-    for key in path[:-1]:
-        holder = holder[key]
-    return holder[path[-1]], (*document, *holder)
+def _ends_line(text: str) -> bool:
+    return text.endswith(("\n", "\r"))
+
+
+def _count_lines(text: str, start: int, end: int) -> int:
+    return text.count("\n", start, end) or text.count("\r", start, end)

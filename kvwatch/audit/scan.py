@@ -1,11 +1,12 @@
 """Tells a file's format, and has it read."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 
-from kvwatch.audit import tables
+from kvwatch.audit import json_stream, tables
+from kvwatch.audit.cursor import Cursor
+from kvwatch.audit.documents import Documents
 from kvwatch.audit.exposure import Exposure
-from kvwatch.audit.fields import TOKENS, Fields
+from kvwatch.audit.fields import TOKENS
 from kvwatch.audit.line_logs import LineLog
 from kvwatch.core.errors import InputError
 from kvwatch.logs import files
@@ -20,34 +21,32 @@ def scan(
     progress: files.Progress = lambda share: None,
     encoding: str = files.DEFAULT_ENCODING,
 ) -> None:
-    """Add one file's records. A file with lines but no record is an error, never a clean result."""
-    name, finder = files.display_name(path), Fields(columns)
-    records, unreadable = exposure.records, exposure.unreadable
-    damage: list[files.CutShortError] = []
-    lines = _until_damage(files.lines(path, progress, encoding), damage)
-    head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    if header := tables.find_header(head, finder):
-        tables.read(itertools.chain(head[header.line :], lines), header, finder, exposure, name)
+    """Add one file's records. A file that is not understood is an error, never a clean result."""
+    name = files.display_name(path)
+    documents = Documents(exposure, columns, name)
+    text = _until_damage(files.text(path, progress, encoding), documents)
+    cursor = Cursor(files.whole_lines(name, text, split_json_after=json_stream.HELD_CHARS))
+    head = cursor.head(_HEADER_WITHIN_LINES, json_stream.HELD_CHARS)
+    if header := tables.find_header(head, columns):
+        tables.Table(header, documents, exposure, columns).read(cursor.lines)
     else:
-        LineLog(finder, exposure, name).read(itertools.chain(head, lines))
+        LineLog(cursor, documents, exposure).read()
+    documents.finish()
 
     # A log that was rotated before its first request is empty, not wrong.
-    empty = exposure.unreadable == unreadable and (header or not "".join(head).strip())
-    if exposure.records == records and damage:
-        raise damage[0]
-    if exposure.records == records and not empty:
+    is_empty = "".join(head).strip() in ("", "[]") or (header and header.has_count)
+    is_understood = documents.has_counts if header else documents.is_understood
+    if not (is_understood or is_empty):
         wanted = repr(columns[TOKENS]) if TOKENS in columns else "a prompt token count"
         raise InputError(
             f"{name} has no record with {wanted}."
-            " Give CSV, JSON with one record a line, or SGLang's --log-requests output, and name"
-            " an unusual column with --column prompt_tokens=NAME"
+            " Give CSV, JSON or SGLang's --log-requests output, and name an unusual column with"
+            " --column prompt_tokens=NAME"
         )
-    if damage:
-        exposure.cannot_read(name, 0, "the gzip file is damaged, and its rest is lost")
 
 
-def _until_damage(lines: Iterator[str], damage: list[files.CutShortError]) -> Iterator[str]:
+def _until_damage(blocks: Iterator[str], documents: Documents) -> Iterator[str]:
     try:
-        yield from lines
-    except files.CutShortError as error:
-        damage.append(error)
+        yield from blocks
+    except files.CutShortError:
+        documents.cannot_read_rest("the gzip file is damaged, and its rest is lost")

@@ -3,138 +3,237 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from kvwatch.audit import fields
+from kvwatch.audit import fields, payloads, values
+from kvwatch.audit.documents import Documents
 from kvwatch.audit.exposure import Exposure
-from kvwatch.audit.fields import Fields
+from kvwatch.audit.records import Record, Shape
 from kvwatch.core.errors import InputError
 from kvwatch.logs.files import MAX_LINE_CHARS
 
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 20_000
-_CODE = re.compile(r"""\{["']|=\{|\($""")
+_NO_NAME = re.compile(r"""\{["']|=\{|\($|\w=\w|"\s*:|\0""")
 # How a line of JSON, or of SGLang's log, begins.
-_RECORD = re.compile(r'\{"|\[\d{4}-\d\d-\d\d [^],;|\t]+\] [^,;|\t]')
+_RECORD = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))|\[\d{4}-\d\d-\d\d [^],;|\t]+\] [^,;|\t]')
+_COLUMN_NAME = re.compile(r"[^\d\s{\[][^{:]{0,60}")
 _TOTAL = re.compile(r"\W*(grand |sub-?)?(totals?|sum)\W*", re.IGNORECASE)
+_NUMBER = re.compile(r"\d[\d.,' \xa0]*")
+# A comment, or the rules and the row count that database clients print.
+_DECORATION = re.compile(r"#.*|[-+=:| ]+|\(\d+ rows?\)|\d+ rows? in set.*|sep=.?")
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     # Counted from 1.
     line: int
     delimiter: str
     names: list[str]
-
-    @property
-    def paths(self) -> tuple[fields.Path, ...]:
-        return tuple((name,) for name in self.names)
+    # Else its cells hold the records.
+    has_count: bool
 
 
-def find_header(head: Sequence[str], finder: Fields) -> Header | None:
+def find_header(head: Sequence[str], columns: Mapping[str, str]) -> Header | None:
     """The first line that has a column of prompt tokens, unless it is a scrap among records."""
+    csv.field_size_limit(MAX_LINE_CHARS)
     for number, line in enumerate(head, 1):
-        if len(line) > _LONGEST_HEADER or "\0" in line or _CODE.search(line):
-            continue
-        splits = [Header(number, delimiter, _split(line, delimiter)) for delimiter in _DELIMITERS]
-        # Only the right delimiter parts the columns.
-        header = max(splits, key=lambda split: (len(finder.locate(split.paths)), len(split.names)))
-        if fields.TOKENS in finder.locate(header.paths):
-            beside = head[max(0, number - 2) : number + 1]
-            return None if any(map(_RECORD.match, beside)) else header
-    return None
+        if _RECORD.match(line):
+            break
+        if header := _counting_header(line, number, columns):
+            return None if any(map(_RECORD.match, head[number : number + 1])) else header
+    return _header_of_cells(head)
 
 
-def read(
-    lines: Iterable[str], header: Header, finder: Fields, exposure: Exposure, file: str
-) -> None:
-    """`lines` are those after the header."""
-    paths, width, limit = header.paths, len(header.names), exposure.limit
-    at, short = _count_column(header, finder, file), 0
+def _counting_header(line: str, number: int, columns: Mapping[str, str]) -> Header | None:
+    if len(line) > _LONGEST_HEADER or _NO_NAME.search(line) or line.startswith("# "):
+        return None
+    splits = {delimiter: _split(line, delimiter) for delimiter in _DELIMITERS}
+    located = {
+        d: fields.locate([(name,) for name in names], columns) for d, names in splits.items()
+    }
+    # Only the right delimiter parts the columns.
+    best = max(splits, key=lambda d: (len(located[d]), len(splits[d])))
+    places = located[best].get(fields.TOKENS)
+    # A title may speak of prompt tokens too.
+    is_title = sum(map(bool, splits[best])) == 1 and len(line.split()) > 2 and not columns
+    return Header(number, best, splits[best], True) if places and not is_title else None
+
+
+def _header_of_cells(head: Sequence[str]) -> Header | None:
+    """A first line of names over rows as wide, as when a log service exports its lines."""
+    if len(head) < 2 or len(head[0]) > _LONGEST_HEADER or _NO_NAME.search(head[0]):
+        return None
+    delimiter = max(_DELIMITERS, key=head[0].count)
+    names = _split(head[0], delimiter)
+    is_names = all(_COLUMN_NAME.fullmatch(name) and name.count(" ") < 4 for name in names if name)
+    is_table = (len(names) > 1 or head[1].startswith('"')) and not head[1].startswith(("{", "[2"))
     try:
-        for line, row in _rows(iter(lines), header):
+        is_as_wide = len(next(_reader(head[1:], delimiter))) == len(names)
+    except csv.Error:
+        is_as_wide = True  # the row is longer than the head
+    return Header(1, delimiter, names, False) if is_names and is_table and is_as_wide else None
+
+
+class Table:
+    def __init__(
+        self, header: Header, documents: Documents, exposure: Exposure, columns: Mapping[str, str]
+    ) -> None:
+        self._documents, self._exposure, self._columns = documents, exposure, columns
+        self._use(header)
+
+    def read(self, lines: Iterator[str]) -> None:
+        for number, line in enumerate(itertools.islice(lines, self._header.line - 1), 1):
+            self._documents.line = number
+            self._take_title(line)
+        next(lines)
+        exposure, documents = self._exposure, self._documents
+        limit, is_narrowed, short = exposure.limit, exposure.scope.is_narrowed, 0
+        shape, width, at = self._quick_way()
+        for number, row, written in self._rows(lines):
+            if row and len(row) == width and written[-1][-1] in "\r\n":
+                if at is None:
+                    tokens = shape.bound(row)
+                else:
+                    cell = row[at]
+                    tokens = int(cell) if cell.isdecimal() and len(cell) < 20 else 0
+                if 0 < tokens < limit:
+                    if is_narrowed:
+                        exposure.add_short(Record(shape, row))
+                    else:
+                        short += 1
+                    continue
+            documents.line = number
             if row is None:
-                exposure.cannot_read(file, line, "its quotes are not valid CSV")
-            elif (
-                len(row) == width
-                and (cell := row[at]).isdecimal()
-                and len(cell) < 20
-                and int(cell) < limit
-            ):
-                short += 1
-            elif any(cell.strip() for cell in row[width:]):
-                exposure.cannot_read(file, line, "it has more cells than the header")
-            elif "".join(row).strip() and not _is_furniture(row, header):
-                exposure.add(finder.pick(paths, row), file, line)
-    finally:
+                self._documents.cannot_read("its quotes are not valid CSV")
+            else:
+                self._take(row, written[0], is_ended=written[-1].endswith(("\r", "\n")))
+            shape, width, at = self._quick_way()
         exposure.records += short
 
+    def _quick_way(self) -> tuple[Shape, int, int | None]:
+        """The rows that need no closer look: their shape, width and only count."""
+        shape = self._shape
+        width = len(shape.paths) if shape.is_reported else -1
+        return shape, width, shape.counts[0] if len(shape.counts) == 1 else None
 
-def _rows(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str] | None]]:
-    """Each row with its first line's number. None stands for a line that is no valid CSV."""
-    csv.field_size_limit(MAX_LINE_CHARS)
-    taken: list[str] = []
-    number = header.line + 1
-
-    def feed(again: list[str]) -> Iterator[str]:
-        for line in itertools.chain(again, lines):
-            taken.append(line)
-            yield line
-
-    again: list[str] = []
-    while True:
-        try:
-            for row in _reader(feed(again), header):
-                yield number, row
-                number += len(taken)
-                taken.clear()
+    def _use(self, header: Header) -> None:
+        names = [name.strip().lstrip("\ufeff#") for name in header.names]
+        self._header = header
+        self._shape = Shape([(name,) for name in names], [str] * len(names), self._columns)
+        if not header.has_count:
             return
-        except csv.Error:
-            # A stray quote has swallowed the lines after it. The last may begin a sound row of
-            # several lines. The others are tried one by one, which keeps the time linear.
-            swallowed, again = taken[1:-1], taken[1:][-1:]
-            taken.clear()
-        yield number, None
-        for offset, line in enumerate(swallowed, 1):
-            yield number + offset, _whole_row(line, header)
-        number += 1 + len(swallowed)
+        file, located = self._documents.place.file, self._shape.places
+        if missing := [field for field in self._columns if field not in located]:
+            raise InputError(f"{file} has no column {self._columns[missing[0]]!r}")
+        count = names[located[fields.TOKENS][0]]
+        if [name.casefold() for name in names].count(count.casefold()) > 1:
+            raise InputError(f"{file} has two columns named {count!r}; rename one")
+
+    def _take_title(self, line: str) -> None:
+        """Rows may have been sorted above their header, or belong to another table."""
+        row = _split(line[:_LONGEST_HEADER], self._header.delimiter)
+        cells = [cell.strip() for cell in row if cell.strip()]
+        is_data = len(cells) > 2 or len(cells) == len(self._header.names)
+        if payloads.read(line) or (is_data and any(map(_NUMBER.fullmatch, cells))):
+            self._documents.cannot_read("it is data above the header")
+
+    def _take(self, row: list[str], line: str, *, is_ended: bool) -> None:
+        shape, width = self._shape, len(self._shape.paths)
+        if _is_furniture(row):
+            return
+        if _may_be_header(row) and (header := _counting_header(line, 0, self._columns)):
+            self._use(header)
+        elif [cell.strip().lstrip("\ufeff") for cell in row] == [p[0] for p in shape.paths]:
+            pass
+        elif any(cell.strip() for cell in row[width:]):
+            self._documents.cannot_read("it has more cells than the header")
+        elif len(row) < width and not (is_ended and self._may_end_after(len(row))):
+            self._documents.cannot_read(
+                "it has fewer cells than the header, so it is cut off or shifted"
+            )
+        else:
+            record = Record(shape, (row + [""] * width)[:width])
+            is_log_line = fields.MESSAGE in shape.places and not any(
+                record.filled(field) for field in (fields.TENANT, fields.MODEL, fields.STATUS)
+            )
+            self._documents.take_record(record, is_row=self._header.has_count and not is_log_line)
+            if not is_ended and width - 1 in shape.counts and not line.endswith('"'):
+                self._exposure.remarks.append(
+                    f"{self._documents.place.file} ends in a token count, with no line end. If it"
+                    " is a download, see that it was not cut there."
+                )
+
+    def _may_end_after(self, cells: int) -> bool:
+        """Some programs leave out empty cells at a row's end."""
+        places = self._shape.places
+        needed = (fields.TOKENS, fields.CACHED, fields.CACHE_WRITTEN, fields.OUTPUT, fields.STATUS)
+        last = max((at for field in needed for at in places.get(field, ())), default=0)
+        return self._header.has_count and last < cells and cells - 1 not in self._shape.counts
+
+    def _rows(self, lines: Iterator[str]) -> Iterator[tuple[int, list[str] | None, list[str]]]:
+        """Each row, its first line's number and its lines. None stands for what is no valid CSV."""
+        taken: list[str] = []
+        number = self._header.line + 1
+
+        def feed(again: list[str]) -> Iterator[str]:
+            for line in itertools.chain(again, lines):
+                taken.append(line)
+                yield line
+
+        again: list[str] = []
+        while True:
+            header = self._header
+            try:
+                for row in _reader(feed(again), header.delimiter):
+                    yield number, row, taken
+                    number += len(taken)
+                    taken.clear()
+                    if self._header is not header:
+                        break
+                else:
+                    return
+                again = []
+                continue
+            except csv.Error:
+                # A stray quote has swallowed the lines after it. The last may begin a sound row of
+                # several lines. The others are tried one by one, which keeps the time linear.
+                swallowed, again = taken[1:-1], taken[1:][-1:]
+                taken.clear()
+            yield number, None, []
+            for offset, line in enumerate(swallowed, 1):
+                yield number + offset, _whole_row(line, header), [line]
+            number += 1 + len(swallowed)
 
 
-def _reader(lines: Iterable[str], header: Header) -> Iterator[list[str]]:
+def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     # Strict, as a stray quote would otherwise swallow the rows after it without a word.
-    return csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
 def _whole_row(line: str, header: Header) -> list[str] | None:
     """With too few cells, it is more likely part of a prompt."""
     try:
-        row = next(_reader([line], header))
+        row = next(_reader([line], header.delimiter))
     except csv.Error:
         return None
     return row if len(row) in (0, len(header.names)) else None
 
 
 def _split(line: str, delimiter: str) -> list[str]:
+    line = line.replace("\0", "")
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _count_column(header: Header, finder: Fields, file: str) -> int:
-    located = finder.locate(header.paths)
-    if missing := [field for field in finder.given if field not in located]:
-        raise InputError(f"{file} has no column {finder.given[missing[0]]!r}")
-    first, *others = located[fields.TOKENS]
-    names = [name.strip().casefold() for name in header.names]
-    if any(names[other] == names[first] for other in others):
-        raise InputError(f"{file} has two columns named {header.names[first]!r}; rename one")
-    return first
+def _may_be_header(row: list[str]) -> bool:
+    """Of another table, where files were joined. A row of data has a number or a time."""
+    return not any(values.text(cell)[:1].isdigit() for cell in row)
 
 
-def _is_furniture(row: list[str], header: Header) -> bool:
-    """A header repeated where files were joined, a row of totals, or a comment."""
-    cells = [cell.strip().lstrip("\ufeff") for cell in row]
-    first, *rest = [cell for cell in cells if cell] or [""]
-    if cells == [name.strip() for name in header.names] or (first.startswith("#") and not rest):
+def _is_furniture(row: list[str]) -> bool:
+    """A blank row, a decoration or a row of totals."""
+    first, *rest = [cell.strip() for cell in row if cell.strip()] or ["-"]
+    if _DECORATION.fullmatch(first) and not any(cell.strip("-+=: ") for cell in rest):
         return True
     # A tenant may be called Total, but then its row has a time or an id too.
-    return bool(_TOTAL.fullmatch(first)) and all(re.fullmatch(r"[\d.,' \xa0]+", c) for c in rest)
+    return bool(_TOTAL.fullmatch(first)) and all(map(_NUMBER.fullmatch, rest))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import sys
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,9 +12,12 @@ import typer
 from kvwatch.audit import fields, report
 from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.scan import scan
+from kvwatch.audit.scope import Scope
 from kvwatch.audit.values import DateOrder
+from kvwatch.canary import keys
 from kvwatch.cli import output
 from kvwatch.core.errors import InputError
+from kvwatch.core.folder import Folder
 from kvwatch.logs import files
 
 _TABLE_ROWS = 200
@@ -29,6 +33,16 @@ def audit(
     limit: Annotated[
         int, typer.Option(min=1, help="The longest prompt that prefill could take, in tokens.")
     ],
+    model: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Only this model's requests; * matches any text."),
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only requests from then on.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only requests up to then, inclusive.")
+    ] = None,
     column: Annotated[
         list[str] | None,
         typer.Option(metavar="FIELD=NAME", help="Where a field is, such as tenant=account.id."),
@@ -39,21 +53,31 @@ def audit(
     encoding: Annotated[
         str, typer.Option(help="Of files without a byte-order mark, such as windows-1252.")
     ] = files.DEFAULT_ENCODING,
+    key_file: Annotated[
+        Path | None,
+        typer.Option(
+            help="The canary's key, to confirm its probes. Default: KVWATCH_CANARY_KEY, then this"
+            " node's key."
+        ),
+    ] = None,
     as_json: output.AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
-    """List past responses whose prompts were over a limit. Exits 0 if none, 1 if some."""
+    """List past responses with prompts over a limit. Exits 0 if none, 1 if some, 3 if unsure."""
     if as_json and as_csv:
         raise InputError("choose one of --json and --csv")
     columns = fields.parse_columns(column or ())
-    with contextlib.closing(Exposure(limit, date_order)) as exposure:
+    scope = Scope(model or (), since, until, date_order)
+    key = keys.find(Folder.from_environment(), key_file)
+    with contextlib.closing(Exposure(limit, scope, key)) as exposure:
         try:
             for path in dict.fromkeys(paths):
                 scan(path, exposure, columns, _progress(path, exposure), encoding)
         except OSError as error:
             raise InputError(f"cannot keep the results in TMPDIR: {error.strerror}") from error
-        if not exposure.records:
-            raise InputError("the logs hold no request, so they cannot show that none leaked")
+        exposure.finish()
+        if exposure.is_whole and not exposure.records:
+            raise InputError(_why_none(exposure))
         if as_json:
             report.write_json(exposure, sys.stdout)
         elif as_csv:
@@ -62,7 +86,15 @@ def audit(
         else:
             _show(exposure)
             output.say(report.in_words(exposure))
-        raise typer.Exit(1 if exposure.count else 0)
+        raise typer.Exit(report.exit_status(exposure))
+
+
+def _why_none(exposure: Exposure) -> str:
+    if not exposure.left_out:
+        return "the logs hold no request, so they cannot show that none leaked"
+    models = ", ".join(sorted(exposure.other_models))
+    others = f"; their models include {models}" if models else ""
+    return f"none of the logs' {exposure.left_out} requests is of that model and time{others}"
 
 
 def _progress(path: str, exposure: Exposure) -> files.Progress:
@@ -82,14 +114,15 @@ def _show(exposure: Exposure) -> None:
     if not exposure.count:
         return
     output.table(
-        ["Time", "Tenant", "Request", "Prompt tokens", "Where"],
+        ["Time", "Tenant", "Request", "Model", "Prompt tokens", "Where"],
         [
             (
                 r.time or "",
                 r.tenant or "",
                 r.request_id or "",
+                r.model or "",
                 r.prompt_tokens,
-                f"{r.file}:{r.line}",
+                f"{r.file}:{r.line} {r.item}".rstrip(),
             )
             for r in itertools.islice(exposure.responses(), _TABLE_ROWS)
         ],

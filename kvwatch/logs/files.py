@@ -31,6 +31,7 @@ _UNSUPPORTED = {
 }
 # ASCII in UTF-16 or UTF-32, read as if its characters were narrower.
 _PADDED_WITH_ZEROS = re.compile(r"\0{0,3}(?:[^\0]{1,8}\0{1,3}){8}")
+_JSON = re.compile(r'\s*(\[\s*)*(\{\s*)?"')
 _ESCAPE = re.compile(r"\\[\\x]")
 
 # Gets the share of the file that has been read, or None for a pipe.
@@ -68,7 +69,7 @@ def lines(
     path: str, progress: Progress = lambda share: None, encoding: str = DEFAULT_ENCODING
 ) -> Iterator[str]:
     """Lines of `text`. They end at LF, CRLF or CR, and keep their ending."""
-    blocks = _whole_lines(display_name(path), text(path, progress, encoding))
+    blocks = whole_lines(display_name(path), text(path, progress, encoding))
     return itertools.chain.from_iterable(io.StringIO(block, newline="") for block in blocks)
 
 
@@ -79,19 +80,26 @@ def for_json(written: str) -> str:
     return _ESCAPE.sub(lambda escape: "\\\\x" if escape[0] == "\\x" else escape[0], written)
 
 
-def _whole_lines(name: str, blocks: Iterator[str]) -> Iterator[str]:
+def whole_lines(
+    name: str, blocks: Iterator[str], split_json_after: int = MAX_LINE_CHARS
+) -> Iterator[str]:
+    """Blocks that end at a line's end, but for a line of JSON that is over `split_json_after`."""
     unfinished: list[str] = []
-    length = 0
+    length, is_split = 0, False
     for block in blocks:
         # A final CR may be the first half of a CRLF.
         end = max(block.rfind("\n"), block.rfind("\r", 0, -1)) + 1
         if end:
             yield "".join([*unfinished, block[:end]])
-            unfinished, length = [], 0
-        unfinished.append(block[end:])
-        length += len(block) - end
+            unfinished, length, is_split = [], 0, False
+        if rest := block[end:]:
+            unfinished.append(rest)
+        length += len(rest)
         if length > MAX_LINE_CHARS:
             raise InputError(f"{name} has a line longer than the limit of 64 Mi characters")
+        if is_split or (length > split_json_after and _JSON.match("".join(unfinished[:9])[:99])):
+            yield "".join(unfinished)
+            unfinished, length, is_split = [], 0, True
     yield "".join(unfinished)
 
 

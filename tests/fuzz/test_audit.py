@@ -57,6 +57,7 @@ def audit(tmp_path):
         (tmp_path / "log").write_bytes(b"\n".join(raw) + b"\n")
         with contextlib.closing(Exposure(LIMIT)) as exposure:
             scan(str(tmp_path / "log"), exposure, {})
+            exposure.finish()
             report.write_json(exposure, as_json := io.StringIO())
             report.write_csv(exposure, as_csv := io.StringIO())
         result = json.loads(as_json.getvalue())
@@ -123,9 +124,9 @@ def test_a_damaged_header_is_refused_or_leaves_every_row_counted(audit, header):
 @fuzz(choices=st.lists(damage.spliced("tenant=account.id"), max_size=2))
 def test_a_column_option_is_refused_or_can_be_looked_up(choices):
     with refusing(InputError):
-        finder = fields.Fields(fields.parse_columns(choices))
+        located = fields.locate([("account", "id")], fields.parse_columns(choices))
 
-        assert set(finder.pick((("account", "id"),), ["t"]).values()) <= {"t"}
+        assert all(places == [0] for places in located.values())
 
 
 @fuzz(written=damage.spliced("1,500", "1.500,00", "1500.0", "1.5e3", '="1500"'))
@@ -135,19 +136,18 @@ def test_a_count_is_a_whole_number_or_is_refused_without_being_quoted(written):
     except ValueError as error:
         assert "token count" in str(error)
     else:
-        assert type(count) is int
-        assert count >= 0
+        assert type(count.value) is int
+        assert 0 <= count.least <= count.value <= count.most
 
 
 @fuzz(count=st.integers(0, 10**12), separator=st.sampled_from(["", *",.' _\xa0\u202f"]))
 def test_a_count_survives_any_grouping(count, separator):
     written = f"{count:,}".replace(",", separator)
 
-    if written.count(".") == 1 and written.endswith(".000"):
-        with pytest.raises(ValueError, match="thousands or decimals"):
-            values.count(written)
-    else:
-        assert values.count(written) == count
+    read = values.count(written)
+
+    assert read.value == count
+    assert (read.least < count) == (written.count(".") == 1 and written.endswith(".000"))
 
 
 @fuzz(written=damage.spliced(*_TIMES), order=st.sampled_from([None, *values.DateOrder]))

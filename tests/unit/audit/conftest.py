@@ -21,7 +21,9 @@ def audit(run):
         status, out, err = run(content, "--json", *options)
         assert out, err
         result = json.loads(out)
-        assert status == bool(result["count"]) == bool(result["responses"])
+        assert status == (1 if result["responses"] else 0 if result["complete"] else 3)
+        assert result["count"] == len(result["responses"])
+        result["status"] = status
         return result | {"ids": [response["request_id"] for response in result["responses"]]}
 
     return audit

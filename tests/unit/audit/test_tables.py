@@ -82,7 +82,6 @@ def test_columns_can_be_named(audit, run):
     [
         ("id,size\n1,2000\n", "--column prompt_tokens=NAME"),
         ("prompt_tokens,Prompt_Tokens\n1,2000\n", "two columns"),
-        ("id,prompt_tokens\n1,lots\n", "no record with a prompt token count"),
         ("id,prompt_tokens\n", "no request"),
         ("", "no request"),
     ],
@@ -107,8 +106,9 @@ def test_damaged_rows_are_counted_and_the_rest_is_read(audit, damaged, kept):
 def test_no_hit_with_unread_lines_is_not_called_clean(run):
     status, out, _ = run("id,prompt_tokens\na,5\nb,700.000\n")
 
-    assert status == 0
-    assert "but some lines could not be read" in out
+    assert status == 3
+    assert out.startswith("Cannot tell")
+    assert "line 3: its token count 700.000 is ambiguous" in out
 
 
 def test_csv_output_keeps_names_as_text(run):

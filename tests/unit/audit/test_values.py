@@ -13,12 +13,12 @@ from kvwatch.audit.values import DateOrder
     ],
 )
 def test_a_count_is_read_however_it_is_written(written):
-    assert values.count(written) == 1_048_500
+    assert values.count(written).value == 1_048_500
 
 
 @pytest.mark.parametrize(
     "written",
-    [None, "", "n/a", "700.000", "1.5", 1.125, "-5", "12k", True, "1,2,3", "9" * 5000, {}],
+    [None, "", "n/a", "681.28", "1.5", 1.125, "-5", "12x", True, "1,2,3", "9" * 5000, {}],
 )
 def test_a_count_that_is_missing_or_unclear_is_refused(written):
     with pytest.raises(ValueError, match="token count"):
@@ -54,19 +54,41 @@ def test_a_time_is_read_or_else_left_unknown(written, order, expected):
 
 
 @pytest.mark.parametrize(
-    ("status", "error", "finish_reason", "expected"),
+    ("written", "unit", "expected"),
     [
-        (200, None, None, "succeeded"),
-        ("200 OK", "", None, "succeeded"),
-        ("Success", False, None, "succeeded"),
-        (None, None, "length", "succeeded"),
-        (200, None, "abort", "failed"),
-        (200, "upstream reset", None, "failed"),
-        ("503.0", None, None, "failed"),
-        (False, None, None, "failed"),
-        (None, {}, None, "unknown"),
-        ("archived", None, None, "unknown"),
+        ("700.000", 1, (700_000, 700, 700_000)),
+        ("900K", 1, (900_000, 899_001, 900_999)),
+        ("1,05M", 1, (1_050_000, 1_040_001, 1_059_999)),
+        ("6.81E+05", 1, (681_000, 680_001, 681_999)),
+        ("1.5", 1000, (1500, 1401, 1599)),
     ],
 )
-def test_outcomes(status, error, finish_reason, expected):
-    assert values.outcome(status, error, finish_reason).value == expected
+def test_an_inexact_count_is_a_range(written, unit, expected):
+    assert values.count(written, unit)[:3] == expected
+
+
+@pytest.mark.parametrize(
+    ("statuses", "others", "expected"),
+    [
+        ([200], {}, "succeeded"),
+        (["200 OK"], {"errors": ["", "OK", 0]}, "succeeded"),
+        (["Success"], {"errors": [False]}, "succeeded"),
+        ([], {"finish_reason": "length"}, "succeeded"),
+        ([], {"finish_reason": "abort"}, "failed"),
+        ([200], {"finish_reason": "abort", "sent": 0}, "failed"),
+        ([200], {"finish_reason": "abort", "sent": 9}, "interrupted"),
+        ([200], {"errors": ["upstream reset"]}, "unknown"),
+        ([499], {}, "unknown"),
+        ([499], {"sent": 0}, "failed"),
+        ([499], {"sent": 9}, "interrupted"),
+        ([502], {"sent": 9}, "interrupted"),
+        ([502], {"sent": 9, "is_streamed": False}, "failed"),
+        (["error", 200], {}, "unknown"),
+        (["503.0"], {}, "failed"),
+        ([False], {}, "failed"),
+        ([], {"errors": [{}]}, "unknown"),
+        (["archived"], {}, "unknown"),
+    ],
+)
+def test_a_request_has_failed_only_if_no_token_reached_the_client(statuses, others, expected):
+    assert values.outcome(statuses, **others).value == expected

@@ -1,0 +1,386 @@
+"""Finds the records in a parsed document: at any depth, in arrays, and inside strings."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvwatch.audit import fields, layouts, payloads, sglang_text, values
+from kvwatch.audit.exposure import Exposure
+from kvwatch.audit.fields import Path
+from kvwatch.audit.loose_ends import Place
+from kvwatch.audit.parts import Parts
+from kvwatch.audit.records import Record, Shape
+from kvwatch.audit.values import Outcome
+from kvwatch.core.text import printable
+
+_MAX_SHAPES = 512
+_MAX_DEPTH = 50
+_MAY_HOLD_SOMETHING = re.compile(r"[{}=:]|HTTP/")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_ACCESS = re.compile(
+    r'"POST /[\w/-]{0,80}(?:generate|completions|responses|messages)(?:\?\S*)?'
+    r' HTTP/[\d.]+" (\d)\d\d'
+)
+_NESTS = (dict, list)
+
+
+@dataclass
+class Taken:
+    """Stands first in a streamed array, for the items that were read and let go."""
+
+    items: int = 0
+    tokens: int = 0
+    requests: int = 0
+
+
+def count_items(array: list[Any]) -> int:
+    return len(array) + (array[0].items - 1 if array and type(array[0]) is Taken else 0)
+
+
+class Documents:
+    """Serves one file. Each `take` gives the sum of the prompts' lengths that it found."""
+
+    def __init__(self, exposure: Exposure, columns: Mapping[str, str], file: str) -> None:
+        self.line = 0
+        self.parts = Parts()
+        self.has_counts = False
+        self._exposure, self._columns, self._file = exposure, columns, file
+        self._limit, self._is_narrowed = exposure.limit, exposure.scope.is_narrowed
+        self._end = exposure.open_requests.end
+        self._shapes: dict[tuple[Any, ...], Shape] = {}
+        # The keys and indexes that lead to the value at hand.
+        self._way: list[Path | int] = []
+        # The request whose parts are being searched, such as its attempts.
+        self._within: Record | None = None
+        self._requests = 0
+        self._is_damaged = False
+        self._seen_before = exposure.seen
+        self._answered = self._answered_in_scope = 0
+
+    @property
+    def place(self) -> Place:
+        steps = (f"[{s}]" if isinstance(s, int) else "." + ".".join(s) for s in self._way)
+        is_in_array = any(isinstance(step, int) for step in self._way)
+        item = printable("".join(steps).lstrip(".")) if is_in_array else ""
+        return Place(self._file, self.line, item)
+
+    @property
+    def is_understood(self) -> bool:
+        """The file holds a request, or what is left of one."""
+        return bool(self._requests or self._answered or self._is_damaged)
+
+    def cannot_read(self, why: str, count: int = 1) -> None:
+        self._is_damaged = True
+        self._exposure.cannot_read(self.place, why, count)
+
+    def cannot_read_rest(self, why: str) -> None:
+        self._is_damaged = True
+        self._exposure.cannot_read(Place(self._file, 0), why)
+
+    def finish(self) -> None:
+        if cut := self.parts.unfinished:
+            self.cannot_read("a line's last part is missing", cut)
+        if self._answered:
+            unlogged = self._answered - (self._exposure.seen - self._seen_before)
+            self._exposure.open_requests.unlogged += min(unlogged, self._answered_in_scope)
+
+    def take(self, value: Any, outer: Record | str = "") -> int:
+        if len(self._way) > _MAX_DEPTH:
+            self.cannot_read("it is nested too deeply")
+            return 0
+        if type(value) is dict:
+            return self.take_object(value, outer)
+        if type(value) is list:
+            if pairs := layouts.from_pairs(value):
+                return self.take_object(pairs, outer)
+            # As in `[time, line]`.
+            is_timed = len(value) > 1 and values.moment(_scalar(value[0]), None, as_days=False)
+            return self._take_items(value, str(value[0]) if is_timed else outer, [])
+        return self._take_string(value, outer) if type(value) is str else 0
+
+    def take_object(self, document: dict[str, Any], outer: Record | str = "") -> int:
+        shape, row = self._spread(document)
+        if shape.is_reported and self._within is None:
+            tokens = shape.bound(row)
+            if 0 < tokens < self._limit and not (shape.lists and self._holds_more(shape, row)):
+                self._requests += 1
+                if shape.id_at is not None:
+                    self._end(row[shape.id_at])
+                if self._is_narrowed:
+                    self._exposure.add_short(Record(shape, row, outer))
+                else:
+                    self._exposure.records += 1
+                return tokens
+        if layouts.is_keyed(document):
+            return self._take_items(list(document.values()), outer, [])
+        if layouts.rewrite(document):
+            shape, row = self._spread(document)
+        return self.take_record(Record(shape, row, outer))
+
+    def take_record(self, record: Record, *, is_row: bool = False) -> int:
+        """With `is_row`, it is a request even if none of its fields says so."""
+        shape, length = record.shape, record.length
+        own = 0 if isinstance(length, str) else length.value
+        within, before = self._within, self._requests
+        if own and within and _is_repeat(own, within):
+            return 0
+        is_request = _is_request(record)
+        if is_request and (own or (record.outcome is Outcome.FAILED and shape.has_usage)):
+            self._within = record
+        try:
+            listed = self._take_lists(record, is_request)
+            quoted = 0 if own else self._take_strings(record, is_request)
+        finally:
+            self._within = within
+        holds_requests = self._requests > before
+        if (shape.is_total and holds_requests) or (own and own == listed):
+            return listed
+        if own or (record.filled(fields.TOKENS) and not quoted and not within):
+            self._add(record)
+        elif not (quoted or (listed and not shape.has_usage)):
+            self._take_uncounted(record, is_row=is_row, holds_requests=holds_requests)
+        return own + listed + quoted
+
+    def take_streamed(self, items: list[Any], taken: Taken, way: list[Any], holder: Any) -> None:
+        """Part of an array that is too long to hold. `holder` is the object around it, so far."""
+        record = Record(*self._spread(holder))
+        keys = tuple(step for step in way if isinstance(step, str))
+        if keys and fields.read_name(keys).is_text and _is_request(record):
+            return
+        before, self._way = self._requests, [(s,) if isinstance(s, str) else s for s in way]
+        taken.tokens += self._take_items(items, record, self._columns_in(record), taken.items)
+        taken.items += len(items)
+        taken.requests += self._requests - before
+        self._way = []
+
+    def take_line(self, line: str, outer: Record | str = "") -> tuple[payloads.Payload | None, int]:
+        """What the line holds, with its documents taken. Its damage is the caller's to report."""
+        whole = self.parts.join_line(_COLOUR.sub("", line) if "\x1b" in line else line)
+        if whole is None or self._is_short_answer(whole):
+            return payloads.Payload(), int(whole is not None)
+        if served := sglang_text.SERVED_MODEL.search(whole):
+            self._exposure.note_served_model(served[1])
+        payload = payloads.read(whole)
+        if payload is None:
+            return (payloads.Payload() if self._count_access(whole, outer) else None), 0
+        if whole is not line and payload.open_at is not None:
+            payload = payload._replace(open_at=None)
+        around = outer or payload.prefix
+        return payload, sum(self.take(document, around) for document in payload.documents)
+
+    def _is_short_answer(self, line: str) -> bool:
+        start = line.find(sglang_text.FINISHED)
+        if start < 0 or self._is_narrowed or self._columns or not self._exposure.fields:
+            return False
+        answer = sglang_text.plain_answer(line, start)
+        if not (answer and 0 < int(answer[2]) < self._limit) or "{" in line[:start]:
+            return False
+        self._end(answer[1])
+        self.has_counts = True
+        self._requests += 1
+        self._exposure.records += 1
+        return True
+
+    def _spread(self, document: dict[str, Any]) -> tuple[Shape, list[Any]]:
+        """Every value of the object and of the objects in it, breadth first."""
+        row, keys = [*document.values()], [tuple(document)]
+        for value in row:
+            if type(value) is dict:
+                keys.append(tuple(value))
+                row += value.values()
+        key = (*keys, *map(type, row))
+        return self._shapes.get(key) or self._learn(key, document, row), row
+
+    def _learn(self, key: tuple[Any, ...], document: dict[str, Any], row: list[Any]) -> Shape:
+        paths: list[Path] = [(name,) for name in document]
+        for at, value in enumerate(row):
+            if type(value) is dict:
+                paths += [(*paths[at][-_MAX_DEPTH:], name) for name in value]
+        if len(self._shapes) >= _MAX_SHAPES:
+            self._shapes.clear()
+        shape = self._shapes[key] = Shape(paths, [*map(type, row)], self._columns)
+        self.has_counts |= shape.has_usage
+        return shape
+
+    def _holds_more(self, shape: Shape, row: list[Any]) -> bool:
+        return any(
+            row[at] and type(row[at][0]) is not str and not shape.names[at].is_text
+            for at in shape.lists
+        )
+
+    def _take_lists(self, record: Record, is_request: bool) -> int:
+        shape, total = record.shape, 0
+        for at in shape.lists:
+            items = record.row[at]
+            if not items or (is_request and shape.names[at].is_text):
+                continue
+            self._way.append(shape.paths[at])
+            before = self._requests
+            tokens = self._take_items(items, record, self._columns_in(record))
+            self._way.pop()
+            total += tokens
+            if self._requests > before and self._within is None:
+                self._exposure.pages.add(record, at, count_items(items), self.place)
+        return total
+
+    def _columns_in(self, record: Record) -> list[str]:
+        """The names for rows that are arrays, from a list beside them."""
+        for at in record.shape.lists:
+            items = record.row[at]
+            names = layouts.column_names(items) if len(items) < 1000 else None
+            if names and self._names_a_count(names):
+                return names
+        return []
+
+    def _names_a_count(self, names: Sequence[str]) -> bool:
+        return fields.TOKENS in fields.locate([(name,) for name in names], self._columns)
+
+    def _take_items(
+        self, items: list[Any], outer: Record | str, names: list[str], start: int = 0
+    ) -> int:
+        total, rest = 0, items
+        if items and type(taken := items[0]) is Taken:
+            total, start, rest = taken.tokens, taken.items, items[1:]
+            self._requests += taken.requests
+        rows: Iterable[Any] = layouts.as_records(rest, names) if names else rest
+        way, take_object = self._way, self.take_object
+        is_shallow = len(way) < _MAX_DEPTH
+        way.append(start)
+        for way[-1], item in enumerate(rows, start):
+            if type(item) is dict and is_shallow:
+                total += take_object(item, outer)
+            elif type(item) in _NESTS or (type(item) is str and self._within is None):
+                total += self.take(item, outer)
+        way.pop()
+        return total
+
+    def _take_strings(self, record: Record, is_request: bool) -> int:
+        shape, total = record.shape, 0
+        if (
+            is_request
+            and record.outcome is Outcome.FAILED
+            and values.is_http_code(record.first(fields.STATUS))
+        ):
+            return 0
+        for at in shape.strings:
+            text: str | None = record.row[at]
+            if (is_request and shape.names[at].is_text) or _is_chat_message(shape):
+                continue
+            if shape.paths[at] == ("log",) and ("stream",) in shape.paths:
+                labels = {".".join(shape.paths[s]): record.row[s] for s in shape.strings}
+                text = self.parts.join_field(record.row[at], labels)
+            if text and _MAY_HOLD_SOMETHING.search(text) and shape.names[at].field != fields.TIME:
+                self._way.append(shape.paths[at])
+                total += self._take_string(text, record)
+                self._way.pop()
+        return total
+
+    def _take_string(self, text: str, outer: Record | str) -> int:
+        total, lines = 0, text.strip().split("\n")
+        if len(lines) > 1 and not (whole := payloads.read(text) or payloads.Payload()).damage:
+            lines = [text] if len(whole.documents) == 1 and "\n" not in whole.prefix else lines
+        self._way.append(())
+        for line in lines:
+            payload, tokens = self.take_line(line, outer)
+            total += tokens
+            if payload and payload.damage:
+                self.cannot_read(payload.damage)
+        self._way.pop()
+        return total
+
+    def _take_uncounted(self, record: Record, *, is_row: bool, holds_requests: bool) -> None:
+        shape, request_id = record.shape, record.first(fields.REQUEST_ID)
+        if (self._within and not shape.has_usage) or _is_aside(record):
+            return
+        if record.is_other_route:
+            self._end(request_id)
+            return
+        has_status = any(map(values.verdict, record.all(fields.STATUS)))
+        is_answered = has_status or bool(record.finish_reason or record.first(fields.OUTPUT))
+        is_request = is_row or _is_request(record)
+        if holds_requests and not shape.has_usage and not (is_answered and _is_labelled(record)):
+            return
+        if not is_request and not _is_mention(record, is_alone=not self._way):
+            return
+        # A record that has both a status and a place for its usage is the request's last.
+        is_last = is_row or record.outcome is Outcome.FAILED or (has_status and shape.has_usage)
+        if not is_last and request_id is not None:
+            self._requests += 1
+            why = str(record.length) if is_answered else "the log does not say how it ended"
+            if not self._exposure.is_in_scope(record) or self._exposure.open_requests.open(
+                request_id, self.place, why, is_answered=is_answered
+            ):
+                return
+        self._add(record)
+
+    def _add(self, record: Record) -> None:
+        self._requests += 1
+        self._end(record.first(fields.REQUEST_ID))
+        self._exposure.add(record, self.place)
+
+    def _count_access(self, line: str, outer: Record | str) -> bool:
+        if not (access := _ACCESS.search(line)):
+            return False
+        requests = self._exposure.open_requests
+        if access[1] != "2":
+            requests.refused += 1
+            return True
+        self._answered += 1
+        if not self._is_narrowed or self._exposure.is_in_scope(
+            Record(*self._spread({}), outer or line)
+        ):
+            self._answered_in_scope += 1
+            requests.first_unlogged = requests.first_unlogged or Place(self._file, 0)
+        return True
+
+
+def _scalar(value: Any) -> Any:
+    return value if type(value) in (str, int, float) else None
+
+
+def _is_repeat(tokens: int, request: Record) -> bool:
+    length = request.length
+    is_same = not isinstance(length, str) and length.value == tokens
+    return is_same and request.outcome is not Outcome.FAILED
+
+
+def _is_labelled(record: Record) -> bool:
+    return any(record.filled(f) for f in (fields.REQUEST_ID, fields.MODEL, fields.TENANT))
+
+
+def _is_request(record: Record) -> bool:
+    """As against an envelope, or a line about something else."""
+    if record.shape.is_total:
+        return False
+    if record.shape.has_usage or record.finish_reason or record.first(fields.OUTPUT):
+        return True
+    statuses = record.all(fields.STATUS)
+    if any(map(values.is_http_code, statuses)):
+        return True
+    has_outcome = any(map(values.verdict, statuses)) or record.outcome is Outcome.FAILED
+    is_wrapper = fields.MESSAGE in record.shape.places and not record.filled(fields.MODEL)
+    return has_outcome and _is_labelled(record) and not is_wrapper
+
+
+def _is_mention(record: Record, *, is_alone: bool) -> bool:
+    """It names a request, and says nothing of its end."""
+    shape = record.shape
+    ids = record.filled(fields.REQUEST_ID)
+    if fields.MESSAGE in shape.places:
+        return any(shape.names[at].words & {"request", "req", "rid"} for at in ids)
+    labels = (fields.REQUEST_ID, fields.TENANT, fields.MODEL, fields.TIME)
+    return sum(bool(record.filled(field)) for field in labels) + bool(is_alone and ids) > 1
+
+
+def _is_chat_message(shape: Shape) -> bool:
+    return ("role",) in shape.paths and ("content",) in shape.paths
+
+
+def _is_aside(record: Record) -> bool:
+    """SGLang's own health checks, and its copy of a request that it also logs under its id."""
+    request_id = record.first(fields.REQUEST_ID)
+    is_start = any(
+        str(event).startswith("request.received") for event in record.all(fields.MESSAGE)
+    )
+    return is_start and (request_id is None or str(request_id).startswith(sglang_text.HEALTH_CHECK))

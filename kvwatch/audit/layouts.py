@@ -1,0 +1,68 @@
+"""The ways in which JSON spells a record or a list of them, other than as an object or an array."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+_LABELS = ("key", "name", "field", "Key", "Name")
+_VALUES = ("value", "Value")
+_ID = re.compile(r"\d")
+
+
+def from_pairs(items: list[Any]) -> dict[str, Any] | None:
+    """`[{"key": "a", "value": 1}]` as `{"a": 1}`."""
+    first = items[0] if items else None
+    if type(first) is not dict or len(first) > 3:
+        return None
+    label = next((name for name in _LABELS if name in first), None)
+    held = next((name for name in _VALUES if name in first), None)
+    if not (label and held) or not all(type(i) is dict and label in i for i in items):
+        return None
+    pairs = {str(item[label]): _untyped(item.get(held)) for item in items}
+    # Where the values are whole records, the list is of those.
+    is_records = len(pairs) < len(items) or all(type(v) is dict for v in pairs.values())
+    return None if is_records else pairs
+
+
+def is_keyed(document: dict[str, Any]) -> bool:
+    """Records under their ids, as in `{"req-1": {...}, "req-2": {...}}`."""
+    return len(document) > 1 and all(type(v) is dict and _ID.search(k) for k, v in document.items())
+
+
+def rewrite(document: dict[str, Any]) -> bool:
+    """Makes objects of its lists of pairs, and lists of its keyed records. True if it had any."""
+    objects, is_changed = [document], False
+    for holder in objects:
+        for key, value in holder.items():
+            if type(value) is list and (pairs := from_pairs(value)):
+                holder[key], is_changed = pairs, True
+            elif type(value) is dict and is_keyed(value):
+                holder[key], is_changed = list(value.values()), True
+            elif type(value) is dict:
+                objects.append(value)
+    return is_changed
+
+
+def may_be_one_thing(items: list[Any]) -> bool:
+    """A row, a record's pairs or a table's columns, which mean nothing in parts."""
+    is_row = not any(type(item) in (dict, list) for item in items)
+    return is_row or bool(from_pairs(items) or column_names(items))
+
+
+def column_names(items: list[Any]) -> list[str] | None:
+    """The names, if `items` could describe a table's columns."""
+    names = [item.get("name", item.get("text")) if type(item) is dict else item for item in items]
+    return list(map(str, names)) if names and all(type(n) is str for n in names) else None
+
+
+def as_records(rows: Iterable[Any], names: list[str]) -> Iterator[Any]:
+    for row in rows:
+        is_row = type(row) is list and len(row) == len(names)
+        yield dict(zip(names, row, strict=True)) if is_row else row
+
+
+def _untyped(value: Any) -> Any:
+    """`{"intValue": "5"}` as `"5"`."""
+    if type(value) is dict and len(value) == 1 and next(iter(value)).endswith("Value"):
+        return next(iter(value.values()))
+    return value

@@ -1,0 +1,112 @@
+"""Finds what a line of text holds, whatever a collector or a logger has put before it."""
+
+import csv
+import json
+import re
+from typing import Any, NamedTuple
+
+from kvwatch.audit import notation, sglang_text
+from kvwatch.logs.files import for_json
+
+_SGLANG = (sglang_text.FINISHED, sglang_text.RECEIVED, sglang_text.RECEIVED_AS_SENT)
+START = re.compile(r"""\{\s*(?:"|$)|\[\s*(?:\{\s*(?:"|$)|\[\s*["{\[]|"|$)|""" + "|".join(_SGLANG))
+_COUNT = re.compile(
+    r"(?<!max_)(?:(?:prompt|input)[_. -]?tokens?(?:_?count)?|tokens_?in)[\\\"']*\s*[:=]",
+    re.IGNORECASE,
+)
+_STATUS = re.compile(r"""\b(?:status(?:_code)?|usage)(?:=|': )""")
+# What is left of a record that lost its start.
+_TAIL = re.compile(r'":\s*[\d"{\[tfn]|[\d"}\]]\}[\s,]*$')
+_IN_CELL = re.compile(r'(?:^|([,;\t|]))"[^"]*$')
+_BETWEEN = re.compile(r"[\s,\x1e\ufeff]*")
+_CUT = "it is not a whole record"
+decode = json.JSONDecoder(strict=False).raw_decode
+
+
+class Payload(NamedTuple):
+    prefix: str = ""
+    documents: tuple[Any, ...] = ()
+    # Why some of the line could not be read.
+    damage: str = ""
+    # Where a JSON document begins that does not end in this line.
+    open_at: int | None = None
+
+
+def read(line: str) -> Payload | None:
+    """None for text that shows no sign of a record."""
+    start = START.search(line)
+    if not start:
+        return _pairs(line)
+    prefix = line[: start.start()]
+    if '"' in prefix and (cells := _cells(line, prefix)):
+        return Payload(prefix, (cells,))
+    if start[0] == sglang_text.FINISHED:
+        parsed = notation.parse(line[start.start() :])
+        is_whole = parsed and "out" in parsed
+        return Payload(prefix, (parsed,)) if is_whole else Payload(damage="it is cut off")
+    if start[0] in _SGLANG:
+        # A request's start is passed over, so nothing that ran into it may be.
+        if (
+            line.rstrip().endswith("}}")
+            and "'meta_info': {" in line
+            and sglang_text.FINISHED in line
+        ):
+            return Payload(damage="it runs on into another line")
+        request_id = start[0] == sglang_text.RECEIVED and sglang_text.received_id(line)
+        return Payload(prefix, ({"event": "request.received", "rid": request_id or None},))
+    if _COUNT.search(prefix) or _STATUS.search(prefix) or prefix.endswith(("'", '="')):
+        return _pairs(line)
+    if '":' in prefix or ("{" in prefix.replace("{}", "") and "}" not in prefix):
+        return Payload(damage=_CUT)
+    return _json(line, start.start())
+
+
+def _json(line: str, start: int) -> Payload:
+    prefix, text = line[:start], for_json(line[start:])
+    documents: list[Any] = []
+    at = 0
+    while at < len(text) and text[at] in "{[":
+        try:
+            document, end = decode(text, at)
+        except (ValueError, RecursionError):
+            if documents and not START.match(text, at):
+                break
+            return Payload(prefix, tuple(documents), _CUT, None if documents else start)
+        documents.append(document)
+        at = _BETWEEN.match(text, end).end()  # type: ignore[union-attr]
+    rest = text[at:]
+    has_more = START.search(rest) or _COUNT.search(rest) or _TAIL.search(rest) or rest[:1] == "}"
+    if has_more and (pairs := _pairs(rest)) and not pairs.damage and not START.search(rest):
+        return Payload(prefix, (*documents, *pairs.documents))
+    return Payload(prefix, tuple(documents), _CUT if has_more else "")
+
+
+def _pairs(line: str) -> Payload | None:
+    has_count = _COUNT.search(line)
+    if has_count or _STATUS.search(line):
+        is_json = '":' in line.replace('\\":', "") and "={" not in line
+        is_tail = is_json or (_TAIL.search(line) and "{" not in line)
+        if not is_tail and (parsed := notation.parse(line)):
+            return Payload(line[:100], (parsed,))
+        if line.lstrip().startswith('"{'):
+            return _quoted(line)
+        return Payload(damage=_CUT) if has_count or is_tail else None
+    return Payload(damage=_CUT) if _TAIL.search(line) and "{" not in line else None
+
+
+def _quoted(line: str) -> Payload:
+    """A JSON string, as `jq` prints one."""
+    try:
+        return Payload("", (json.loads(line, strict=False),))
+    except ValueError:
+        return Payload(damage=_CUT)
+
+
+def _cells(line: str, prefix: str) -> list[str] | None:
+    """The row, if the payload is inside a quoted cell of a table that has no header."""
+    if prefix.count('"') % 2 == 0 or not (cell := _IN_CELL.search(prefix[-1000:])):
+        return None
+    try:
+        return next(csv.reader([line], delimiter=cell[1] or ",", strict=True))
+    except csv.Error:
+        return None

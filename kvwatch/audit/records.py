@@ -1,0 +1,260 @@
+"""One record of a log, and what its fields say together."""
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from kvwatch.audit import fields, values
+from kvwatch.audit.fields import Path
+from kvwatch.audit.values import Count, DateOrder, Outcome
+
+_CACHES = (fields.CACHED, fields.CACHE_WRITTEN)
+_PREFIX_TIME = re.compile(
+    r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?|^\d{10,19}\b"
+)
+# Names that services give to the cached part when their input count leaves it out.
+_COUNTED_APART = {"read", "creation", "write"}
+_NO_INFERENCE = re.compile(
+    r"(GET|HEAD|OPTIONS)\b|\S*/(health\w*|metrics|ready\w*|live\w*|ping|models)/?(\?\S*)?$"
+)
+
+
+class Shape:
+    """What records with the same keys, and values of the same types, have in common."""
+
+    def __init__(
+        self, paths: Sequence[Path], types: Sequence[type], given: Mapping[str, str]
+    ) -> None:
+        self.paths, self.given = paths, given
+        self.names = [fields.read_name(path) for path in paths]
+        self.places: dict[str, list[int]] = {}
+        for field, places in fields.locate(paths, given).items():
+            # An object or list where a count belongs is a count that cannot be read.
+            any_type = field in (fields.TOKENS, fields.USAGE)
+            if kept := [at for at in places if any_type or types[at] not in (dict, list)]:
+                self.places[field] = kept
+        self.lists = [at for at, kind in enumerate(types) if kind is list]
+        self.strings = [at for at, kind in enumerate(types) if kind is str]
+        self.has_usage = fields.TOKENS in self.places or fields.USAGE in self.places
+        self.id_at = self.places.get(fields.REQUEST_ID, [None])[0]
+        counts = [at for f in (fields.TOKENS, *_CACHES) for at in self.places.get(f, ())]
+        is_plain = (
+            fields.TOKENS in self.places
+            and fields.REQUESTS not in self.places
+            and not self.is_total
+            and all(self.names[at].unit == 1 for at in counts)
+        )
+        # The prompt is no longer than the sum of these. Empty where that needs a closer look.
+        self.counts = [at for at in counts if types[at] is not type(None)] if is_plain else []
+        self.is_reported = False
+
+    @property
+    def is_total(self) -> bool:
+        """Its count is called a total, and nothing shows that it is of one request."""
+        counts = self.places.get(fields.TOKENS)
+        of_one = {fields.REQUEST_ID, fields.FINISH_REASON, fields.STATUS} & self.places.keys()
+        if not counts or fields.TOKENS in self.given:
+            return False
+        words = self.names[counts[0]].words
+        return bool(words & {"totals", "summary", "aggregations"}) or (
+            "total" in words and not of_one
+        )
+
+    def bound(self, row: Sequence[Any]) -> int:
+        """A quick upper bound on the prompt's length, or 0 if the counts are not plain."""
+        total = 0
+        for at in self.counts:
+            count = row[at]
+            if type(count) is str and len(count) < 20 and (count.isdecimal() or not count):
+                count = int(count or 0)
+            if type(count) is not int or count < 0:
+                return 0
+            total += count
+        return total
+
+
+class Record:
+    def __init__(self, shape: Shape, row: Sequence[Any], outer: "Record | str" = "") -> None:
+        """`outer` is the record that holds this one, or the text before it in its line."""
+        self.shape, self.row, self.outer = shape, row, outer
+
+    def filled(self, field: str) -> list[int]:
+        places = self.shape.places.get(field, ())
+        return [at for at in places if values.text(self.row[at])]
+
+    def all(self, field: str) -> list[Any]:
+        return [self.row[at] for at in self.filled(field)]
+
+    def first(self, field: str) -> Any:
+        return next(iter(self.all(field)), None)
+
+    def labels(self, field: str) -> list[str]:
+        """Its tenant, model or id, else that of what holds it."""
+        found = self.all(field) or list(self._quoted_labels(field))
+        if not found and isinstance(self.outer, Record):
+            return self.outer.labels(field)
+        return [values.text(value) for value in found]
+
+    def time(self, order: DateOrder | None) -> tuple[datetime.datetime | None, str]:
+        """The moment and the name of its field, or None and the time as it was written."""
+        clock, unclear = values.text(self.first(fields.CLOCK)), ""
+        for at in self.filled(fields.TIME):
+            written = values.text(self.row[at])
+            if ":" in clock and ":" not in written and not written.isdigit():
+                written = f"{written} {clock}"
+            as_days = not self.shape.names[at].is_qualified
+            if moment := values.moment(written, order, as_days=as_days):
+                return moment, ".".join(self.shape.paths[at])
+            unclear = unclear or (written if as_days else "")
+        if unclear:
+            return None, unclear
+        if isinstance(self.outer, Record):
+            return self.outer.time(order)
+        times = (values.moment(time, order) for time in _PREFIX_TIME.findall(self.outer[:300]))
+        moment = max(filter(None, times), key=lambda at: bool(at.tzinfo), default=None)
+        return moment, "the line's prefix" if moment else ""
+
+    @functools.cached_property
+    def outcome(self) -> Outcome:
+        sent = self._number(fields.OUTPUT)
+        # Where both counts are zero, nothing was counted.
+        if not sent and not self._number(fields.TOKENS):
+            sent = None
+        return values.outcome(
+            self.all(fields.STATUS),
+            self.all(fields.ERROR),
+            self.finish_reason,
+            sent,
+            values.flag(self.first(fields.STREAM)),
+        )
+
+    @property
+    def finish_reason(self) -> Any:
+        for at in self.shape.lists:
+            if self.shape.paths[at][-1] in ("choices", "candidates"):
+                choice = next(iter(self.row[at]), None)
+                if isinstance(choice, dict):
+                    return choice.get("finish_reason") or choice.get("finishReason")
+        return self.first(fields.FINISH_REASON)
+
+    @property
+    def is_other_route(self) -> bool:
+        """A health check or the like, which has no prompt."""
+        return any(_NO_INFERENCE.match(str(route)[:300]) for route in self.all(fields.ROUTE))
+
+    @functools.cached_property
+    def length(self) -> Count | str:
+        """The whole prompt's length, or why it is not known."""
+        try:
+            return self._length()
+        except ValueError as error:
+            return str(error)
+
+    def _length(self) -> Count:
+        places = self.filled(fields.TOKENS)
+        if not places:
+            raise ValueError(self._why_uncounted())
+        self._refuse_a_sum()
+        counts = [(at, self._count(at)) for at in places]
+        at, count = next((pair for pair in counts if pair[1].most), counts[0])
+        count = self._with_cached(count, self.shape.names[at])
+        if not count.most:
+            raise ValueError("its prompt token count is 0, which no answered request has")
+        other, largest = max(counts, key=lambda pair: pair[1].most)
+        if largest.most > count.most:
+            doubt = f"{self._name(at)} and {self._name(other)} differ; choose with --column"
+            return count._replace(most=largest.most, doubt=f"{doubt} prompt_tokens=NAME")
+        return count
+
+    def _why_uncounted(self) -> str:
+        for at in self.shape.places.get(fields.USAGE, ()):
+            if self.shape.names[at].field == fields.TOKENS:
+                return (
+                    "its only token count is where a client can write one; to trust that, give"
+                    f" --column prompt_tokens={self._name(at)}"
+                )
+        return "it has no prompt token count"
+
+    def _refuse_a_sum(self) -> None:
+        advice = "give a log of single requests"
+        if self.shape.is_total:
+            raise ValueError(f"its token count is a total; {advice}")
+        for at in self.filled(fields.REQUESTS):
+            is_vague = fields.plain(self.shape.paths[at][-1]) == "count"
+            if not (is_vague and self.shape.id_at is not None) and (self._whole(at) or 0) > 1:
+                raise ValueError(f"it sums several requests, as {self._name(at)} says; {advice}")
+
+    def _with_cached(self, count: Count, name: fields.Name) -> Count:
+        """Some services count cached tokens within the prompt's, and some beside them."""
+        places = [filled[0] for field in _CACHES if (filled := self.filled(field))]
+        parts = [self._count(at) for at in places]
+        cached = sum(part.value for part in parts)
+        if not cached:
+            return count
+        words = frozenset().union(*(self.shape.names[at].words for at in places))
+        total, sent = self._number(fields.TOTAL), self._number(fields.OUTPUT)
+        by_total = None if total is None or sent is None else total - sent
+        is_input = "prompt" not in name.words
+        is_named_apart = bool(words & _COUNTED_APART) and "details" not in words
+        both = Count(
+            count.value + cached,
+            count.least + sum(part.least for part in parts),
+            count.most + sum(part.most for part in parts),
+            next((part.doubt for part in (count, *parts) if part.doubt), ""),
+        )
+        if (
+            cached > count.most
+            or by_total == both.value
+            or name.is_uncached
+            or any(field in self.shape.given for field in _CACHES)
+            or (
+                is_input
+                and is_named_apart
+                and by_total != count.value
+                and "total" not in name.words
+            )
+        ):
+            return both
+        if (
+            fields.TOKENS in self.shape.given
+            or "details" in words
+            or name.words & {"total", "incl", "including"}
+            or (by_total == count.value and not (is_input and is_named_apart))
+            or not (is_input or is_named_apart)
+        ):
+            return count
+        doubt = (
+            f"its token count may or may not include {self._name(places[0])}; name that with"
+            " --column cached_tokens=NAME to add it, or the whole count with prompt_tokens=NAME"
+        )
+        return count._replace(most=both.most, doubt=doubt)
+
+    def _count(self, at: int) -> Count:
+        return values.count(self.row[at], self.shape.names[at].unit)
+
+    def _whole(self, at: int) -> int | None:
+        try:
+            return self._count(at).value
+        except ValueError:
+            return None
+
+    def _number(self, field: str) -> int | None:
+        return next((self._whole(at) for at in self.filled(field)), None)
+
+    def _name(self, at: int) -> str:
+        return ".".join(self.shape.paths[at])
+
+    def _quoted_labels(self, field: str) -> Iterator[Any]:
+        """Gateways keep a caller's labels as JSON in a string."""
+        for at in self.shape.strings if field == fields.TENANT else ():
+            if self.shape.names[at].words & {"metadata", "labels", "tags"}:
+                try:
+                    labels = dict(json.loads(self.row[at]))
+                except (ValueError, TypeError, RecursionError):
+                    continue
+                paths = [(self.shape.paths[at][-1], str(key)) for key in labels]
+                row = list(labels.values())
+                yield from Record(Shape(paths, [*map(type, row)], self.shape.given), row).all(field)
