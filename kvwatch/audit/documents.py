@@ -17,7 +17,6 @@ from kvwatch.core.text import printable
 _MAX_SHAPES = 512
 _MAX_DEPTH = 50
 _MAY_HOLD_SOMETHING = re.compile(r"[{}=:]|HTTP/")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _ACCESS = re.compile(
     r'"POST /[\w/-]{0,80}(?:generate|completions|responses|messages)(?:\?\S*)?'
     r' HTTP/[\d.]+" (\d)\d\d'
@@ -54,7 +53,7 @@ class Documents:
         # The request whose parts are being searched, such as its attempts.
         self._within: Record | None = None
         self._requests = 0
-        self._is_damaged = False
+        self._is_damaged = self._may_skim = False
         self._seen_before = exposure.seen
         self._answered = self._answered_in_scope = 0
 
@@ -112,6 +111,12 @@ class Documents:
                 else:
                     self._exposure.records += 1
                 return tokens
+        if shape.is_wrapper:
+            record, before = Record(shape, row, outer), self._requests
+            tokens = self._take_strings(record, False)
+            if self._requests == before:
+                self._take_uncounted(record, is_row=False, holds_requests=False)
+            return tokens
         if layouts.is_keyed(document):
             return self._take_items(list(document.values()), outer, [])
         if layouts.rewrite(document):
@@ -156,8 +161,8 @@ class Documents:
 
     def take_line(self, line: str, outer: Record | str = "") -> tuple[payloads.Payload | None, int]:
         """What the line holds, with its documents taken. Its damage is the caller's to report."""
-        whole = self.parts.join_line(_COLOUR.sub("", line) if "\x1b" in line else line)
-        if whole is None or self._is_short_answer(whole):
+        whole = self.parts.join_line(payloads.without_colour(line))
+        if whole is None or self.take_short_answer(whole):
             return payloads.Payload(), int(whole is not None)
         if served := sglang_text.SERVED_MODEL.search(whole):
             self._exposure.note_served_model(served[1])
@@ -166,18 +171,18 @@ class Documents:
             return (payloads.Payload() if self._count_access(whole, outer) else None), 0
         if whole is not line and payload.open_at is not None:
             payload = payload._replace(open_at=None)
+        # The first such line has been parsed, which names the fields.
+        if payload.documents and sglang_text.FINISHED in whole:
+            self._may_skim = not (self._is_narrowed or self._columns)
         around = outer or payload.prefix
         return payload, sum(self.take(document, around) for document in payload.documents)
 
-    def _is_short_answer(self, line: str) -> bool:
-        start = line.find(sglang_text.FINISHED)
-        if start < 0 or self._is_narrowed or self._columns or not self._exposure.fields:
-            return False
-        answer = sglang_text.plain_answer(line, start)
-        if not (answer and 0 < int(answer[2]) < self._limit) or "{" in line[:start]:
+    def take_short_answer(self, line: str) -> bool:
+        """True if it is SGLang's text for a request under the limit, which needs no parsing."""
+        answer = self._may_skim and sglang_text.plain_answer(line)
+        if not (answer and 0 < int(answer[2]) < self._limit):
             return False
         self._end(answer[1])
-        self.has_counts = True
         self._requests += 1
         self._exposure.records += 1
         return True
@@ -263,20 +268,26 @@ class Documents:
             and values.is_http_code(record.first(fields.STATUS))
         ):
             return 0
-        for at in shape.strings:
+        for at in shape.quoting:
             text: str | None = record.row[at]
-            if (is_request and shape.names[at].is_text) or _is_chat_message(shape):
+            if is_request and shape.names[at].is_text:
                 continue
-            if shape.paths[at] == ("log",) and ("stream",) in shape.paths:
+            if at == shape.part_at:
                 labels = {".".join(shape.paths[s]): record.row[s] for s in shape.strings}
                 text = self.parts.join_field(record.row[at], labels)
-            if text and _MAY_HOLD_SOMETHING.search(text) and shape.names[at].field != fields.TIME:
+            if text and _MAY_HOLD_SOMETHING.search(text):
                 self._way.append(shape.paths[at])
                 total += self._take_string(text, record)
                 self._way.pop()
         return total
 
     def _take_string(self, text: str, outer: Record | str) -> int:
+        try:
+            document, end = payloads.decode(text) if text[:1] == "{" else (None, 0)
+        except (ValueError, RecursionError):
+            end = 0
+        if end and not text[end:].strip():
+            return self.take(document, outer)
         total, lines = 0, text.strip().split("\n")
         if len(lines) > 1 and not (whole := payloads.read(text) or payloads.Payload()).damage:
             lines = [text] if len(whole.documents) == 1 and "\n" not in whole.prefix else lines
@@ -299,7 +310,8 @@ class Documents:
         has_status = any(map(values.verdict, record.all(fields.STATUS)))
         is_answered = has_status or bool(record.finish_reason or record.first(fields.OUTPUT))
         is_request = is_row or _is_request(record)
-        if holds_requests and not shape.has_usage and not (is_answered and _is_labelled(record)):
+        # An envelope around requests, unless it is itself an answer whose attempts they are.
+        if holds_requests and not shape.has_usage and not (is_answered and _is_request(record)):
             return
         if not is_request and not _is_mention(record, is_alone=not self._way):
             return
@@ -371,10 +383,6 @@ def _is_mention(record: Record, *, is_alone: bool) -> bool:
         return any(shape.names[at].words & {"request", "req", "rid"} for at in ids)
     labels = (fields.REQUEST_ID, fields.TENANT, fields.MODEL, fields.TIME)
     return sum(bool(record.filled(field)) for field in labels) + bool(is_alone and ids) > 1
-
-
-def _is_chat_message(shape: Shape) -> bool:
-    return ("role",) in shape.paths and ("content",) in shape.paths
 
 
 def _is_aside(record: Record) -> bool:

@@ -13,6 +13,8 @@ from kvwatch.logs.files import MAX_LINE_CHARS, for_json
 # An array that is longer than this is read in parts.
 HELD_CHARS = 1 << 20
 _HELD_WHOLE_CHARS = 16 << 20
+# Small enough that what is built of it is let go before the garbage collector has to trace it.
+_PIECE_BYTES = 1 << 14
 _MAX_DEPTH = 200
 # Python writes these and reads them back, but they are not JSON.
 _NOT_FINITE = re.compile(r"(?<=[:,\[\s])(?:NaN|-?Infinity)(?=\s*[,\]}])")
@@ -65,20 +67,26 @@ class JsonStream:
         return not self.is_open
 
     def _parse(self, text: str) -> bool:
-        if "NaN" in text or "Infinity" in text:
+        # One letter is found far sooner than a word.
+        if ("N" in text and "NaN" in text) or ("I" in text and "Infinity" in text):
             text = _NOT_FINITE.sub("null", f" {text}" if text[0] in "NI-" else text)
         if "\\" in text:
             text = _HALF_CHARACTER.sub(r"\\ufffd", for_json(text))
-        is_sound = True
-        try:
-            self._parser.send(text.encode(errors="replace"))
-        except (ijson.JSONError, ValueError, ArithmeticError):
-            is_sound = False
-        self._fed += len(text)
-        self._token_chars = 0 if self._events else self._token_chars + len(text)
-        is_sound &= self._build()
-        self._events.clear()
-        self._let_go(everything=not is_sound)
+        content, is_sound = text.encode(errors="replace"), True
+        step = max(_PIECE_BYTES, self._token_chars)
+        for start in range(0, len(content), step):
+            piece = content[start : start + step]
+            try:
+                self._parser.send(piece)
+            except (ijson.JSONError, ValueError, ArithmeticError):
+                is_sound = False
+            self._fed += len(piece)
+            self._token_chars = 0 if self._events else self._token_chars + len(piece)
+            is_sound &= self._build()
+            self._events.clear()
+            self._let_go(everything=not is_sound)
+            if not is_sound:
+                break
         return is_sound
 
     def _build(self) -> bool:

@@ -20,8 +20,8 @@ _REMARK = re.compile(
 )
 _LINE_END = re.compile(r"\r\n?|\n")
 _OUTERMOST_END = re.compile(r"\n[\]}][^\n]*\n")
+_is_plain = re.compile(r"""(?![^{]*(?:okens|\[\s*$| P $))[^"'=\x1b]{0,300}""").fullmatch
 _CUT_OFF = "the JSON that begins here is cut off or damaged"
-_strict_decode = json.JSONDecoder().raw_decode
 
 
 class LineLog:
@@ -32,19 +32,23 @@ class LineLog:
         self._first_text: Place | None = None
 
     def read(self) -> None:
-        documents, decode = self._documents, payloads.decode
+        documents, decode, prefix = self._documents, payloads.decode, ""
+        # The two commonest kinds of line take a short way: JSON, and SGLang's text.
         for line in self._cursor.lines:
             documents.line += 1
-            if line[0] == "{":
+            start = line.find("{")
+            if line.startswith('{"', start) and (not start or _is_plain(prefix := line[:start])):
                 try:
-                    document, end = decode(line)
+                    document, end = decode(line, start)
                 except (ValueError, RecursionError):
                     pass
                 else:
                     if line[end:] in _ENDINGS:
-                        documents.take_object(document)
+                        documents.take_object(document, prefix if start else "")
                         continue
-            self._take(line)
+            if not documents.take_short_answer(line):
+                self._take(line)
+        self._is_servers_log |= bool(sglang_text.STAMP.search(prefix))
         # A server logs much besides requests. Among records, other text is damage.
         if self._first_text and not self._is_servers_log:
             self._exposure.cannot_read(self._first_text, "it is not a record", self._text_lines)
@@ -52,7 +56,8 @@ class LineLog:
     def _take(self, line: str) -> None:
         if not self._is_servers_log:
             self._is_servers_log = bool(
-                sglang_text.STAMP.search(line, 0, 400) or sglang_text.FINISHED in line
+                sglang_text.STAMP.search(payloads.without_colour(line[:400]))
+                or sglang_text.FINISHED in line
             )
         payload, _ = self._documents.take_line(line)
         if payload is None:
@@ -101,7 +106,7 @@ class LineLog:
     def _take_held(self, text: str, start: int, prefix: str) -> tuple[bool, int] | None:
         """Whether the document is whole, and where to go on. None if `text` cannot settle that."""
         try:
-            document, end = _strict_decode(text, start)
+            document, end = payloads.decode(text, start)
         except json.JSONDecodeError as error:
             is_bad_byte = text.startswith("\\x", error.pos)
             if error.pos >= len(text.rstrip()) or not _ends_line(text) or is_bad_byte:
@@ -119,10 +124,11 @@ class LineLog:
         stream, lines, is_sound = JsonStream(self._documents), 0, True
         while text := self._cursor.take():
             # Stop where the document may end, so that the lines after it are read as lines.
-            stop = (_OUTERMOST_END if lines else _LINE_END).search(text)
+            has_lines = "\n" in text or "\r" in text
+            stop = (_OUTERMOST_END if lines else _LINE_END).search(text) if has_lines else None
             end = stop.end() if stop else len(text)
             self._cursor.put_back(text[end:])
-            lines += _count_lines(text, 0, end)
+            lines += _count_lines(text, 0, end) if has_lines else 0
             is_sound = is_sound and stream.feed(text[:end])
             if _ends_line(text[end - 1]) and not (is_sound and stream.is_open):
                 break

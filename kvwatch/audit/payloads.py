@@ -18,9 +18,10 @@ _STATUS = re.compile(r"""\b(?:status(?:_code)?|usage)(?:=|': )""")
 # What is left of a record that lost its start.
 _TAIL = re.compile(r'":\s*[\d"{\[tfn]|[\d"}\]]\}[\s,]*$')
 _IN_CELL = re.compile(r'(?:^|([,;\t|]))"[^"]*$')
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _BETWEEN = re.compile(r"[\s,\x1e\ufeff]*")
 _CUT = "it is not a whole record"
-decode = json.JSONDecoder(strict=False).raw_decode
+decode = json.JSONDecoder().raw_decode
 
 
 class Payload(NamedTuple):
@@ -32,8 +33,14 @@ class Payload(NamedTuple):
     open_at: int | None = None
 
 
+def without_colour(line: str) -> str:
+    return _COLOUR.sub("", line) if "\x1b" in line else line
+
+
 def read(line: str) -> Payload | None:
     """None for text that shows no sign of a record."""
+    if line.startswith(('"{\\"', '"[')) and (quoted := _quoted(line)):
+        return quoted
     start = START.search(line)
     if not start:
         return _pairs(line)
@@ -88,18 +95,16 @@ def _pairs(line: str) -> Payload | None:
         is_tail = is_json or (_TAIL.search(line) and "{" not in line)
         if not is_tail and (parsed := notation.parse(line)):
             return Payload(line[:100], (parsed,))
-        if line.lstrip().startswith('"{'):
-            return _quoted(line)
         return Payload(damage=_CUT) if has_count or is_tail else None
     return Payload(damage=_CUT) if _TAIL.search(line) and "{" not in line else None
 
 
-def _quoted(line: str) -> Payload:
+def _quoted(line: str) -> Payload | None:
     """A JSON string, as `jq` prints one."""
     try:
-        return Payload("", (json.loads(line, strict=False),))
+        return Payload("", (json.loads(line),))
     except ValueError:
-        return Payload(damage=_CUT)
+        return Payload(damage=_CUT) if line[1] == "{" else None
 
 
 def _cells(line: str, prefix: str) -> list[str] | None:

@@ -12,6 +12,10 @@ from kvwatch.audit.fields import Path
 from kvwatch.audit.values import Count, DateOrder, Outcome
 
 _CACHES = (fields.CACHED, fields.CACHE_WRITTEN)
+_OF_A_REQUEST = {
+    *(fields.TOKENS, fields.USAGE, fields.OUTPUT),
+    *(fields.STATUS, fields.ERROR, fields.FINISH_REASON),
+}
 _PREFIX_TIME = re.compile(
     r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?|^\d{10,19}\b"
 )
@@ -39,6 +43,14 @@ class Shape:
         self.lists = [at for at, kind in enumerate(types) if kind is list]
         self.strings = [at for at, kind in enumerate(types) if kind is str]
         self.has_usage = fields.TOKENS in self.places or fields.USAGE in self.places
+        # The strings that may hold a record. A chat's message holds only what its author wrote.
+        is_chat = ("role",) in paths and ("content",) in paths
+        self.quoting = [
+            at for at in self.strings if self.names[at].field != fields.TIME and not is_chat
+        ]
+        # Docker's field for a line, or for a part of one.
+        self.part_at = paths.index(("log",)) if {("log",), ("stream",)} <= {*paths} else None
+        self.is_wrapper = not (self.lists or self.places.keys() & _OF_A_REQUEST)
         self.id_at = self.places.get(fields.REQUEST_ID, [None])[0]
         counts = [at for f in (fields.TOKENS, *_CACHES) for at in self.places.get(f, ())]
         is_plain = (

@@ -23,17 +23,14 @@ def received_id(line: str) -> str | None:
     return match[1] if match else None
 
 
-def plain_answer(line: str, start: int) -> re.Match[str] | None:
-    """The id and count of a whole line that has `FINISHED` at `start`, without parsing the prompt.
+def plain_answer(line: str) -> re.Match[str] | None:
+    """The id and count in a whole `FINISHED` line, without parsing the prompt.
 
     A prompt can add a count but cannot take the true one away, so a line's only count is true.
     """
-    match = _ANSWER.search(line, start)
-    if (
-        match
-        and line.count(_COUNT) == 1
-        and line.rfind(FINISHED) == start
-        and line.endswith(("}}\n", "}}\r\n", "}}"))
-    ):
+    start = line.rfind(FINISHED)
+    match = _ANSWER.match(line, line.rfind("'meta_info': {")) if start >= 0 else None
+    is_one_line = match and "obj=" not in (prefix := line[:start]) and "{" not in prefix
+    if is_one_line and line.count(_COUNT) == 1 and line.endswith(("}}\n", "}}\r\n", "}}")):
         return match
     return None

@@ -31,7 +31,7 @@ _UNSUPPORTED = {
 }
 # ASCII in UTF-16 or UTF-32, read as if its characters were narrower.
 _PADDED_WITH_ZEROS = re.compile(r"\0{0,3}(?:[^\0]{1,8}\0{1,3}){8}")
-_JSON = re.compile(r'\s*(\[\s*)*(\{\s*)?"')
+_JSON = re.compile(r'\s*(\[\s*)*[\[{]\s*"')
 _ESCAPE = re.compile(r"\\[\\x]")
 
 # Gets the share of the file that has been read, or None for a pipe.
