@@ -119,6 +119,9 @@ class Documents:
             return tokens
         if layouts.is_keyed(document):
             return self._take_items(list(document.values()), outer, [])
+        is_column = any(len(shape.paths[at]) == 1 for at in shape.places.get(fields.TOKENS, ()))
+        if is_column and (records := layouts.from_columns(document)):
+            return self._take_items(records, outer, [])
         if layouts.rewrite(document):
             shape, row = self._spread(document)
         return self.take_record(Record(shape, row, outer))
@@ -134,7 +137,7 @@ class Documents:
         if is_request and (own or (record.outcome is Outcome.FAILED and shape.has_usage)):
             self._within = record
         try:
-            listed = self._take_lists(record, is_request)
+            listed = self._take_lists(record)
             quoted = 0 if own else self._take_strings(record, is_request)
         finally:
             self._within = within
@@ -143,7 +146,7 @@ class Documents:
             return listed
         if own or (record.filled(fields.TOKENS) and not quoted and not within):
             self._add(record)
-        elif not (quoted or (listed and not shape.has_usage)):
+        elif not (quoted or (listed and not shape.has_own_usage)):
             self._take_uncounted(record, is_row=is_row, holds_requests=holds_requests)
         return own + listed + quoted
 
@@ -151,7 +154,7 @@ class Documents:
         """Part of an array that is too long to hold. `holder` is the object around it, so far."""
         record = Record(*self._spread(holder))
         keys = tuple(step for step in way if isinstance(step, str))
-        if keys and fields.read_name(keys).is_text and _is_request(record):
+        if keys and fields.read_name(keys).is_text and _has_own_text(record):
             return
         before, self._way = self._requests, [(s,) if isinstance(s, str) else s for s in way]
         taken.tokens += self._take_items(items, record, self._columns_in(record), taken.items)
@@ -214,11 +217,11 @@ class Documents:
             for at in shape.lists
         )
 
-    def _take_lists(self, record: Record, is_request: bool) -> int:
+    def _take_lists(self, record: Record) -> int:
         shape, total = record.shape, 0
         for at in shape.lists:
             items = record.row[at]
-            if not items or (is_request and shape.names[at].is_text):
+            if not items or (shape.names[at].is_text and _has_own_text(record)):
                 continue
             self._way.append(shape.paths[at])
             before = self._requests
@@ -248,6 +251,10 @@ class Documents:
         if items and type(taken := items[0]) is Taken:
             total, start, rest = taken.tokens, taken.items, items[1:]
             self._requests += taken.requests
+        if not names and rest and type(rest[0]) is list:
+            first = layouts.column_names(rest[0][:1000])
+            if first and self._names_a_count(first) and not any(map(payloads.read, first)):
+                names, rest, start = first, rest[1:], start + 1
         rows: Iterable[Any] = layouts.as_records(rest, names) if names else rest
         way, take_object = self._way, self.take_object
         is_shallow = len(way) < _MAX_DEPTH
@@ -314,6 +321,7 @@ class Documents:
         if holds_requests and not shape.has_usage and not (is_answered and _is_request(record)):
             return
         if not is_request and not _is_mention(record, is_alone=not self._way):
+            self._look_for_other_counts(record)
             return
         # A record that has both a status and a place for its usage is the request's last.
         is_last = is_row or record.outcome is Outcome.FAILED or (has_status and shape.has_usage)
@@ -325,6 +333,14 @@ class Documents:
             ):
                 return
         self._add(record)
+
+    def _look_for_other_counts(self, record: Record) -> None:
+        for at in record.shape.other_counts:
+            count = str(record.row[at])
+            if count.isdecimal() and len(count) < 20 and int(count) > self._limit:
+                name = ".".join(record.shape.paths[at])
+                self.cannot_read(f"{name} is over the limit; if it is a prompt's, give --column")
+                return
 
     def _add(self, record: Record) -> None:
         self._requests += 1
@@ -373,6 +389,11 @@ def _is_request(record: Record) -> bool:
     has_outcome = any(map(values.verdict, statuses)) or record.outcome is Outcome.FAILED
     is_wrapper = fields.MESSAGE in record.shape.places and not record.filled(fields.MODEL)
     return has_outcome and _is_labelled(record) and not is_wrapper
+
+
+def _has_own_text(record: Record) -> bool:
+    """Its `messages` or `content` are a conversation, and not the records of an envelope."""
+    return _is_request(record) and (record.shape.has_usage or _is_labelled(record))
 
 
 def _is_mention(record: Record, *, is_alone: bool) -> bool:

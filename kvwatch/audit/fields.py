@@ -106,6 +106,10 @@ class Name(NamedTuple):
     is_text: bool
 
     @property
+    def may_be_length(self) -> bool:
+        return "tokens" in self.words and not (self.words & _NOT_A_LENGTH or self.is_clients)
+
+    @property
     def is_uncached(self) -> bool:
         return bool(self.words & _UNCACHED)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 _LABELS = ("key", "name", "field", "Key", "Name")
 _VALUES = ("value", "Value")
+_TYPE = re.compile(r"[a-z]+Value|\$[a-zA-Z]+|N|S|BOOL")
 _ID = re.compile(r"\d")
 
 
@@ -30,7 +31,7 @@ def is_keyed(document: dict[str, Any]) -> bool:
 
 
 def rewrite(document: dict[str, Any]) -> bool:
-    """Makes objects of its lists of pairs, and lists of its keyed records. True if it had any."""
+    """Puts its pairs, keyed records and typed values in their plain form. True if it had any."""
     objects, is_changed = [document], False
     for holder in objects:
         for key, value in holder.items():
@@ -38,6 +39,10 @@ def rewrite(document: dict[str, Any]) -> bool:
                 holder[key], is_changed = pairs, True
             elif type(value) is dict and is_keyed(value):
                 holder[key], is_changed = list(value.values()), True
+            elif type(value) is dict and _untyped(value) is not value:
+                holder[key], is_changed = _untyped(value), True
+            elif key == "MESSAGE" and type(value) is list and _is_bytes(value):
+                holder[key], is_changed = bytes(value).decode(errors="backslashreplace"), True
             elif type(value) is dict:
                 objects.append(value)
     return is_changed
@@ -61,8 +66,25 @@ def as_records(rows: Iterable[Any], names: list[str]) -> Iterator[Any]:
         yield dict(zip(names, row, strict=True)) if is_row else row
 
 
+def from_columns(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """`{"a": [1, 2], "b": [3, 4]}` as two records, and the same with a key for each row."""
+    kinds = {type(column) for column in document.values()}
+    if kinds == {dict} and len({tuple(column) for column in document.values()}) == 1:
+        columns = [list(column.values()) for column in document.values()]
+    elif kinds == {list} and len({len(column) for column in document.values()}) == 1:
+        columns = list(document.values())
+    else:
+        return []
+    return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _is_bytes(items: list[Any]) -> bool:
+    """journald exports a line that has colour in it so."""
+    return all(type(item) is int and 0 <= item < 256 for item in items)
+
+
 def _untyped(value: Any) -> Any:
     """`{"intValue": "5"}` as `"5"`."""
-    if type(value) is dict and len(value) == 1 and next(iter(value)).endswith("Value"):
+    if type(value) is dict and len(value) == 1 and _TYPE.fullmatch(next(iter(value))):
         return next(iter(value.values()))
     return value

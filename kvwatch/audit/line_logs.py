@@ -16,7 +16,7 @@ _PADDING = "\ufeff\x1e \t\r\n"
 # A logger's line, a comment, or what `tail`, `grep` and event streams put between records.
 _REMARK = re.compile(
     r".{0,120}?(\d\d:\d\d:\d\d\S* +\S+ +\S|\b(DEBUG|INFO|NOTICE|WARN|WARNING|ERROR)\b|level=)"
-    r"|#|//|==> |--\s*$|event: |data: \[DONE\]|\[\s*\]\s*$|\{\s*\}\s*$"
+    r"|#|//|```|==> |--\s*$|event: |data: \[DONE\]|\[\s*\]\s*$|\{\s*\}\s*$"
 )
 _LINE_END = re.compile(r"\r\n?|\n")
 _OUTERMOST_END = re.compile(r"\n[\]}][^\n]*\n")

@@ -11,7 +11,8 @@ from kvwatch.logs.files import for_json
 _SGLANG = (sglang_text.FINISHED, sglang_text.RECEIVED, sglang_text.RECEIVED_AS_SENT)
 START = re.compile(r"""\{\s*(?:"|$)|\[\s*(?:\{\s*(?:"|$)|\[\s*["{\[]|"|$)|""" + "|".join(_SGLANG))
 _COUNT = re.compile(
-    r"(?<!max_)(?:(?:prompt|input)[_. -]?tokens?(?:_?count)?|tokens_?in)[\\\"']*\s*[:=]",
+    r"(?<!max_)(?:(?:prompt|input)[_. -]?tokens?(?:_?count)?|tokens_?in)[\\\"']*\s*[:=]"
+    r"|[,;\t]prompt_tokens\b|^prompt_tokens[,;\t]|\d (?:prompt|input) tokens",
     re.IGNORECASE,
 )
 _STATUS = re.compile(r"""\b(?:status(?:_code)?|usage)(?:=|': )""")
@@ -19,8 +20,11 @@ _STATUS = re.compile(r"""\b(?:status(?:_code)?|usage)(?:=|': )""")
 _TAIL = re.compile(r'":\s*[\d"{\[tfn]|[\d"}\]]\}[\s,]*$')
 _IN_CELL = re.compile(r'(?:^|([,;\t|]))"[^"]*$')
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+# As a traceback quotes it.
+_CODE = re.compile(r"(= |\()[{\[]$|[\w)\]]\[$")
 _BETWEEN = re.compile(r"[\s,\x1e\ufeff]*")
 _CUT = "it is not a whole record"
+_RUNS_ON = "it seems to run on into another line"
 decode = json.JSONDecoder().raw_decode
 
 
@@ -49,8 +53,10 @@ def read(line: str) -> Payload | None:
         return Payload(prefix, (cells,))
     if start[0] == sglang_text.FINISHED:
         parsed = notation.parse(line[start.start() :])
-        is_whole = parsed and "out" in parsed
-        return Payload(prefix, (parsed,)) if is_whole else Payload(damage="it is cut off")
+        if not (parsed and "out" in parsed):
+            return Payload(damage="it is cut off")
+        # Inside a cut prompt, the next line's quotes can happen to pair up.
+        return Payload(prefix, (parsed,), _RUNS_ON * (line.count(sglang_text.FINISHED) > 1))
     if start[0] in _SGLANG:
         # A request's start is passed over, so nothing that ran into it may be.
         if (
@@ -58,14 +64,15 @@ def read(line: str) -> Payload | None:
             and "'meta_info': {" in line
             and sglang_text.FINISHED in line
         ):
-            return Payload(damage="it runs on into another line")
+            return Payload(damage=_RUNS_ON)
         request_id = start[0] == sglang_text.RECEIVED and sglang_text.received_id(line)
         return Payload(prefix, ({"event": "request.received", "rid": request_id or None},))
     if _COUNT.search(prefix) or _STATUS.search(prefix) or prefix.endswith(("'", '="')):
         return _pairs(line)
     if '":' in prefix or ("{" in prefix.replace("{}", "") and "}" not in prefix):
         return Payload(damage=_CUT)
-    return _json(line, start.start())
+    payload = _json(line, start.start())
+    return None if payload.open_at and _CODE.search(line[: start.start() + 1][-3:]) else payload
 
 
 def _json(line: str, start: int) -> Payload:

@@ -51,6 +51,18 @@ class Shape:
         # Docker's field for a line, or for a part of one.
         self.part_at = paths.index(("log",)) if {("log",), ("stream",)} <= {*paths} else None
         self.is_wrapper = not (self.lists or self.places.keys() & _OF_A_REQUEST)
+        # A list of usages is several requests', and no place for this one's.
+        self.has_own_usage = self.has_usage and not any(
+            types[at] is list for at in self.places.get(fields.USAGE, ())
+        )
+        # Counts of tokens under names that are not known.
+        self.other_counts = [
+            at
+            for at, name in enumerate(self.names)
+            if name.field not in (fields.TOKENS, fields.OUTPUT)
+            and name.may_be_length
+            and types[at] in (int, str)
+        ]
         self.id_at = self.places.get(fields.REQUEST_ID, [None])[0]
         counts = [at for f in (fields.TOKENS, *_CACHES) for at in self.places.get(f, ())]
         is_plain = (
@@ -210,6 +222,8 @@ class Record:
         total, sent = self._number(fields.TOTAL), self._number(fields.OUTPUT)
         by_total = None if total is None or sent is None else total - sent
         is_input = "prompt" not in name.words
+        # OpenTelemetry asks for the whole count, and some of its libraries copy a service's.
+        is_sure = "gen" not in name.words and "total" not in name.words
         is_named_apart = bool(words & _COUNTED_APART) and "details" not in words
         both = Count(
             count.value + cached,
@@ -222,12 +236,7 @@ class Record:
             or by_total == both.value
             or name.is_uncached
             or any(field in self.shape.given for field in _CACHES)
-            or (
-                is_input
-                and is_named_apart
-                and by_total != count.value
-                and "total" not in name.words
-            )
+            or (is_input and is_named_apart and by_total != count.value and is_sure)
         ):
             return both
         if (

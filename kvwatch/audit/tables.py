@@ -22,7 +22,7 @@ _COLUMN_NAME = re.compile(r"[^\d\s{\[][^{:]{0,60}")
 _TOTAL = re.compile(r"\W*(grand |sub-?)?(totals?|sum)\W*", re.IGNORECASE)
 _NUMBER = re.compile(r"\d[\d.,' \xa0]*")
 # A comment, or the rules and the row count that database clients print.
-_DECORATION = re.compile(r"#.*|[-+=:| ]+|\(\d+ rows?\)|\d+ rows? in set.*|sep=.?")
+_DECORATION = re.compile(r"#.*|```\w*|[-+=:| ]+|\(\d+ rows?\)|\d+ rows? in set.*|sep=.?")
 
 
 class Header(NamedTuple):
@@ -98,6 +98,7 @@ class Table:
                     cell = row[at]
                     tokens = int(cell) if cell.isdecimal() and len(cell) < 20 else 0
                 if 0 < tokens < limit:
+                    self._sum += tokens
                     if is_narrowed:
                         exposure.add_short(Record(shape, row))
                     else:
@@ -120,6 +121,8 @@ class Table:
     def _use(self, header: Header) -> None:
         names = [name.strip().lstrip("\ufeff#") for name in header.names]
         self._header = header
+        # The tokens of this table's rows, and of those above its last subtotal.
+        self._sum = self._summed = 0
         self._shape = Shape([(name,) for name in names], [str] * len(names), self._columns)
         if not header.has_count:
             return
@@ -140,7 +143,7 @@ class Table:
 
     def _take(self, row: list[str], line: str, *, is_ended: bool) -> None:
         shape, width = self._shape, len(self._shape.paths)
-        if _is_furniture(row):
+        if _is_decoration(row) or self._is_total(row):
             return
         if _may_be_header(row) and (header := _counting_header(line, 0, self._columns)):
             self._use(header)
@@ -154,15 +157,35 @@ class Table:
             )
         else:
             record = Record(shape, (row + [""] * width)[:width])
-            is_log_line = fields.MESSAGE in shape.places and not any(
-                record.filled(field) for field in (fields.TENANT, fields.MODEL, fields.STATUS)
+            of_a_request = (fields.TOKENS, fields.TENANT, fields.MODEL, fields.STATUS)
+            is_log_line = record.filled(fields.MESSAGE) and not any(
+                map(record.filled, of_a_request)
             )
-            self._documents.take_record(record, is_row=self._header.has_count and not is_log_line)
+            if is_log_line or not self._header.has_count:
+                cells = zip(shape.paths, record.row, strict=True)
+                self._documents.take_object({name: c for (name,), c in cells if values.text(c)})
+            else:
+                self._sum += self._documents.take_record(record, is_row=True)
             if not is_ended and width - 1 in shape.counts and not line.endswith('"'):
                 self._exposure.remarks.append(
                     f"{self._documents.place.file} ends in a token count, with no line end. If it"
                     " is a download, see that it was not cut there."
                 )
+
+    def _is_total(self, row: list[str]) -> bool:
+        first, *rest = [cell.strip() for cell in row if cell.strip()]
+        if not (_TOTAL.fullmatch(first) and all(map(_NUMBER.fullmatch, rest))):
+            return False
+        # A tenant may be called Total, but then its row is full and is not the others' sum.
+        if len(row) != len(self._shape.paths) or len(rest) + 1 < len(row):
+            return True
+        length = Record(self._shape, row).length
+        is_sum = not isinstance(length, str) and length.value in (
+            self._sum,
+            self._sum - self._summed,
+        )
+        self._summed = self._sum if is_sum else self._summed
+        return is_sum
 
     def _may_end_after(self, cells: int) -> bool:
         """Some programs leave out empty cells at a row's end."""
@@ -230,10 +253,6 @@ def _may_be_header(row: list[str]) -> bool:
     return not any(values.text(cell)[:1].isdigit() for cell in row)
 
 
-def _is_furniture(row: list[str]) -> bool:
-    """A blank row, a decoration or a row of totals."""
+def _is_decoration(row: list[str]) -> bool:
     first, *rest = [cell.strip() for cell in row if cell.strip()] or ["-"]
-    if _DECORATION.fullmatch(first) and not any(cell.strip("-+=: ") for cell in rest):
-        return True
-    # A tenant may be called Total, but then its row has a time or an id too.
-    return bool(_TOTAL.fullmatch(first)) and all(map(_NUMBER.fullmatch, rest))
+    return bool(_DECORATION.fullmatch(first)) and not any(cell.strip("-+=: ") for cell in rest)

@@ -102,12 +102,20 @@ def count(value: Any, unit: int = 1) -> Count:
 
 
 def is_http_code(value: Any) -> bool:
-    return bool(_HTTP_CODE.match(text(value).lstrip("'").casefold()))
+    return bool(_HTTP_CODE.match(_status(value)))
+
+
+def _status(value: Any) -> str:
+    said = text(value).lstrip("'").casefold()[:100]
+    if re.fullmatch(r"\d[.,]\d+e\+0?2", said):
+        return str(round(float(said.replace(",", "."))))
+    # A proxy lists each attempt's status, and the last is the client's.
+    return said[-3:] if re.fullmatch(r"(\d{3} ?[,:] )+\d{3}", said) else said
 
 
 def verdict(status: Any) -> Outcome | None:
     """What one status or finish reason says. None where it is no word for an outcome."""
-    said = text(status).lstrip("'").casefold()
+    said = _status(status)
     if _LEFT.match(said):
         return Outcome.UNKNOWN
     if code := _HTTP_CODE.match(said):

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import random
+import re
 
 import pytest
 from hypothesis import strategies as st
@@ -99,12 +100,14 @@ def _log(rng, lengths, *, drop=False):
 
 def _damaged(rng, text):
     """Within the exposure's record, so that a trace of it is left."""
-    first, count = text.index("r0"), text.index("7777")
-    at = rng.randrange(min(first, count) + 1, max(first + 2, count + 4))
+    first, count = text.index("r0"), re.search("777[67]", text).start()
+    cut = rng.randrange(min(first, count) + 1, max(first + 2, count + 4))
+    # A record that loses only digits of its count is another valid record.
+    at = min(cut, count)
     line_end = text.find("\n", at) % (len(text) + 1)
     return rng.choice(
         [
-            text[:at],
+            text[:cut],
             text[:at] + text[line_end:],
             text[:at] + text[line_end + 1 :],
             text[:at] + "\0" * 40 + text[at + 40 :],

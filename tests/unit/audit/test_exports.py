@@ -97,6 +97,26 @@ EXPORTS = {
         lambda r: {"tables": [{"columns": [{"name": n} for n in flat(0, 0)], "rows": r}]},
         lambda *r: list(flat(*r).values()),
     ),
+    "a list for each column": lambda rs: json.dumps(
+        {"id": [rid for rid, _ in rs], "prompt_tokens": [n for _, n in rs]}
+    ),
+    "rows under a row of names": inside(
+        lambda r: {"values": [["id", "input_tokens"], *r]}, lambda *r: list(r)
+    ),
+    "a database's typed values": inside(
+        lambda r: {"Items": r}, lambda rid, n: {"id": {"S": rid}, "prompt_tokens": {"N": str(n)}}
+    ),
+    "an envelope with content": inside(lambda r: {"status": 200, "content": r}),
+    "a journal's lines as bytes": each(lambda *r: {"MESSAGE": list(sglang(*r).encode())}),
+    "a proxy's list of statuses": each(lambda *r: flat(*r) | {"status": "502, 200"}),
+    "a server's log with a traceback": each(
+        lambda *r: f'{sglang(*r)}\nTraceback:\n    x = {{"a": b["c"]}}\n    y = {{'
+    ),
+    "a tenant called Total, and a total": lambda rs: (
+        "tenant,id,prompt_tokens\n"
+        + "".join(f"Total,{rid},{n}\n" for rid, n in rs)
+        + f"Total,,{sum(n for _, n in rs)}\n"
+    ),
     "spans": inside(
         lambda r: {"resourceSpans": [{"scopeSpans": [{"spans": r}]}]},
         lambda rid, n: {
@@ -255,6 +275,8 @@ UNKNOWNS = {
         lines(SHORT, {"status": 200, "metadata": {"prompt_tokens": 5}}),
         "--column prompt_tokens=metadata.prompt_tokens",
     ),
+    "a count under another name": (lines(SHORT, {"tokens": {"ctx": 1500}}), "tokens.ctx is over"),
+    "a count in a sentence": (lines(SHORT, f"{AT} INFO sent 1500 prompt tokens"), "line 2"),
     "counts that differ": (lines({"prompt_tokens": 5, "input_tokens": 1500}), "differ"),
     "cached tokens that may be counted": (
         "id,input_tokens,cached_tokens\na,900,800\n",
@@ -301,6 +323,12 @@ def test_what_cannot_be_judged_is_counted_and_located(run, size, unknown):
 )
 def test_what_another_record_settles_is_no_gap(audit, content):
     assert audit(content)["status"] == 0
+
+
+def test_a_full_row_called_total_is_a_request_unless_it_is_the_sum(audit):
+    result = audit("tenant,prompt_tokens\na,700\nTotal,1500\nTotal,2200\n")
+
+    assert [response["line"] for response in result["responses"]] == [3]
 
 
 def test_whole_records_before_a_cut_are_listed_with_their_place(audit, size):
