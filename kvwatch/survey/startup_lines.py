@@ -96,7 +96,7 @@ _MAX_EVENTS = 100_000
 _MAX_DETECTOR_LINES = 2000
 _MAX_LABELS, _MAX_VALUES = 200, 2000
 _MAX_MESSAGES_IN_LINE = 64
-_LONGEST_PREFIX = 8000
+_LONGEST_PREFIX, _LONGEST_MESSAGE = 8000, 200_000
 
 
 @dataclass(frozen=True)
@@ -152,6 +152,8 @@ class _Reader:
             kind, at = _kind(beginning), beginning.end()
             if match := _PATTERNS[kind].match(text, beginning.start()):
                 found |= self._take_message(kind, match, line)
+        else:
+            self._doubt("too many of its lines have run together into one")
         if found:
             return
         if _POOL_END.search(text):
@@ -175,11 +177,12 @@ class _Reader:
             return True
 
         values: dict[str, Any] = match.groupdict()
-        rest: str | None = line.text[match.end() :]
+        text = line.text[match.end() : match.end() + _LONGEST_MESSAGE]
+        rest: str | None = text
         if kind is Kind.OPTIONS:
-            if not stamps and len(rest or "") <= len("ServerArgs"):  # a line of a traceback
+            if not stamps and len(text) <= len("ServerArgs"):  # a line of a traceback
                 return False
-            parsed = logged_options.parse(line.text[match.end() :])
+            parsed = logged_options.parse(text)
             values, rest = parsed.values, parsed.rest
         elif kind is Kind.POOL and not values["pool"]:
             # Other lines name the same figure in passing.
@@ -199,7 +202,6 @@ class _Reader:
         rank = _PROCESS.sub("", stamps[-1]["rank"]).strip() if stamps else ""
         self.log.events.append(Event(kind, time, rank, labels.of(fields), values))
         if kind is Kind.OPTIONS and rest is None:
-            text = line.text[match.end() :]
             self.joiner.heads.append(
                 split_options.Head(self._place, text, fields, prefix, time, values)
             )

@@ -104,7 +104,13 @@ class _Grouping:
         elif kind is Kind.POOL:
             self._add_pool(event, running)
         elif kind is Kind.READY:
-            waiting = [start for start in running if _awaits_ready(start, event)]
+            # With no label, a second such line may as well be another engine's.
+            may_be_copy = self._stream.title or self._repeated
+            waiting = [
+                start
+                for start in running
+                if _awaits_ready(start) or (may_be_copy and event.time in start.ready_times)
+            ]
             waiting.sort(key=lambda start: (bool(start.pools), not start.ready_times))
             self._last(waiting, event).ready_times.add(event.time)
         elif kind in (Kind.ALLOCATED, Kind.SHORT):
@@ -159,10 +165,10 @@ def _has_sized(start: Start, event: Event) -> bool:
     return pool is not None and (pool.time < event.time or bool(start.ready_times))
 
 
-def _awaits_ready(start: Start, event: Event) -> bool:
+def _awaits_ready(start: Start) -> bool:
     """Each tokenizer worker says that it is ready."""
     room = len(start.ready_times) < max(1, start.count("tokenizer_worker_num"))
-    return not start.count("node_rank") and (room or event.time in start.ready_times)
+    return room and not start.count("node_rank")
 
 
 def _awaits_pool(start: Start, rank: str) -> bool:

@@ -354,6 +354,18 @@ def test_a_record_that_is_cut_is_named_whatever_it_held(check, form, cut, said):
     assert (found.verdict, said in found.doubts) == (CANNOT_TELL, True)
 
 
+def test_lines_that_have_run_together_are_not_read_in_part(check):
+    pairs = [*pod("prefill-0"), *DECODE, *[batch("prefill-0")] * 99, *pod("prefill-1", SHORT)]
+
+    assert check(FORMS["plain"](pairs).replace("\n", " ")).verdict == CANNOT_TELL
+
+
+def test_one_more_engine_that_is_ready_in_the_same_second_is_not_taken_for_a_copy(check):
+    pairs = by_time(pod("prefill-0") + pod("prefill-1")[-1:]) + DECODE
+
+    assert check(pairs, "plain").verdict == CANNOT_TELL
+
+
 def test_an_idle_engine_shows_by_its_health_checks_and_another_server_does_not(check):
     asked = 'INFO:     192.0.2.9:4711 - "GET /health HTTP/1.1" 200 OK'
     sound = pod("prefill-0") + DECODE
