@@ -7,7 +7,8 @@ INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/python -m pip install --quiet --no-binar
 
 .PHONY: demo test newest-lab lint unit fuzz-quick fuzz spec soak scorecard own-faults \
 	services services-full manifests engine engine-all outage canary llama-cpp matrix gpu \
-	bench bench-agent bench-canary bench-fleet bench-latch bench-gpu bench-audit generate pins
+	bench bench-agent bench-canary bench-fleet bench-latch bench-gpu bench-audit bench-check \
+	generate pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo $(if $(STAY),--stay)
@@ -99,6 +100,9 @@ bench-gpu: $(VENV)/.dev
 
 bench-audit: $(VENV)/.lab
 	$(BIN)/python -m benchmarks.audit
+
+bench-check: $(VENV)/.lab
+	$(BIN)/python -m benchmarks.check
 
 generate: $(VENV)/.lab
 	$(BIN)/python -m tools.generate
