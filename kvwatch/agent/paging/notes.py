@@ -16,20 +16,23 @@ _MAX_NAME_WORDS = 5
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 _MARKS = "`'\"*_~\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb()\\[\\]{}<>"
-_GAP = rf"(?:[\s,:;/{_MARKS}{DASHES}-]{{1,9}}|\.)"
+_GAP = rf"(?:[\s,:;/!={_MARKS}{DASHES}-]{{1,9}}|\.)"
 # Not inside a word, a path or an address.
-_NAME = r"(?<![^\W_])(?<!\w/)kv[ _-]?watch"
+_NAME = r"(?<![^\W_])(?<!\w/)k(?:v[ _-]?w|wv|v|w)a(?:tch|ch|th|cth|thc|tc)"
+_URGING = rf"(?:{POLITE}|force|go ahead and|(?P<request>(?:can|could|would) you))"
 # The last two are names of a secret and of a class of page.
 _COMMAND = re.compile(
-    rf"{_NAME}(?:{_GAP}{POLITE}){{0,3}}{_GAP}disable(?![^\W_]|-token|_failed)", re.I
+    rf"{_NAME}(?:{_GAP}{_URGING}){{0,3}}{_GAP}?disable(?![^\W_]|-token|_failed)", re.I
 )
-_ADDRESSED = re.compile(rf"^[\W_]{{0,9}}{_NAME}{_GAP}(?<!\.)(.{{1,200}})", re.I | re.M)
+_ADDRESSED = re.compile(rf"^[\W_]{{0,9}}{_NAME}\.?{_GAP}(?<!\.)(.{{1,200}})", re.I | re.M)
 _BEFORE_NAME = re.compile(
     rf"[ \t{_MARKS}]+|(?:--model[ =]|{POLITE}\b|(?:the|model|on|for)\b)", re.I
 )
 _SEPARATOR = re.compile(rf"[\s,:;.!={DASHES}-]+")
 _AND = re.compile(rf"[ {_MARKS}]*(?:,? ?(?:and|&|\+) |,| )", re.I)
 _END_OF_LIST = re.compile(rf"[ {_MARKS}]*(?:$|[\n,:;.!{DASHES}-]|(?:{POLITE}|because)\b)", re.I)
+# "Can you disable it?" is no question.
+_END_OF_REQUEST = re.compile(rf"^(?:[ ,]|{POLITE}|it|this|the|model)*\?", re.I)
 _REASON_LEAD = re.compile(rf"^(?:[\s,:;.!={_MARKS}{DASHES}-]|{POLITE}\b|(?<=--)reason\b)+", re.I)
 
 
@@ -56,6 +59,8 @@ def read(content: str, known: set[str]) -> Note:
     for command in itertools.islice(_COMMAND.finditer(text), _MAX_COMMANDS):
         lead = text[max(command.start() - _LEAD_CHARS, 0) : command.start()]
         order, rest = _order(text[command.end() : command.end() + _TAIL_CHARS], known)
+        if command["request"]:
+            rest = _END_OF_REQUEST.sub(".", rest)
         reading = wording.of_command(lead, rest, names_a_model=bool(order.models))
         if lead.rpartition("\n")[2].startswith(">") and "\n" in text:  # someone is being quoted
             reading = Reading.TALK

@@ -28,6 +28,11 @@ _ALERTS = [
         f"The agents of {_DEPLOYMENT} cannot reach PagerDuty",
     )
 ]
+# What a responder may add to a title, after the deployment's name.
+_REMARK = r"(?:\.$|[.,:;!] .*| [-\u2013\u2014|(\[].*)?"
+# Alertmanager's default title: the values of the alert's labels, of which one is its deployment.
+_LABELS = re.compile(r"\[FIRING:\d+\](?P<before>.*?)\bKvwatch[A-Z]\w+(?P<after>.*)")
+_SEVERITIES = {"critical", "error", "warning"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,19 @@ def subject(
             model = alert.groupdict().get("model")
             # A deployment's own name may hold " in ".
             place = f"{model} in {alert['deployment']}" if model else alert["deployment"]
-            if place != deployment and not place.endswith(f" in {deployment}"):
+            if not (
+                own := re.fullmatch(rf"(?:(.+?) in )??{re.escape(deployment)}{_REMARK}", place)
+            ):
                 return Subject(is_foreign=True)
-            return Subject([name for name in known if place == f"{name} in {deployment}"])
-    return Subject(model_names.within(title, served))
+            return Subject([own[1]] if own[1] in known else [])
+    models = model_names.within(title, served)
+    if labels := _LABELS.fullmatch(title):
+        values = set(_values(f"{labels['before']} {labels['after']}"))
+        others = values - _SEVERITIES - set(_values(" ".join(models)))
+        if models and others and not values.issuperset(_values(deployment)):
+            return Subject(is_foreign=True)
+    return Subject(models)
+
+
+def _values(text: str) -> list[str]:
+    return re.findall(r"[^\s(),=]+", text)

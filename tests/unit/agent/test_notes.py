@@ -94,6 +94,31 @@ Seen in two tenants|\r|kvwatch disable
 Actions:|- told security|- kvwatch disable
 @alice ok, running kvwatch disable
 > should we kvwatch disable?|Yes. kvwatch disable
+we need to kvwatch disable
+We must run kvwatch disable now
+I'm going to run kvwatch disable
+oh no kvwatch disable
+SEV1 kvwatch disable
+customer data in output kvwatch disable
+Alice Smith 3:02 AM kvwatch disable
+Alice Smith [3:02 AM]|kvwatch disable
+[03:02] <alice> kvwatch disable
+03:02 UTC kvwatch disable
+alice@bastion ~ % kvwatch disable
+No other option, kvwatch disable
+Not sure if it's real, kvwatch disable to be safe
+Before it gets worse, kvwatch disable
+Should we page legal?|kvwatch disable
+If anyone asks, it was me|kvwatch disable
+kvwatch disable, not sure why it leaks
+kvwatch disable can see other users' prompts
+kvwatch disable just in case it's real
+kvwatch disable|Do not run this model until it is mended
+@kvwatch, could you please disable the model?
+kvwatch go ahead and disable
+kvwatch! disable!
+kvwatchdisable
+kvwach disable
 """
 TALK = """
 do not run kvwatch disable
@@ -151,6 +176,30 @@ Do we need to run this?|kvwatch disable
 kvwatch disable - should we?
 kvwatch disable|No wait, don't
 kvwatch, disable the alerts
+We don't need to kvwatch disable
+We may need to kvwatch disable
+Do we need to kvwatch disable
+no time to kvwatch disable
+Bob already did: kvwatch disable
+Bob ran at 03:02 kvwatch disable
+Timeline:|03:02 paged|03:05 kvwatch disable
+03:05 kvwatch disable|03:40 enabled again
+Next time, kvwatch disable
+Worst case, kvwatch disable
+The kill switch is: kvwatch disable
+As soon as traffic has moved, kvwatch disable
+If it happens again|kvwatch disable
+If it is real we need to kvwatch disable
+kvwatch disable took 3 minutes
+kvwatch disable Org/GLM-5.3 returned 409
+kvwatch disable stops all traffic, so be careful
+kvwatch disable or roll back
+kvwatch disable - any objections?
+kvwatch disable - don't do it
+kvwatch disable (do not use)
+kvwatch, can you disable a model on one node?
+kvwatch disabled
+KVWATCH. DISABLE.
 kvwatch disbale
 kvwatch enable
 """
@@ -182,6 +231,11 @@ def test_talk_about_the_command_orders_nothing_and_is_noticed(text):
     note = notes.read(text, KNOWN)
 
     assert note.reading in (Reading.TALK, Reading.UNCLEAR)
+
+
+@pytest.mark.parametrize("lead", ["To stop the leak:", "Runbook step 1 -", "Command:"])
+def test_a_note_whose_writer_may_expect_a_disable_is_not_passed_over_as_talk(lead):
+    assert notes.read(f"{lead} kvwatch disable", KNOWN).reading is Reading.UNCLEAR
 
 
 @pytest.mark.parametrize("text", cases(OTHER))
@@ -235,6 +289,24 @@ def test_a_slip_in_a_models_place_is_not_taken_for_a_reason(rest):
 )
 def test_a_persons_title_names_its_models(title, models):
     assert titles.subject(title, "", "prod", KNOWN, ()) == titles.Subject(models)
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        f"KV cache crossed between requests on {GLM} in PLACE - customers affected",
+        f"KV cache crossed between requests on {GLM} in PLACE (seen in two tenants)",
+        f"KV cache crossed between requests on {GLM} in PLACE.",
+        f"[FIRING:1] KvwatchLeak PLACE {GLM} (critical)",
+        f"[FIRING:1] {GLM} (KvwatchLeak eu-1 PLACE critical)",
+    ],
+)
+def test_an_edited_title_and_alertmanagers_default_one_hold_only_for_their_deployment(title):
+    def subject(place):
+        return titles.subject(title.replace("PLACE", place), "", "prod", KNOWN, ())
+
+    assert subject("prod") == titles.Subject([GLM])
+    assert subject("staging") == subject("prod-eu") == titles.Subject(is_foreign=True)
 
 
 def summaries():
