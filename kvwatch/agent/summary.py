@@ -174,6 +174,8 @@ def notes(model: dict[str, Any], status: dict[str, Any]) -> list[str]:
     if latch := model["latch"]:
         if model["refusing_ranks"] or "holdouts" not in model:
             found.append(f"{model['refusing_ranks']} of {model['hooked_ranks']} ranks here refuse.")
+        if not model["has_engines"]:
+            found.append("No engine of it is known, so none was seen to refuse.")
         found += [f"{h['engine']}: {h['why']}." for h in model.get("holdouts", [])[:_LISTED]]
         if status["fleet"] and latch["scope"] == "model":
             done, late = len(model["confirmed_nodes"]), model["unconfirmed_nodes"]

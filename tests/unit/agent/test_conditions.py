@@ -402,6 +402,24 @@ def test_a_readiness_check_of_a_misspelt_name_is_a_warning(agent, api, folder):
     assert '<section id="verdict" class="warn">' in Page(agent).render()
 
 
+def test_check_gives_the_agents_protection_and_fails_a_gap_only_if_strict(agent, folder, kvwatch):
+    reporter = hooked(folder, coverage=SPECULATING, role="unified")
+    tick(agent)
+
+    exit_status, out, _ = kvwatch("check", "--json")
+
+    checked, own = json.loads(out), status.describe_model(agent, MODEL)["protection"]
+    assert (exit_status, checked["verdict"], checked["protection"]) == (
+        0,
+        "unwatched",
+        {MODEL: own},
+    )
+    reporter.coverage = SOUND | {"seals": "checksum_off"}
+    reporter.flush()
+    assert kvwatch("check")[1].splitlines()[-1].startswith("partly watched: ")
+    assert kvwatch("check", "--strict")[0] == 1
+
+
 def test_the_manual_and_the_dashboard_know_every_condition():
     manual = (ROOT / "docs/status-page.md").read_text()
     board = (ROOT / "dashboards/fleet.json").read_text()
