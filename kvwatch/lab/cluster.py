@@ -191,10 +191,12 @@ class Lab:
     def _wait_for(self, name: str) -> None:
         def ready() -> bool:
             self.check()
-            if name in self._pools:
+            # The Rust server logs nothing when it is ready without a warm-up.
+            if name in self._pools and "SGLANG_RUST_SERVER" not in self.spec.engine_env:
                 return "fired up" in self.processes[name].output()
+            path = "/health" if name in self._pools else "/readiness"
             try:
-                return httpx.get(f"{self.url()}/readiness", trust_env=False).is_success
+                return httpx.get(self.url(name) + path, trust_env=False).is_success
             except httpx.TransportError:
                 return False
 

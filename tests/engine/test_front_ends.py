@@ -66,7 +66,7 @@ def assert_up_and_refusing_until_enabled(lab):
 def run_client(lab, name, argument):
     command = [lab.python(), "-I", _CLIENTS, name, argument]
     env = lab.variables(UNIFIED)
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     answers = [line for line in done.stdout.splitlines() if line.startswith('["')]
     assert answers, done.stdout + done.stderr
     return json.loads(answers[0])
