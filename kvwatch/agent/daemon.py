@@ -129,7 +129,9 @@ def _start_loops(agent: Agent) -> list[Loop]:
         (gpus.follow, gpus.pause),
     ]
     if isinstance(fleet := agent.fleet, SharedFleet):
+        fleet.takes_in_batches = True
         waiting_for_others += [
+            (fleet.take_heard, after(TICK_S, fleet.has_heard)),
             (fleet.follow, lambda: time.sleep(_RECONNECT_S if fleet.problem else 0)),
             (fleet.publish, after(TICK_S, fleet.wake)),
             (lambda: fleet.announce(agent.member()), after(TICK_S)),

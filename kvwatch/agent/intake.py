@@ -83,8 +83,7 @@ class Intake:
 
     def report(self, finding: Finding) -> None:
         """For one that has no file. If it cannot be stored, it is acted on and waits in memory."""
-        with urgent():
-            (outcome,) = self._judge.take([(finding, self._backlog.without_a_file())])
+        (outcome,) = self._judge.take([(finding, self._backlog.without_a_file())])
         if isinstance(outcome, Exception):
             raise outcome
         if outcome:

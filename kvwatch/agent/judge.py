@@ -12,6 +12,7 @@ from kvwatch.agent.backlog import Backlog, Place, TripCut
 from kvwatch.agent.engines.local import LocalEngines
 from kvwatch.agent.paging.pager import Pager, page_class
 from kvwatch.agent.policy import Action, Decision, Policy
+from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.state import Scope
 from kvwatch.agent.storage.store import STORAGE_ERRORS, Store
 from kvwatch.agent.switch import Switch
@@ -79,7 +80,8 @@ class Judge:
         outcomes: list[Held | Exception | None] = []
         fresh: dict[str, Held] = {}
         paged: set[object] = set()
-        with self._lock:
+        # A new leak may be waiting for the lock, whatever these are.
+        with urgent(), self._lock:
             stored: set[str] = set()
             with contextlib.suppress(*STORAGE_ERRORS):  # a broken database must not delay a latch
                 stored = self._store.known([finding.id for finding, _ in findings])
@@ -160,6 +162,7 @@ class Judge:
             scope=scope,
             finding_id=finding.id,
             page=page,
+            found_at=finding.time,
             engines=self._local.names(model) if scope == "node" else (),
         )
         origin, serial = self._switch.last_trip

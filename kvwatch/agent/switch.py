@@ -66,6 +66,8 @@ class Switch:
         self.before_mode_change: Callable[[], None] = lambda: None
         # Its origin and serial, for whoever has made it inside `together`.
         self.last_trip = ("", 0)
+        # Model -> when the cause of its last disable here was found. The newest spreads first.
+        self.found_at: dict[str, float] = {}
         self._store = store
         self._node = node
         self._clocks = clocks
@@ -144,6 +146,7 @@ class Switch:
         page: str | None = None,
         engines: Sequence[str] = (),
         trigger: str | None = None,
+        found_at: float | None = None,
     ) -> bool:
         """Returns whether the latch is new or wider. If the disk fails, it holds in memory.
 
@@ -158,6 +161,7 @@ class Switch:
             if first := old.trips.get(origin):
                 trip = changed(first, serial=serial)
             new = old.merge(ModelState(name=model, trips={origin: trip}))
+            self.found_at[model] = found_at or self._clocks.wall()
             self._adopt(self.state.with_model(new), model)
             self.last_trip = (origin, serial)
             return bool(new.trips) and (held is None or (held.scope, scope) == ("node", "model"))
@@ -281,6 +285,7 @@ class Switch:
                 self._saved = None  # puts the database back, should the file fail
                 self._store.save_state(state, [])
                 self.file.write(control)
+                self._written = control
                 self.state, self.control = state, control
         self.state, self.control = state, control
         self._unsaved.extend(events)
@@ -291,7 +296,9 @@ class Switch:
                 self._tripped_at[event.model] = self._clocks.steady()
 
     def _write(self) -> bool:
-        is_stale, was_written = not self.file.holds(self.control), self._written is self.control
+        was_written = self._written is self.control
+        is_new = not (was_written or self._written is None)
+        is_stale = is_new or not self.file.holds(self.control)
         if is_stale:
             self.file.write(self.control)
         self._written = self.control

@@ -42,7 +42,10 @@ class _Scrape(Collector):
         self._collector = AgentCollector(agent)
 
     def collect(self) -> Iterator[Metric]:
-        return giving_way(self._collector.collect())
+        for family in giving_way(self._collector.collect()):
+            # Writing them out is most of the work, and goes through them once.
+            family.samples = giving_way(family.samples, 200)  # type: ignore[assignment]
+            yield family
 
     def text(self) -> bytes:
         return prometheus_client.generate_latest(self)

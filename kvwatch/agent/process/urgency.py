@@ -15,6 +15,8 @@ from typing import TypeVar
 _TURN_S = 0.0005
 # Urgent work may hang on a disk, never end, or need a lock that the waiting thread holds.
 _LONGEST_WAIT_S = 0.1
+# A full collection stops every thread, and by default each long scrape would bring one on.
+_FULL_COLLECTION_EVERY = 1000
 _changed = threading.Condition()
 _urgent: set[int] = set()
 Piece = TypeVar("Piece")
@@ -24,6 +26,8 @@ def tune_interpreter() -> None:
     """For when everything is imported, which no later collection of garbage then has to walk."""
     sys.setswitchinterval(_TURN_S)
     gc.freeze()
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, _FULL_COLLECTION_EVERY)
 
 
 @contextlib.contextmanager
@@ -40,13 +44,8 @@ def urgent() -> Iterator[None]:
                 _changed.notify_all()
 
 
-def is_wanted() -> bool:
-    """Whether another thread has urgent work."""
-    return bool(_urgent) and threading.get_ident() not in _urgent
-
-
 def give_way() -> None:
-    if is_wanted():
+    if _urgent and threading.get_ident() not in _urgent:
         with _changed:
             _changed.wait_for(lambda: not _urgent, _LONGEST_WAIT_S)
 

@@ -18,6 +18,7 @@ from kvwatch.agent.policy import Decision
 from kvwatch.agent.state import ModelState
 from kvwatch.agent.views import incident_report
 from kvwatch.core.modes import Mode
+from tests.unit.agent.fleet import Fleet
 from tests.unit.agent.node import force, latched, spool
 from tests.unit.agent.test_backlog import calls
 from tests.unit.samples import MODEL, finding
@@ -169,3 +170,26 @@ def test_a_report_says_that_findings_still_wait(agent, api, folder):
 
     assert report["findings_waiting"] == 2
     assert "incomplete: some findings are not stored yet" in report_text.markdown(report)
+
+
+def test_a_fleet_spreads_the_newest_latch_first_and_takes_many_in_few_writes(tmp_path, monkeypatch):
+    with Fleet(tmp_path) as fleet:
+        fleet.run(1, 1)
+        sender, taker = (node.agent for node in fleet.nodes[:2])
+        leak_everywhere(sender)
+        fleet.clock.now += 3600
+        sender.switch.disable("newest", "me", "a reason")
+        swaps = calls(monkeypatch, fleet.nodes[0].link, "swap")
+        writes = calls(monkeypatch, taker.switch.file, "write")
+        taker.fleet.takes_in_batches = True
+
+        sender.fleet.publish()
+        taker.fleet.follow()
+        taker.fleet.take_heard()
+
+        assert (swaps[0][0].endswith("/newest"), len(swaps)) == (True, MODELS + 1)
+        assert (len(latched(taker.folder)), len(writes)) == (MODELS + 1, 2)
+        sender.fleet.publish()
+        merges = calls(monkeypatch, ModelState, "merge")
+        sender.fleet.publish()
+        assert merges == []
