@@ -90,7 +90,9 @@ def report(
     as_json: output.AsJson = False,
 ) -> None:
     """Write up an incident from every node's records, as Markdown."""
-    found = AgentClient(agent, token_file).read("/v1/report", model=model, incident=incident)
+    # The Markdown counts the findings, and lists none.
+    asked = {"model": model, "incident": incident, "findings": None if as_json else 0}
+    found = AgentClient(agent, token_file).read("/v1/report", **asked)
     if as_json:
         output.as_json(found)
     else:

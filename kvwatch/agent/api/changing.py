@@ -14,6 +14,7 @@ from kvwatch.agent.comeback import RefusalError
 from kvwatch.agent.credentials import Credential
 from kvwatch.agent.history import Event
 from kvwatch.agent.identity import new_id
+from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.service import Agent
 from kvwatch.agent.state import MAX_SILENCES, Settings, Silence
 from kvwatch.agent.storage.store import STORAGE_ERRORS
@@ -53,7 +54,8 @@ def routes(agent: Agent, access: Access) -> APIRouter:
         model: ModelName, change: bodies.Disable, who: Annotated[Credential, disabler]
     ) -> dict[str, Any]:
         if not change.force:
-            refuse_near_match(model, "Nothing was disabled. To latch this very name, force it")
+            with urgent():
+                refuse_near_match(model, "Nothing was disabled. To latch this very name, force it")
         try:
             is_new = agent.switch.disable(model, change.actor(who), change.reason)
         except STORAGE_ERRORS as error:
@@ -63,8 +65,10 @@ def routes(agent: Agent, access: Access) -> APIRouter:
             agent.fleet.has_published(model) or agent.fleet.problem or time.monotonic() > deadline
         ):
             time.sleep(0.01)
-        answer = status.describe_model(agent, model) | {"changed": is_new, "warnings": []}
-        if model not in model_names.served(agent):
+        with urgent():
+            answer = status.describe_model(agent, model) | {"changed": is_new, "warnings": []}
+            is_served = model in model_names.served(agent)
+        if not is_served:
             answer["warnings"] = [
                 f"nothing known serves {model}; see the names in `kvwatch status`"
             ]

@@ -4,10 +4,11 @@ Every node keeps a whole copy. So an etcd that is down, emptied or restored from
 loses no latch and undoes no enable.
 """
 
+import collections
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -21,6 +22,7 @@ from kvwatch.agent.fleet.members import Member, Peer
 from kvwatch.agent.fleet.mirror import CONNECTING, Mirror
 from kvwatch.agent.fleet.presence import Presence
 from kvwatch.agent.identity import Node
+from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.state import ModelState, Settings
 from kvwatch.agent.storage.store import STORAGE_ERRORS
 from kvwatch.agent.switch import Switch
@@ -29,6 +31,8 @@ log = logging.getLogger("kvwatch")
 
 _SETTINGS = "settings"
 _SWAP_TRIES = 50
+# These bound how many older latches a new one waits for.
+_PUBLISHED_AT_ONCE, _TAKEN_AT_ONCE = 5, 50
 NEARLY_FULL = 0.9
 _NO_SPACE = "database space exceeded"
 _MAKE_ROOM = "compact and defragment it, and disarm any alarm"
@@ -43,6 +47,13 @@ class SharedFleet(Fleet):
         # Set when there may be something to publish.
         self.wake = threading.Event()
         switch.listeners.append(self.wake)
+        # If so, a thread calls `take_heard`, and changes that outrun the disk share a write.
+        self.takes_in_batches = False
+        self.has_heard = threading.Event()
+        self._heard: collections.deque[ModelState] = collections.deque()
+        # By model: etcd's copy that was last merged, and the two copies that were last compared.
+        self._taken: dict[str, ModelState] = {}
+        self._compared: dict[str, tuple[object, object, bool]] = {}
         root = f"{config.prefix.rstrip('/')}/{quote(switch.state.deployment, safe='')}/"
         self._etcd = Etcd(config)
         self._probe_key = f"{root}probe"
@@ -68,19 +79,32 @@ class SharedFleet(Fleet):
         """Write what etcd lacks. Only once it has taken what etcd holds has a node joined."""
         if self._mirror.problem:
             return
-        state = self._switch.on_disk()
         # A key that cannot be written holds up no other, and is tried again on the next step.
-        for model in state.models:
-            with contextlib.suppress(EtcdError):
-                if not self.has_published(model):
+        state, tried = self._switch.on_disk(), set[str]()
+        while behind := [m for m in state.models if not (m in tried or self.has_published(m))]:
+            behind.sort(key=lambda model: self._switch.found_at.get(model, 0), reverse=True)
+            for count, model in enumerate(behind, 1):
+                tried.add(model)
+                with contextlib.suppress(EtcdError):
                     self.update_model(model, _same)
+                if count >= _PUBLISHED_AT_ONCE and self._switch.state is not state:
+                    break
+            state = self._switch.on_disk()
         with contextlib.suppress(EtcdError):
             shared = self._mirror.read(_SETTINGS, Settings) or Settings()
             if shared.merge(state.settings.to_share()) != shared:
                 self.update_settings(_same)
-        for name in (*self._mirror.under("models/"), _SETTINGS):
-            self._on_change(name)
+        self._take_all(
+            self._mirror.read(name, ModelState) for name in self._mirror.under("models/")
+        )
+        self._on_change(_SETTINGS)
         self._switch.mark_joined()
+
+    def take_heard(self) -> None:
+        """The newest first. Copies merge to the same in any order."""
+        while self._heard:
+            count = min(_TAKEN_AT_ONCE, len(self._heard))
+            self._take_all([self._heard.pop() for _ in range(count)])
 
     def announce(self, member: Member) -> None:
         if not self._mirror.problem:
@@ -124,8 +148,17 @@ class SharedFleet(Fleet):
         return {name: why for name, why in found if name.startswith(("models/", _SETTINGS))}
 
     def has_published(self, model: str) -> bool:
-        shared = self._mirror.read(_key(model), ModelState) or ModelState(name=model)
-        return shared.merge(self._switch.state.model(model)) == shared
+        shared, own = (
+            self._mirror.read(_key(model), ModelState),
+            self._switch.state.models.get(model),
+        )
+        if own is None:
+            return True
+        known = self._compared.get(model)
+        if not (known and known[0] is shared and known[1] is own):
+            theirs = shared or ModelState(name=model)
+            known = self._compared[model] = (shared, own, theirs.merge(own) == theirs)
+        return known[2]
 
     def update_model(self, model: str, change: Callable[[ModelState], ModelState]) -> None:
         self._take(self._swap(_key(model), lambda: self._switch.state.model(model), change))
@@ -180,11 +213,23 @@ class SharedFleet(Fleet):
 
     def _on_change(self, name: str) -> None:
         if name.startswith("models/") and (state := self._mirror.read(name, ModelState)):
-            self._take(state)
+            if self.takes_in_batches:
+                self._heard.append(state)
+                self.has_heard.set()
+            else:
+                self._take(state)
         elif name == _SETTINGS and (settings := self._mirror.read(name, Settings)):
             self._switch.merge_settings(settings)
         elif name.startswith(questions.FOLDER):
             self._questions.hear(name)
+
+    def _take_all(self, states: Iterable[ModelState | None]) -> None:
+        new = [state for state in states if state and self._taken.get(state.name) is not state]
+        for first in range(0, len(new), _TAKEN_AT_ONCE):
+            with contextlib.suppress(*STORAGE_ERRORS), urgent(), self._switch.together():
+                for state in new[first : first + _TAKEN_AT_ONCE]:
+                    self._take(state)
+                    self._taken[state.name] = state
 
     def _take(self, state: ModelState) -> None:
         # It holds in memory whatever the disk does, and the agent reports that elsewhere.

@@ -12,6 +12,7 @@ from kvwatch.agent.paging import problems
 from kvwatch.agent.paging.outbox import Outbox
 from kvwatch.agent.paging.problems import Problem
 from kvwatch.agent.policy import LEAK, Action, Decision, problem_class
+from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.state import Silence
 from kvwatch.agent.storage import store
 from kvwatch.agent.switch import Switch
@@ -110,7 +111,7 @@ class Pager:
         """Returns the keys of the pages that latches, and the other nodes, keep open here."""
         self._end_what_was_awaited()
         keys, theirs = set(), {}
-        for model, state in self._switch.state.models.items():
+        for model, state in giving_way(self._switch.state.models.items(), 20):
             for trip in state.trips.values():
                 if trip.page is None:
                     continue
