@@ -136,9 +136,9 @@ class Agent:
         self.gpus = Gpus(clocks.steady)
         self.lookout = Lookout(config, self.client)
         self.lookout.removed = self._removed_workers
-        self.local = LocalEngines(self.ranks, self.lookout)
-        switch.engines = self.local
         self.roster = Roster(self)
+        self.local = LocalEngines(self.ranks, self.lookout, self.roster)
+        switch.engines = self.local
         self._skipping = SkippingChecks(clocks.awake)
         self.open_incidents = OpenIncidents(store)
         self.vetting = Vetting(config, store, self.mode_of, clocks.steady)

@@ -32,6 +32,7 @@ def test_cleaning_old_files_while_the_agent_is_down_loses_nothing(tmp_path):
     unprotected.touch()
 
     clean(aged)
+    node.configure()  # its config file was cleaned away too
 
     assert not unprotected.exists()
     assert node.latches() == {MODEL}

@@ -1,16 +1,20 @@
 """Which engines are this node's own, and whether an enable has verified them."""
 
+from collections.abc import Iterable
+
 from kvwatch.agent.engines.lookout import Lookout
 from kvwatch.agent.engines.ranks import LIVE, Ranks
+from kvwatch.agent.engines.roster import Roster
 from kvwatch.agent.state import Enable
 from kvwatch.survey import live
 from kvwatch.survey.engines import Engine
 
 
 class LocalEngines:
-    def __init__(self, ranks: Ranks, lookout: Lookout) -> None:
+    def __init__(self, ranks: Ranks, lookout: Lookout, roster: Roster) -> None:
         self._ranks = ranks
         self._lookout = lookout
+        self._roster = roster
 
     def names(self, model: str) -> list[str]:
         facts = (rank.report.facts for rank in self._ranks.all())
@@ -35,5 +39,7 @@ class LocalEngines:
         return all(names & admitted for names in known)
 
     def _hookless(self, model: str) -> list[Engine]:
-        engines = self._lookout.survey.engines
-        return [e for e in engines if e.model == model and not e.reports and live.is_local(e)]
+        def own(engines: Iterable[Engine]) -> list[Engine]:
+            return [e for e in engines if e.model == model and not e.reports and live.is_local(e)]
+
+        return own(self._lookout.survey.engines) or own(self._roster.gone_quiet())

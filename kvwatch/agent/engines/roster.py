@@ -77,6 +77,11 @@ class Roster:
             if url in named and url not in self._last_answers
         }
 
+    def gone_quiet(self) -> list[Engine]:
+        """What last answered at each address that is still asked, and does not."""
+        unreadable = self._agent.lookout.survey.unreadable
+        return [engine for url, engine in self._last_answers.items() if url in unreadable]
+
     def _unanswered(self) -> dict[str, str]:
         """An engine that hangs, or turns the agent away, may well be serving."""
         unreadable = self._agent.lookout.survey.unreadable

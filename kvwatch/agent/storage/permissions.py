@@ -13,14 +13,15 @@ from kvwatch.core.folder import Folder
 def secure(folder: Folder) -> str | None:
     """Takes away what would let another user clear a latch. Returns what it could not.
 
-    Engines only read the folder itself, so they keep all that they need.
+    With the sticky bit, only a file's owner can delete it. The group keeps its right to write,
+    as the system's cleaning removes an empty spool, which an engine must be able to make anew.
     """
-    root, unwanted = folder.root, stat.S_IWOTH
+    root, sticky = folder.root, 0
     if root.parent.stat().st_mode & stat.S_IWOTH and not root.is_mount():
         _claim(root)
-        unwanted |= stat.S_IWGRP
-    _change_mode(root, remove=unwanted)
-    # An engine may rely on these being open. With the bit, only a file's owner can delete it.
+        sticky = stat.S_ISVTX
+    _change_mode(root, add=sticky, remove=stat.S_IWOTH)
+    # An engine may rely on these being open.
     for path in (folder.spool, folder.engines):
         if path.stat().st_mode & stat.S_IWOTH:
             _change_mode(path, add=stat.S_ISVTX)

@@ -6,6 +6,7 @@ import pytest
 
 from kvwatch.agent.comeback import RefusalError
 from kvwatch.canary.verdicts import Round, Verdict
+from kvwatch.survey import live
 from tests.unit.agent.node import latched, rank, tick
 from tests.unit.samples import MODEL, finding
 from tests.unit.servers import ENGINES, ROUTER
@@ -131,6 +132,27 @@ def test_a_node_with_an_unverified_engine_stays_out(agent, folder):
 
     assert agent.switch.control.latches[MODEL].scope == "node"
     assert not agent.switch.state.model(MODEL).is_out_everywhere
+
+
+def test_a_node_stays_out_while_its_engine_without_hooks_does_not_answer(start, site, monkeypatch):
+    own, other = ENGINES.values()
+    for info in site.info.values():
+        info["disaggregation_mode"] = "null"
+    monkeypatch.setattr(live, "is_local", lambda engine: engine.source == own)
+    agent = start(site, engines=[own, other])
+    agent.lookout.refresh()
+    agent.look_around()
+    agent.switch.disable(MODEL, "me", "a precaution")
+    site.down.add(own)
+    agent.lookout.refresh()
+    canary_says(agent, Verdict.CLEAN, BOTH)
+
+    enable(agent)
+    assert (agent.switch.is_disabled(MODEL), site.flushed) == (True, [other])
+
+    site.down.clear()
+    enable(agent)
+    assert (agent.switch.is_disabled(MODEL), site.flushed) == (False, [other, own])
 
 
 def test_an_engine_that_gives_no_verdict_stays_out_and_the_others_return(agent, site):

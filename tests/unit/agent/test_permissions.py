@@ -71,10 +71,10 @@ def test_one_that_cannot_be_closed_pages(start, folder, pages, monkeypatch):
     assert "any user can delete a latch" in pages.titles()[0]
 
 
-def test_only_in_a_public_place_does_the_group_lose_its_right_to_replace_the_latch(public, folder):
+def test_in_a_public_place_the_group_may_make_a_spool_but_not_replace_the_latch(public, folder):
     assert permissions.secure(public) is permissions.secure(folder) is None
 
-    assert (mode_of(public.root), mode_of(public.spool)) == (0o2750, 0o2770)
+    assert (mode_of(public.root), mode_of(public.spool)) == (0o3770, 0o2770)
     assert mode_of(folder.root) == 0o2770
 
 
