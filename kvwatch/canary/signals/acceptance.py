@@ -17,7 +17,10 @@ Reread = Callable[[Engine], Awaitable[Engine]]
 async def run(
     session: Session, first: Sequence[int], lengths: Sequence[int], reread: Reread
 ) -> list[int]:
-    """Returns the lengths over the limit that were answered as if in full."""
+    """Returns the lengths over the limit that were answered as if in full.
+
+    A hit at one of `first` goes on to `lengths`, as a marker comes back best from a short prompt.
+    """
     answered = []
     # The longest that decode takes is the likeliest to be a proof.
     takes = max((node.input_limit for node in session.lane.readers), default=0)
@@ -29,7 +32,8 @@ async def run(
         if in_full:
             answered.append(tokens)
             session.suspect(tokens)
-        if verdict in HITS:
+        if verdict in HITS and (tokens in lengths or tokens not in first):
+            session.suspects[:] = [n for n in session.suspects if n == tokens or n not in first]
             break
     return answered
 

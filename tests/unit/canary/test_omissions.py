@@ -160,3 +160,9 @@ def test_probe_does_not_exit_0_with_something_untried(kvwatch, monkeypatch, opti
 
     assert status == 3
     assert why in json.loads(out)["detail"]
+
+
+def test_behind_a_router_a_marker_is_sought_at_the_shortest_length_that_leaks():
+    result = Toy("leak").round(direct=False)
+
+    assert (result.hit.signal, result.hit.prompt_tokens) == (Signal.ECHO, 321)
