@@ -9,6 +9,7 @@ import collections
 import contextlib
 import errno
 import resource
+import selectors
 import socket
 import ssl
 from collections.abc import Callable
@@ -81,12 +82,15 @@ class Connections:
         self._slow: dict[Ends, _Connection] = {}
         self._reading: dict[Ends, _Connection] = {}
         self._changing: dict[Ends, _Connection] = {}
+        # Watches the silent ones, at a fraction of what the loop's own readers would cost a flood.
+        self._ears = selectors.DefaultSelector()
         self._queued: collections.deque[_Connection] = collections.deque()
         self._groups = (self._silent, self._slow, self._reading, self._changing)
 
     def start(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
         self._loop, self._protocol, self._tls = asyncio.get_running_loop(), protocol, tls
         self._listener.setblocking(False)
+        self._loop.add_reader(self._ears.fileno(), self._hear_all)
         self._listen()
 
     def stop(self) -> None:
@@ -127,6 +131,7 @@ class Connections:
             self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
+        kind = (self._listener.family, self._listener.type, self._listener.proto)
         most, closing = _limit(has_tls=bool(self._tls)), 0
         for _ in range(_ACCEPTED_AT_ONCE):
             try:
@@ -141,13 +146,21 @@ class Connections:
                 return
             while sum(map(len, self._groups)) >= most:
                 closing += self._make_room()
-            connection = _Connection(plain.family, plain.type, plain.proto, plain.detach())
+            connection = _Connection(*kind, plain.detach())
             connection.ends = (address[:2], connection.getsockname()[:2])
             connection.on_close = self._forget
+            # A caller may have reset its last connection, and come back from the same port.
+            for group in self._groups:
+                if stale := group.get(connection.ends):
+                    self._drop(stale)
             self._silent[connection.ends] = connection
-            self._loop.add_reader(connection.fileno(), self._hear, connection)
+            self._ears.register(connection.fileno(), selectors.EVENT_READ, connection)
             if closing >= _DROPPED_AT_ONCE:
                 return
+
+    def _hear_all(self) -> None:
+        for key, _ in self._ears.select(0):
+            self._hear(key.data)
 
     def _hear(self, connection: _Connection) -> None:
         """Until a caller has said what it wants, it costs no parser and no buffer."""
@@ -161,7 +174,7 @@ class Connections:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
             if waits:
                 return
-        self._loop.remove_reader(connection.fileno())
+        self._ears.unregister(connection.fileno())
         if not opening:
             connection.close()
         elif self._tls or opening.startswith(_URGENT):
@@ -210,6 +223,8 @@ class Connections:
         return bool(connection and connection.opening)
 
     def _drop(self, connection: _Connection) -> None:
+        if self._silent.get(connection.ends) is connection:
+            self._ears.unregister(connection.fileno())
         self._forget(connection)
         if connection.transport:
             connection.transport.abort()
@@ -217,7 +232,6 @@ class Connections:
             with contextlib.suppress(OSError):  # ends its handshake
                 connection.shutdown(socket.SHUT_RDWR)
         else:
-            self._loop.remove_reader(connection.fileno())
             connection.close()
 
     def _group_of(self, connection: _Connection) -> dict[Ends, _Connection] | None:
