@@ -38,7 +38,7 @@ QUIET_S = 900.0
 _LONGER_QUIET_S = dict.fromkeys([LEAK, Kind.CANARY_ANOMALY.value], 3600.0)
 # These keep each piece of work, and so a new leak's wait for it, to some milliseconds.
 BATCH = 50
-_SKIMMED_AT_ONCE = 500
+_SKIMMED_AT_ONCE, _SKIMMED_BYTES = 500, 1 << 20
 _USUAL_BYTES = 1 << 14
 
 
@@ -123,12 +123,15 @@ class Intake:
             is_crowded, picked = len(self._backlog) > BATCH, list[tuple[Finding, Place]]()
             if not is_crowded:
                 self._judged = {}
+            size = 0
             for _ in range(_SKIMMED_AT_ONCE):
-                if len(picked) == BATCH or (place := self._backlog.next_to_skim()) is None:
+                is_enough = len(picked) == BATCH or size >= _SKIMMED_BYTES
+                if is_enough or (place := self._backlog.next_to_skim()) is None:
                     break
                 # Whatever is wrong with a file is for `store_some` to say.
                 with contextlib.suppress(OSError, FormatError):
                     content = self._content(place)
+                    size += len(content)
                     if found := self._if_telling(content, place, is_crowded):
                         picked.append((found, place))
             if picked:

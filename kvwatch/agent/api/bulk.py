@@ -20,7 +20,7 @@ _SEND_S = 120.0
 
 
 class Turns:
-    """One thread makes all such answers, so that they have one share of the interpreter."""
+    """One thread makes these answers in turn, so that they have one share of the interpreter."""
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "reads")

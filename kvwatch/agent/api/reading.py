@@ -31,9 +31,9 @@ _Number = Annotated[int | None, Query(ge=1, lt=2**63)]
 
 
 def routes(agent: Agent, access: Access) -> APIRouter:
-    router, turns = APIRouter(), bulk.Turns()
-    router.include_router(_open_routes(agent, turns))
-    router.include_router(_guarded_routes(agent, turns), dependencies=[Depends(access.reader)])
+    router = APIRouter()
+    router.include_router(_open_routes(agent))
+    router.include_router(_guarded_routes(agent), dependencies=[Depends(access.reader)])
     return router
 
 
@@ -51,8 +51,9 @@ class _Scrape(Collector):
         return prometheus_client.generate_latest(self)
 
 
-def _open_routes(agent: Agent, turns: bulk.Turns) -> APIRouter:
-    router, scrape = APIRouter(), _Scrape(agent)
+def _open_routes(agent: Agent) -> APIRouter:
+    # Scrapes have turns of their own, as they must tell of a disk on which other reads hang.
+    router, scrape, turns = APIRouter(), _Scrape(agent), bulk.Turns()
 
     # These two read only memory, and so answer even while the disk hangs.
     @router.get("/healthz")
@@ -90,9 +91,9 @@ def _open_routes(agent: Agent, turns: bulk.Turns) -> APIRouter:
     return router
 
 
-def _guarded_routes(agent: Agent, turns: bulk.Turns) -> APIRouter:
+def _guarded_routes(agent: Agent) -> APIRouter:
     router, places = APIRouter(), threading.Semaphore(MAX_FLEET_READS)
-    page = Page(agent)
+    page, turns = Page(agent), bulk.Turns()
 
     @contextlib.contextmanager
     def one_of_few() -> Iterator[None]:

@@ -23,6 +23,7 @@ from kvwatch.survey.engines import Engine, Survey
 NEW_FOR_S = 60.0
 # Counters change all the time, and only one check reads them.
 _RECHECK_S = 5.0
+MAX_ABSENT = 200
 
 
 class Vetting:
@@ -71,6 +72,11 @@ class Vetting:
         self.held = [engine for engine in local if self._holds(engine, now)]
         self._has_surveyed |= survey is not None
         if self._arrivals != known:
+            # Each pod has a new name, so those that were here longest ago are forgotten.
+            present = {
+                e.name: self._arrivals.pop(e.name) for e in local if e.name in self._arrivals
+            }
+            self._arrivals = dict(list(self._arrivals.items())[-MAX_ABSENT:]) | present
             self._store.save_arrivals(self._arrivals)
         return findings
 

@@ -1,5 +1,6 @@
 """The steps of the spool's two threads: the one that latches, and the one that stores."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -43,14 +44,17 @@ class SpoolWatch:
         names = self._watch.wait(is_patient=self._backlog.is_skimmed)
         self._backlog.announce(names or ())
         is_due = len(self._backlog) < _LONG_LIST and self._unlisted_s() >= 0.9 * TICK_S
-        if names is None or is_due:
-            self._backlog.look()
-        if not self._backlog.is_skimmed or not self._backlog.is_read:
-            self._intake.skim()
+        try:
+            if names is None or is_due:
+                self._backlog.look()
+        finally:
+            if not (self._backlog.is_skimmed and self._backlog.is_read):
+                self._intake.skim()
 
     def store(self) -> None:
         if self._unlisted_s() >= _LONG_LIST_EVERY_S:
-            self._backlog.look()
+            with contextlib.suppress(OSError):  # the other thread says so
+                self._backlog.look()
         has_more = self._intake.store_some()
         if not has_more and (failure := self._intake.failure):
             raise failure

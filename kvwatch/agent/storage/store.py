@@ -303,13 +303,14 @@ class Store:
     def arrivals(self) -> dict[str, Arrival]:
         return {
             row["engine"]: Arrival(row["instance"], row["new_until"], bool(row["held"]))
-            for row in self._query("SELECT * FROM arrivals")
+            for row in self._query("SELECT * FROM arrivals ORDER BY rowid")
         }
 
     def save_arrivals(self, arrivals: dict[str, Arrival]) -> None:
         rows = [(engine, *dataclasses.astuple(arrival)) for engine, arrival in arrivals.items()]
         with self.transaction():
-            self._db.executemany("REPLACE INTO arrivals VALUES (?, ?, ?, ?)", rows)
+            self._db.execute("DELETE FROM arrivals")
+            self._db.executemany("INSERT INTO arrivals VALUES (?, ?, ?, ?)", rows)
 
     def _insert(self, event: Event) -> bool:
         inserted = self._db.execute(

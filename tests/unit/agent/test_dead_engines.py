@@ -6,6 +6,7 @@ import time
 import pytest
 
 from kvwatch.agent.engines import ranks as tracking
+from kvwatch.agent.engines import vetting
 from kvwatch.agent.engines.ranks import SILENT_AFTER_S, TOO_MANY_DEAD, Ranks
 from kvwatch.engine_hooks import shutdown
 from kvwatch.survey import inbox
@@ -113,3 +114,13 @@ def test_many_clean_shutdowns_raise_nothing_and_leave_nothing(folder, ranks, clo
         clock.now += SILENT_AFTER_S
 
     assert list(folder.engines.iterdir()) == []
+
+
+def test_the_engines_that_came_and_went_are_remembered_up_to_a_limit(agent, folder, monkeypatch):
+    monkeypatch.setattr(vetting, "MAX_ABSENT", LIMIT)
+    for pod in range(3 * LIMIT):
+        agent.clock.now += SILENT_AFTER_S
+        rank(folder, engine=f"pod-{pod}:1")
+        agent.look_around()
+
+    assert list(agent.store.arrivals()) == [f"pod-{n}:1" for n in range(2 * LIMIT - 1, 3 * LIMIT)]
