@@ -1,6 +1,6 @@
 """No unverified engine serves, every leak and disable pages, and each engine is probed or overdue.
 
-`HISTORIES=500` runs more.
+`FLEET_HISTORIES=500` runs more.
 """
 
 import collections
@@ -15,7 +15,7 @@ from kvwatch.agent.engines.local import LocalEngines
 from kvwatch.agent.paging.pager import Pager
 from tests.spec import histories
 
-SEEDS = range(int(os.environ.get("HISTORIES", "20")))
+SEEDS = range(int(os.environ.get("FLEET_HISTORIES", "20")))
 
 
 @pytest.fixture(autouse=True)

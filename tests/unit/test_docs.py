@@ -57,7 +57,7 @@ def in_tables(page):
 
 
 def test_every_link_and_anchor_resolves():
-    pages = [README, *DOCS.glob("*.md"), *RUNBOOKS.glob("*.md")]
+    pages = [README, ROOT / "CHANGELOG.md", *DOCS.glob("*.md"), *RUNBOOKS.glob("*.md")]
 
     assert {page.name: found for page in pages if (found := broken(page))} == {}
 
