@@ -176,7 +176,9 @@ class History:
                 "the router lists no unverified engine",
             )
 
-    def hour_passes(self, _node):
+    def hour_passes(self, unlucky):
+        """One engine gives no verdict meanwhile, or few histories would have an overdue one."""
+        passed, unlucky.passes_probes = unlucky.passes_probes, False
         self.step(1, 1)
         fleet, began, known = self._fleet, self._fleet.clock.now, self._blindness()
         serving = [n for n in fleet.running if n.serves and not n.state.holding(n.name)]
@@ -185,6 +187,7 @@ class History:
             fleet.survey()
             for node in fleet.running:
                 node.agent.run_canary()
+        unlucky.passes_probes = passed
         told = " ".join(detail for key, detail in self._blindness().items() if key not in known)
         for node in serving:
             is_probed = (node.probed_at or 0) > began
