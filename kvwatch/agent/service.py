@@ -137,7 +137,7 @@ class Agent:
         self.lookout = Lookout(config, self.client)
         self.lookout.removed = self._removed_workers
         self.roster = Roster(self)
-        self.local = LocalEngines(self.ranks, self.lookout, self.roster)
+        self.local = LocalEngines(self.ranks, self.lookout, self.roster, store)
         switch.engines = self.local
         self._skipping = SkippingChecks(clocks.awake)
         self.open_incidents = OpenIncidents(store)
@@ -281,7 +281,8 @@ class Agent:
         standing += self.triage.blindness_to_the_fleet()
         with contextlib.suppress(OSError, InputError):  # the folder's own faults are reported above
             self._exposure = permissions.secure(self.folder)
-        if self._exposure:
+        # An engine that is root closes it as it starts, and until then there is nothing to lose.
+        if self._exposure and (self.ranks.all() or self.switch.control.latches):
             standing.append(blindness(self._exposure, self._exposure))
         self.roster.step()
         reports = [self.roster.with_recent(report) for report in self.ranks.live()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -56,3 +57,10 @@ class Folder:
                 with contextlib.suppress(FileExistsError):
                     path.mkdir(parents=True)
                     path.chmod(_SHARED)
+
+    def guard(self) -> None:
+        """Where anyone may write, as in some volumes, lets only a file's owner delete it."""
+        with contextlib.suppress(OSError):  # it is another user's
+            mode = stat.S_IMODE(self.root.stat().st_mode)
+            if mode & stat.S_IWOTH:
+                self.root.chmod(mode | stat.S_ISVTX)

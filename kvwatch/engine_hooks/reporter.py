@@ -223,6 +223,7 @@ class Reporter:
             write_atomically(path, records.encode(report), durable=False)
 
     def _run(self) -> None:
+        self._folder.guard()
         while True:
             self._wake.clear()
             try:

@@ -6,12 +6,15 @@ from kvwatch.agent.engines.lookout import Lookout
 from kvwatch.agent.engines.ranks import LIVE, Ranks
 from kvwatch.agent.engines.roster import Roster
 from kvwatch.agent.state import Enable
+from kvwatch.agent.storage.store import Store
 from kvwatch.survey import live
 from kvwatch.survey.engines import Engine
 
 
 class LocalEngines:
-    def __init__(self, ranks: Ranks, lookout: Lookout, roster: Roster) -> None:
+    def __init__(self, ranks: Ranks, lookout: Lookout, roster: Roster, store: Store) -> None:
+        # The names and instances of this node's engines when the agent last ran.
+        self._earlier = {name: arrival.instance for name, arrival in store.arrivals().items()}
         self._ranks = ranks
         self._lookout = lookout
         self._roster = roster
@@ -35,8 +38,17 @@ class LocalEngines:
         fronts = [rank for rank in fronts if rank.state == LIVE] or fronts
         known = [{rank.report.facts.engine} for rank in fronts]
         known += [{engine.name, engine.instance} for engine in self._hookless(model)]
+        known += [] if known else self._unsurveyed()
         admitted = {name for engine in enable.admitted for name in (engine.name, engine.instance)}
         return all(names & admitted for names in known)
+
+    def _unsurveyed(self) -> list[set[str]]:
+        """Until the first survey, any engine without hooks that was here may be the model's."""
+        if self._lookout.latest is not None:
+            return []
+        hooked = {rank.report.facts.engine for rank in self._ranks.all()}
+        names = {n for pair in self._earlier.items() if pair[0] not in hooked for n in pair}
+        return [names] if names else []
 
     def _hookless(self, model: str) -> list[Engine]:
         def own(engines: Iterable[Engine]) -> list[Engine]:

@@ -27,7 +27,7 @@ def secure(folder: Folder) -> str | None:
             _change_mode(path, add=stat.S_ISVTX)
     for path in (root, folder.spool):
         if path.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
-            return f"any user can delete a latch or a finding in {path}: run chmod o-w on it"
+            return f"any user can delete a latch or a finding in {path}: run chmod +t on it"
     return None
 
 

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from kvwatch.agent.comeback import RefusalError
+from kvwatch.agent.state import Enable
 from kvwatch.canary.verdicts import Round, Verdict
 from kvwatch.survey import live
 from tests.unit.agent.node import latched, rank, tick
@@ -171,3 +172,26 @@ def test_an_engine_that_gives_no_verdict_stays_out_and_the_others_return(agent, 
 
     assert site.listed() == BOTH
     assert site.flushed == [ENGINES["decode"], ENGINES["prefill"]]
+
+
+@pytest.mark.parametrize("is_verified", [True, False])
+def test_an_agent_that_has_yet_to_survey_remembers_its_engine_without_hooks(
+    start, site, monkeypatch, is_verified
+):
+    own = ENGINES["decode"]
+    monkeypatch.setattr(live, "is_local", lambda engine: engine.source == own)
+    agent = start(site, engines=[own])
+    (engine,) = agent.lookout.refresh().engines
+    agent.look_around()
+    agent.switch.disable(MODEL, "me", "a precaution")
+    admitted = [{"url": own, "name": "as another node calls it", "instance": engine.instance}]
+    times = {"serial": 1, "outage": 1, "began": 1, "time": 1}
+    elsewhere = Enable(
+        **times, node="b", by="me", reason="r", forced=False, admitted=admitted * is_verified
+    )
+    state = agent.switch.state.model(MODEL)
+
+    agent = start(site, engines=[own])
+    agent.switch.merge(state.enabled(state, elsewhere), is_shared=True)
+
+    assert agent.switch.is_disabled(MODEL) is not is_verified

@@ -9,7 +9,7 @@ import pytest
 from kvwatch.agent.storage import permissions
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
-from tests.unit.agent.node import stored, tick
+from tests.unit.agent.node import rank, stored, tick
 
 STRANGER = 54_321
 
@@ -65,10 +65,27 @@ def test_one_that_cannot_be_closed_pages(start, folder, pages, monkeypatch):
     folder.root.chmod(0o777)
     monkeypatch.setattr(permissions, "_change_mode", lambda *_, **__: None)
 
-    tick(start())
+    agent = start()
+    tick(agent)
+    assert pages.classes() == []
+
+    rank(folder)
+    tick(agent)
 
     assert pages.classes() == ["blind"]
     assert "any user can delete a latch" in pages.titles()[0]
+
+
+def test_an_engine_guards_a_volume_that_the_agent_may_not_change(start, folder, pages, monkeypatch):
+    folder.root.chmod(0o777)
+    monkeypatch.setattr(permissions, "_change_mode", lambda *_, **__: None)
+    agent = start()
+
+    folder.guard()
+    rank(folder)
+    tick(agent)
+
+    assert (mode_of(folder.root), pages.classes()) == (0o1777, [])
 
 
 def test_in_a_public_place_the_group_may_make_a_spool_but_not_replace_the_latch(public, folder):
