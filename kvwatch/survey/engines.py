@@ -79,6 +79,9 @@ class Survey:
     engines: list[Engine] = field(default_factory=list)
     # Source -> why it could not be read.
     unreadable: dict[str, str] = field(default_factory=dict)
+    # The workers that the router lists as unhealthy, and so sends nothing.
+    unrouted: frozenset[str] = frozenset()
 
     def __or__(self, other: "Survey") -> "Survey":
-        return Survey(self.engines + other.engines, self.unreadable | other.unreadable)
+        unreadable = self.unreadable | other.unreadable
+        return Survey(self.engines + other.engines, unreadable, self.unrouted | other.unrouted)

@@ -36,10 +36,11 @@ def survey(
     Unless it `must_list` them, the router of named engines may be any proxy.
     """
     urls, unreadable = dict.fromkeys(engine_urls), {}
-    deadline = time.monotonic() + _DEADLINE_S
+    deadline, routed = time.monotonic() + _DEADLINE_S, {}
     if router:
         try:
-            urls |= _workers(client, router, router_key)
+            routed = _workers(client, router, router_key)
+            urls |= dict.fromkeys(routed)
         except KvwatchError as error:
             if not isinstance(error, NoAnswerError) and _is_an_engine(client, router):
                 urls[router] = None
@@ -63,7 +64,8 @@ def survey(
                 engines[found.instance] = dataclasses.replace(known, also_at=(*known.also_at, url))
             else:
                 engines[found.instance] = found
-    return Survey(list(engines.values()), unreadable)
+    unrouted = frozenset(url for url, is_routed in routed.items() if not is_routed)
+    return Survey(list(engines.values()), unreadable, unrouted)
 
 
 def is_local(engine: Engine) -> bool:
@@ -77,12 +79,16 @@ def _is_an_engine(client: Client, url: str) -> bool:
     return False
 
 
-def _workers(client: Client, router: str, key: OtherKey | None) -> dict[str, None]:
+def _workers(client: Client, router: str, key: OtherKey | None) -> dict[str, bool]:
+    """Each worker's address, and whether any of its ranks may get requests."""
     body = client.get(f"{router}/workers", key)
     try:
         if len(body["workers"]) > MAX_WORKERS:
             raise UnavailableError(f"it has more than the limit of {MAX_WORKERS}")
-        workers = dict.fromkeys(worker_url(worker["url"]) for worker in body["workers"])
+        workers: dict[str, bool] = {}
+        for worker in body["workers"]:
+            url = worker_url(worker["url"])
+            workers[url] = workers.get(url) or worker.get("is_healthy") is not False
     except (LookupError, TypeError):
         raise UnavailableError("it does not answer as an SGLang router does") from None
     if not workers:

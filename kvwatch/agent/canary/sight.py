@@ -12,9 +12,9 @@ from kvwatch.agent.config import Config
 from kvwatch.agent.engines import finder
 from kvwatch.agent.engines.finder import Known, Sought
 from kvwatch.agent.engines.lookout import Lookout
-from kvwatch.agent.engines.ranks import Ranks
+from kvwatch.agent.engines.ranks import STOPPED, Ranks
 from kvwatch.agent.fleet.base import Fleet
-from kvwatch.agent.fleet.members import LEFT, LIVE, EngineHere, Peer
+from kvwatch.agent.fleet.members import LEFT, LIVE, LOST, EngineHere, Peer
 from kvwatch.agent.switch import Switch
 from kvwatch.canary import catalogue
 from kvwatch.canary.lanes import Lane
@@ -44,6 +44,8 @@ class Serving:
     is_hidden: bool = False
     # Its own agent is there to report it.
     is_looked_after: bool = False
+    # Nobody asked for it to be probed, so it is due only once that has proved possible.
+    is_optional: bool = False
 
 
 def names_of(engine: Engine) -> tuple[str, ...]:
@@ -85,6 +87,8 @@ class Sight:
         self._outward: dict[str, Engine] = {}
         # Address -> the engine that last answered there.
         self._last_at: dict[str, Engine] = {}
+        # The instances of those that have said that they shut down, which `Ranks` soon forgets.
+        self._shut_down: set[str] = set()
         self._why_unlisted: str | None = None
         self._looked: tuple[object, float] = (None, float("-inf"))
 
@@ -139,7 +143,7 @@ class Sight:
 
     def serving(self) -> list[Serving]:
         survey, is_direct = self.lookout.survey, self.config.canary.direct
-        listed = {engine.model for engine in survey.engines}
+        router, listed = self.config.router, {engine.model for engine in survey.engines}
         engines = [e for e in hooked.merge(self._read(), self._ranks.live()) if _has_server(e)]
         found = [
             Serving(
@@ -148,6 +152,7 @@ class Sight:
                 frozenset(names_of(e)),
                 _NO_LANE if e.reach or not is_direct else finder.NOT_FOUND,
                 is_hidden=not is_direct or e.model not in listed,
+                is_optional=not (router or self.config.engines or self._fleet.is_shared),
             )
             for e in engines
             if self._serves(e)
@@ -156,9 +161,13 @@ class Sight:
         for peer, each in self._told():
             told = each.engine
             # Such an engine cannot be told from those that the router lists.
-            is_nameless = told.state == _NO_REPORT and not told.instance and self.config.router
+            is_nameless = told.state == _NO_REPORT and not told.instance and router
             # An agent that was stopped has most likely gone with its engine.
-            if not (is_nameless or peer.state == LEFT or seen.get(each)):
+            # So has a lost one, if the fleet's router lists only other engines of the model.
+            is_gone = peer.state == LEFT or (
+                peer.state == LOST and told.model in listed and self._router_is_shared()
+            )
+            if not (is_nameless or is_gone or seen.get(each)):
                 found.append(
                     Serving(
                         told.model,
@@ -169,7 +178,7 @@ class Sight:
                         is_looked_after=_looks_after_its_own(peer),
                     )
                 )
-        if router := self.config.router:
+        if router:
             names = frozenset([endpoint_name(router)])
             found += [Serving(m, router, names, _NO_LANE) for m in self.listed if not self._off(m)]
             if self._why_unlisted and not self.listed:
@@ -181,9 +190,17 @@ class Sight:
         config, survey = self.config, self.lookout.survey
         members = [peer.member for peer in self._fleet.peers() if _looks_after_its_own(peer)]
         looked_after = {host for member in members for host in (member.host, *member.addresses)}
+        stopped = {rank.report.facts.engine for rank in self._ranks.all() if rank.state == STOPPED}
+        self._shut_down = {
+            engine.instance
+            for engine in list(self._last_at.values())
+            if engine.name in stopped or engine.instance in self._shut_down
+        }
         for url, why in survey.unreadable.items():
+            if url in survey.unrouted:
+                continue
             if last := self._last_at.get(url):
-                if self._serves(last):
+                if self._serves(last) and last.instance not in self._shut_down:
                     is_hidden = all(engine.model != last.model for engine in survey.engines)
                     yield Serving(last.model, last.name, frozenset(names_of(last)), why, is_hidden)
             elif url != config.router and not self.listed:
@@ -251,6 +268,10 @@ class Sight:
             self._why_unlisted = str(error)
         except KvwatchError:
             pass  # what it listed before goes on being due
+
+    def _router_is_shared(self) -> bool:
+        router = self.config.router
+        return router is not None and not finder.is_loopback(httpx.URL(router).host)
 
     def _off(self, model: str) -> bool:
         return self.is_out(model) or self.is_removed(model)

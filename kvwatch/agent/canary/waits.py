@@ -93,7 +93,9 @@ class Waits:
             names = [*each.names, *([_ANY_ENDPOINT] if each.is_hidden else [])]
             own = [prober for name in names for prober in probers.get((each.model, name), ())]
             _credit(wait, own)
-            if not each.is_looked_after:
+            if each.is_optional and not (own or wait.passed):
+                wait.waited_s = {}
+            elif not each.is_looked_after:
                 overdue += _overdue(config, each, wait, own)
         for model, known in self._waits.items():
             for label, wait in known.items():

@@ -29,7 +29,10 @@ from kvwatch.survey.engines import DECODE, PREFILL, Engine, Survey
 if TYPE_CHECKING:
     from kvwatch.agent.service import Agent
 
-NOT_FOUND = "it answers at none of its node's addresses; name it in `engines`"
+NOT_FOUND = (
+    "it can be read at none of its node's addresses; name it in `engines`, and set KVWATCH_API_KEY"
+    " if it needs a key"
+)
 _MOST_ADDRESSES = 4
 _LOOPBACK = "127.0.0.1"
 

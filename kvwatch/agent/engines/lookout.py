@@ -55,6 +55,6 @@ class Lookout:
             removed = [url for url in self.removed() if url not in config.engines]
             found = self.read(config.router, [*config.engines, *removed])
             missed = {url: why for url, why in found.unreadable.items() if url not in removed}
-            self.latest = Survey(found.engines, missed)
+            self.latest = Survey(found.engines, missed, found.unrouted)
             self._surveyed = self._retried = self._clock()
             return self.latest

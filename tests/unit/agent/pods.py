@@ -91,6 +91,8 @@ class Pod:
         # The pods whose agents sent its engine a prompt, one for each prompt.
         self.probed_by = []
         self.found, self.version = [], "1.0.1"
+        # What the router says of its engine.
+        self.is_healthy = True
         self.folder.create()
         if hooked:
             self.hooks = rank(
@@ -114,7 +116,7 @@ class Pod:
         clock, transport = self.cluster.clock, httpx.MockTransport(self.cluster.handle)
         fleet = {"endpoints": ["http://127.0.0.1:1"], "lease_s": 3600}
         canary = {"signals": ["timing"]} | self.settings.get("canary", {})
-        config = Config(**self.settings | {"node": self.name, "fleet": fleet, "canary": canary})
+        config = Config(**{"fleet": fleet} | self.settings | {"node": self.name, "canary": canary})
         with self.inside():
             agent = self.agent = Agent(
                 config,
@@ -141,6 +143,8 @@ class Pod:
 
     def sync(self):
         with self.inside() as agent:
+            if not agent.fleet.is_shared:
+                return
             agent.fleet.follow()
             member = agent.member()
             agent.fleet.announce(
@@ -222,7 +226,10 @@ class Cluster:
     def handle(self, request):
         host, engines = request.url.host, [pod for pod in self.pods if pod.role]
         if host == "router.test" and request.url.path == "/workers":
-            workers = [{"url": f"http://{pod.address}:30000"} for pod in engines]
+            workers = [
+                {"url": f"http://{pod.address}:30000", "is_healthy": pod.is_healthy}
+                for pod in engines
+            ]
             return httpx.Response(200, json={"workers": workers})
         for pod in engines if request.url.port == 30000 else ():
             is_own = pod is self.current and host in ("127.0.0.1", pod.name, pod.address)

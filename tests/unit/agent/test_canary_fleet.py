@@ -7,6 +7,8 @@ import pytest
 
 from kvwatch.agent.fleet.base import Answers
 from kvwatch.canary import keys
+from kvwatch.core import records
+from kvwatch.core.reports import Shutdown
 from tests.unit.agent.pods import OWN_ENGINE, ROUTER, Cluster
 from tests.unit.samples import MODEL
 
@@ -218,6 +220,66 @@ def test_a_listed_engine_that_cannot_be_read_is_overdue(cluster):
     cluster.run(HOUR)
 
     assert bare.address in cluster.overdue()[0]
+
+
+@pytest.mark.parametrize("has_answered", [True, False])
+def test_a_stopped_engine_that_the_router_lists_as_unhealthy_is_not_overdue(cluster, has_answered):
+    _, gone = cluster.add(**ROUTED), cluster.add()
+    gone.stop()
+    if has_answered:
+        cluster.run(600)
+
+    gone.is_open = gone.is_healthy = False
+    cluster.run(HOUR)
+
+    assert cluster.overdue() == []
+
+
+def test_a_lost_node_that_the_router_has_dropped_is_not_overdue(cluster):
+    _, lost = cluster.add(hooked=True, **ROUTED), cluster.add(hooked=True, **ROUTED)
+    cluster.run(600)
+
+    lost.stop()
+    lost.role = None
+    cluster.run(HOUR)
+
+    assert cluster.overdue() == []
+
+
+@pytest.mark.parametrize("says_so", [True, False])
+def test_a_named_engine_that_stops_is_overdue_unless_it_shut_down(cluster, says_so):
+    pod = cluster.add(hooked=True, engines=[OWN_ENGINE])
+    cluster.run(600)
+
+    if says_so:
+        word = records.encode(Shutdown("pod-0:30000", time.time() + 1))
+        pod.folder.shutdown("pod-0:30000").write_bytes(word)
+    pod.step()
+    pod.role = pod.hooks = None
+    cluster.run(2 * HOUR)
+
+    assert bool(cluster.overdue()) != says_so
+
+
+@pytest.mark.parametrize(("role", "answers"), [("unified", False), ("decode", True)])
+def test_a_lone_agent_with_no_address_and_no_way_to_probe_is_idle(cluster, role, answers):
+    pod = cluster.add(role, hooked=True, fleet=None)
+    pod.role = role if answers else None
+
+    cluster.run(HOUR)
+
+    assert "--router" in pod.agent.canary.idle_because
+    assert cluster.overdue() == []
+
+
+def test_a_lone_agent_with_no_address_misses_an_engine_that_it_has_probed(cluster):
+    pod = cluster.add(hooked=True, fleet=None)
+    cluster.run(1200)
+
+    pod.role = None
+    cluster.run(HOUR)
+
+    assert "pod-0:30000" in cluster.overdue()[0]
 
 
 def test_a_named_engine_that_is_still_loading_is_not_overdue(cluster):
