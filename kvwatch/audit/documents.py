@@ -5,22 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvwatch.audit import fields, layouts, payloads, sglang_text, values
+from kvwatch.audit import fields, kinds, layouts, payloads, sglang_text, values
+from kvwatch.audit.access_lines import AccessLines
 from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.fields import Path
 from kvwatch.audit.loose_ends import Place
 from kvwatch.audit.parts import Parts
-from kvwatch.audit.records import Record, Shape
+from kvwatch.audit.records import Record
+from kvwatch.audit.shapes import Shape, Shapes
 from kvwatch.audit.values import Outcome
 from kvwatch.core.text import printable
 
-_MAX_SHAPES = 512
 _MAX_DEPTH = 50
 _MAY_HOLD_SOMETHING = re.compile(r"[{}=:]|HTTP/")
-_ACCESS = re.compile(
-    r'"POST /[\w/-]{0,80}(?:generate|completions|responses|messages)(?:\?\S*)?'
-    r' HTTP/[\d.]+" (\d)\d\d'
-)
 _NESTS = (dict, list)
 
 
@@ -43,19 +40,18 @@ class Documents:
     def __init__(self, exposure: Exposure, columns: Mapping[str, str], file: str) -> None:
         self.line = 0
         self.parts = Parts()
-        self.has_counts = False
+        self.shapes = Shapes(columns)
         self._exposure, self._columns, self._file = exposure, columns, file
         self._limit, self._is_narrowed = exposure.limit, exposure.scope.is_narrowed
         self._end = exposure.open_requests.end
-        self._shapes: dict[tuple[Any, ...], Shape] = {}
+        self._spread = self.shapes.spread
         # The keys and indexes that lead to the value at hand.
         self._way: list[Path | int] = []
         # The request whose parts are being searched, such as its attempts.
         self._within: Record | None = None
         self._requests = 0
         self._is_damaged = self._may_skim = False
-        self._seen_before = exposure.seen
-        self._answered = self._answered_in_scope = 0
+        self._access = AccessLines(exposure, file)
 
     @property
     def place(self) -> Place:
@@ -67,7 +63,7 @@ class Documents:
     @property
     def is_understood(self) -> bool:
         """The file holds a request, or what is left of one."""
-        return bool(self._requests or self._answered or self._is_damaged)
+        return bool(self._requests or self._access.answered or self._is_damaged)
 
     def cannot_read(self, why: str, count: int = 1) -> None:
         self._is_damaged = True
@@ -80,9 +76,7 @@ class Documents:
     def finish(self) -> None:
         if cut := self.parts.unfinished:
             self.cannot_read("a line's last part is missing", cut)
-        if self._answered:
-            unlogged = self._answered - (self._exposure.seen - self._seen_before)
-            self._exposure.open_requests.unlogged += min(unlogged, self._answered_in_scope)
+        self._access.finish()
 
     def take(self, value: Any, outer: Record | str = "") -> int:
         if len(self._way) > _MAX_DEPTH:
@@ -102,7 +96,7 @@ class Documents:
         shape, row = self._spread(document)
         if shape.is_reported and self._within is None:
             tokens = shape.bound(row)
-            if 0 < tokens < self._limit and not (shape.lists and self._holds_more(shape, row)):
+            if 0 < tokens < self._limit and not (shape.nesting and self._holds_more(shape, row)):
                 self._requests += 1
                 if shape.id_at is not None:
                     self._end(row[shape.id_at])
@@ -131,9 +125,9 @@ class Documents:
         shape, length = record.shape, record.length
         own = 0 if isinstance(length, str) else length.value
         within, before = self._within, self._requests
-        if own and within and _is_repeat(own, within):
+        if own and within and kinds.is_repeat(own, within):
             return 0
-        is_request = _is_request(record)
+        is_request = kinds.is_request(record)
         if is_request and (own or (record.outcome is Outcome.FAILED and shape.has_usage)):
             self._within = record
         try:
@@ -154,7 +148,10 @@ class Documents:
         """Part of an array that is too long to hold. `holder` is the object around it, so far."""
         record = Record(*self._spread(holder))
         keys = tuple(step for step in way if isinstance(step, str))
-        if keys and fields.read_name(keys).is_text and _has_own_text(record):
+        name = fields.read_name(keys or ("",))
+        if name.is_text and (
+            kinds.has_own_text(record) or (name.is_prompt and all(type(s) is str for s in way))
+        ):
             return
         before, self._way = self._requests, [(s,) if isinstance(s, str) else s for s in way]
         taken.tokens += self._take_items(items, record, self._columns_in(record), taken.items)
@@ -165,63 +162,49 @@ class Documents:
     def take_line(self, line: str, outer: Record | str = "") -> tuple[payloads.Payload | None, int]:
         """What the line holds, with its documents taken. Its damage is the caller's to report."""
         whole = self.parts.join_line(payloads.without_colour(line))
-        if whole is None or self.take_short_answer(whole):
+        if whole is None or self.take_short_answer(whole, outer):
             return payloads.Payload(), int(whole is not None)
         if served := sglang_text.SERVED_MODEL.search(whole):
             self._exposure.note_served_model(served[1])
         payload = payloads.read(whole)
+        if "{" not in whole and (status := self._access.take(whole, outer)):
+            payload = payload or payloads.Payload()
+            documents = [{"status": status} | d for d in payload.documents if type(d) is dict]
+            payload = payload._replace(documents=tuple(documents))
         if payload is None:
-            return (payloads.Payload() if self._count_access(whole, outer) else None), 0
+            return None, 0
         if whole is not line and payload.open_at is not None:
             payload = payload._replace(open_at=None)
         # The first such line has been parsed, which names the fields.
         if payload.documents and sglang_text.FINISHED in whole:
-            self._may_skim = not (self._is_narrowed or self._columns)
+            self._may_skim = fields.TOKENS not in self._columns
         around = outer or payload.prefix
         return payload, sum(self.take(document, around) for document in payload.documents)
 
-    def take_short_answer(self, line: str) -> bool:
+    def take_short_answer(self, line: str, outer: Record | str = "") -> bool:
         """True if it is SGLang's text for a request under the limit, which needs no parsing."""
         answer = self._may_skim and sglang_text.plain_answer(line)
         if not (answer and 0 < int(answer[2]) < self._limit):
             return False
         self._end(answer[1])
         self._requests += 1
-        self._exposure.records += 1
+        if self._is_narrowed:
+            self._exposure.add_short(Record.of_text(outer or line))
+        else:
+            self._exposure.records += 1
         return True
-
-    def _spread(self, document: dict[str, Any]) -> tuple[Shape, list[Any]]:
-        """Every value of the object and of the objects in it, breadth first."""
-        row, keys = [*document.values()], [tuple(document)]
-        for value in row:
-            if type(value) is dict:
-                keys.append(tuple(value))
-                row += value.values()
-        key = (*keys, *map(type, row))
-        return self._shapes.get(key) or self._learn(key, document, row), row
-
-    def _learn(self, key: tuple[Any, ...], document: dict[str, Any], row: list[Any]) -> Shape:
-        paths: list[Path] = [(name,) for name in document]
-        for at, value in enumerate(row):
-            if type(value) is dict:
-                paths += [(*paths[at][-_MAX_DEPTH:], name) for name in value]
-        if len(self._shapes) >= _MAX_SHAPES:
-            self._shapes.clear()
-        shape = self._shapes[key] = Shape(paths, [*map(type, row)], self._columns)
-        self.has_counts |= shape.has_usage
-        return shape
 
     def _holds_more(self, shape: Shape, row: list[Any]) -> bool:
         return any(
             row[at] and type(row[at][0]) is not str and not shape.names[at].is_text
-            for at in shape.lists
+            for at in shape.nesting
         )
 
     def _take_lists(self, record: Record) -> int:
         shape, total = record.shape, 0
-        for at in shape.lists:
+        for at in shape.nesting:
             items = record.row[at]
-            if not items or (shape.names[at].is_text and _has_own_text(record)):
+            if not items or (shape.names[at].is_text and kinds.has_own_text(record)):
                 continue
             self._way.append(shape.paths[at])
             before = self._requests
@@ -309,18 +292,22 @@ class Documents:
 
     def _take_uncounted(self, record: Record, *, is_row: bool, holds_requests: bool) -> None:
         shape, request_id = record.shape, record.first(fields.REQUEST_ID)
-        if (self._within and not shape.has_usage) or _is_aside(record):
+        if (self._within and not shape.has_usage) or kinds.is_aside(record):
             return
         if record.is_other_route:
             self._end(request_id)
             return
         has_status = any(map(values.verdict, record.all(fields.STATUS)))
         is_answered = has_status or bool(record.finish_reason or record.first(fields.OUTPUT))
-        is_request = is_row or _is_request(record)
+        is_request = is_row or kinds.is_request(record)
         # An envelope around requests, unless it is itself an answer whose attempts they are.
-        if holds_requests and not shape.has_usage and not (is_answered and _is_request(record)):
+        if (
+            holds_requests
+            and not shape.has_usage
+            and not (is_answered and kinds.is_request(record))
+        ):
             return
-        if not is_request and not _is_mention(record, is_alone=not self._way):
+        if not is_request and not kinds.is_mention(record, is_alone=not self._way):
             self._look_for_other_counts(record)
             return
         # A record that has both a status and a place for its usage is the request's last.
@@ -347,69 +334,6 @@ class Documents:
         self._end(record.first(fields.REQUEST_ID))
         self._exposure.add(record, self.place)
 
-    def _count_access(self, line: str, outer: Record | str) -> bool:
-        if not (access := _ACCESS.search(line)):
-            return False
-        requests = self._exposure.open_requests
-        if access[1] != "2":
-            requests.refused += 1
-            return True
-        self._answered += 1
-        if not self._is_narrowed or self._exposure.is_in_scope(
-            Record(*self._spread({}), outer or line)
-        ):
-            self._answered_in_scope += 1
-            requests.first_unlogged = requests.first_unlogged or Place(self._file, 0)
-        return True
-
 
 def _scalar(value: Any) -> Any:
     return value if type(value) in (str, int, float) else None
-
-
-def _is_repeat(tokens: int, request: Record) -> bool:
-    length = request.length
-    is_same = not isinstance(length, str) and length.value == tokens
-    return is_same and request.outcome is not Outcome.FAILED
-
-
-def _is_labelled(record: Record) -> bool:
-    return any(record.filled(f) for f in (fields.REQUEST_ID, fields.MODEL, fields.TENANT))
-
-
-def _is_request(record: Record) -> bool:
-    """As against an envelope, or a line about something else."""
-    if record.shape.is_total:
-        return False
-    if record.shape.has_usage or record.finish_reason or record.first(fields.OUTPUT):
-        return True
-    statuses = record.all(fields.STATUS)
-    if any(map(values.is_http_code, statuses)):
-        return True
-    has_outcome = any(map(values.verdict, statuses)) or record.outcome is Outcome.FAILED
-    is_wrapper = fields.MESSAGE in record.shape.places and not record.filled(fields.MODEL)
-    return has_outcome and _is_labelled(record) and not is_wrapper
-
-
-def _has_own_text(record: Record) -> bool:
-    """Its `messages` or `content` are a conversation, and not the records of an envelope."""
-    return _is_request(record) and (record.shape.has_usage or _is_labelled(record))
-
-
-def _is_mention(record: Record, *, is_alone: bool) -> bool:
-    """It names a request, and says nothing of its end."""
-    shape = record.shape
-    ids = record.filled(fields.REQUEST_ID)
-    if fields.MESSAGE in shape.places:
-        return any(shape.names[at].words & {"request", "req", "rid"} for at in ids)
-    labels = (fields.REQUEST_ID, fields.TENANT, fields.MODEL, fields.TIME)
-    return sum(bool(record.filled(field)) for field in labels) + bool(is_alone and ids) > 1
-
-
-def _is_aside(record: Record) -> bool:
-    """SGLang's own health checks, and its copy of a request that it also logs under its id."""
-    request_id = record.first(fields.REQUEST_ID)
-    is_start = any(
-        str(event).startswith("request.received") for event in record.all(fields.MESSAGE)
-    )
-    return is_start and (request_id is None or str(request_id).startswith(sglang_text.HEALTH_CHECK))

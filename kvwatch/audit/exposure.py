@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from kvwatch.audit import fields
 from kvwatch.audit.loose_ends import OpenRequests, Pages, Place
-from kvwatch.audit.records import Record, Shape
+from kvwatch.audit.records import Record
 from kvwatch.audit.scope import Scope
+from kvwatch.audit.shapes import Shape
 from kvwatch.audit.values import Outcome
 from kvwatch.core import passes
 from kvwatch.core.text import printable

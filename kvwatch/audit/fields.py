@@ -54,7 +54,8 @@ _ENDINGS = {
     for rank, name in enumerate(names.split())
 }
 CHOOSABLE = (*(f for f in _NAMES if f not in (USAGE, MESSAGE)), CACHED, CACHE_WRITTEN, CLOCK)
-_COUNTS = (TOKENS, OUTPUT, TOTAL, CACHED, CACHE_WRITTEN)
+CACHES = (CACHED, CACHE_WRITTEN)
+_COUNTS = (TOKENS, OUTPUT, TOTAL, *CACHES)
 # These must be the request's own, not those of a cache lookup or of an earlier attempt.
 _OWN = (STATUS, ERROR, FINISH_REASON, REQUEST_ID, TIME, CLOCK, REQUESTS)
 
@@ -83,7 +84,8 @@ _CLIENTS_OWN = re.compile(
     r"\b(obj|messages|metadata|tools|headers|customparams|extrabody"
     r"|(request|req|input) ?(body|payload)\w*)\b"
 )
-_TEXT = _any_of("prompt input content text choices candidates output completion")
+_PROMPT = re.compile(r"\w*prompt|input|completion|(request|req|input)(body|payload)\w*")
+_TEXT = _any_of("content text choices candidates output")
 # Beside one of these, a column named "user" holds the prompt.
 _CHAT_ROLES = {"assistant", "system"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W_A-Z]+")
@@ -104,6 +106,8 @@ class Name(NamedTuple):
     is_clients: bool
     # It holds what the client or the model wrote.
     is_text: bool
+    # So surely, that it is not searched even where nothing shows that its holder is a request.
+    is_prompt: bool
 
     @property
     def may_be_length(self) -> bool:
@@ -179,8 +183,11 @@ def read_name(path: Path) -> Name:
         _CLIENTS_OWN.search(f"{holders} {plain(parts[-1])}")
     )
     is_clients = bool(_CLIENTS_OWN.search(holders))
+    is_prompt = is_clients or bool(_PROMPT.fullmatch(plain(parts[-1])))
     owner = tuple(words[: len(words) - length])
-    return Name(field, rank, owner, is_qualified, every, unit, is_clients, is_text)
+    return Name(
+        field, rank, owner, is_qualified, every, unit, is_clients, is_text or is_prompt, is_prompt
+    )
 
 
 def _words(name: str) -> list[str]:

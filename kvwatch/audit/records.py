@@ -4,18 +4,14 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvwatch.audit import fields, values
-from kvwatch.audit.fields import Path
+from kvwatch.audit.shapes import Shape
 from kvwatch.audit.values import Count, DateOrder, Outcome
 
-_CACHES = (fields.CACHED, fields.CACHE_WRITTEN)
-_OF_A_REQUEST = {
-    *(fields.TOKENS, fields.USAGE, fields.OUTPUT),
-    *(fields.STATUS, fields.ERROR, fields.FINISH_REASON),
-}
+_NO_FIELDS = Shape([], [], {})
 _PREFIX_TIME = re.compile(
     r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?|^\d{10,19}\b"
 )
@@ -26,84 +22,15 @@ _NO_INFERENCE = re.compile(
 )
 
 
-class Shape:
-    """What records with the same keys, and values of the same types, have in common."""
-
-    def __init__(
-        self, paths: Sequence[Path], types: Sequence[type], given: Mapping[str, str]
-    ) -> None:
-        self.paths, self.given = paths, given
-        self.names = [fields.read_name(path) for path in paths]
-        self.places: dict[str, list[int]] = {}
-        for field, places in fields.locate(paths, given).items():
-            # An object or list where a count belongs is a count that cannot be read.
-            any_type = field in (fields.TOKENS, fields.USAGE)
-            if kept := [at for at in places if any_type or types[at] not in (dict, list)]:
-                self.places[field] = kept
-        self.lists = [at for at, kind in enumerate(types) if kind is list]
-        self.strings = [at for at, kind in enumerate(types) if kind is str]
-        self.has_usage = fields.TOKENS in self.places or fields.USAGE in self.places
-        # The strings that may hold a record. A chat's message holds only what its author wrote.
-        is_chat = ("role",) in paths and ("content",) in paths
-        self.quoting = [
-            at for at in self.strings if self.names[at].field != fields.TIME and not is_chat
-        ]
-        # Docker's field for a line, or for a part of one.
-        self.part_at = paths.index(("log",)) if {("log",), ("stream",)} <= {*paths} else None
-        self.is_wrapper = not (self.lists or self.places.keys() & _OF_A_REQUEST)
-        # A list of usages is several requests', and no place for this one's.
-        self.has_own_usage = self.has_usage and not any(
-            types[at] is list for at in self.places.get(fields.USAGE, ())
-        )
-        # Counts of tokens under names that are not known.
-        self.other_counts = [
-            at
-            for at, name in enumerate(self.names)
-            if name.field not in (fields.TOKENS, fields.OUTPUT)
-            and name.may_be_length
-            and types[at] in (int, str)
-        ]
-        self.id_at = self.places.get(fields.REQUEST_ID, [None])[0]
-        counts = [at for f in (fields.TOKENS, *_CACHES) for at in self.places.get(f, ())]
-        is_plain = (
-            fields.TOKENS in self.places
-            and fields.REQUESTS not in self.places
-            and not self.is_total
-            and all(self.names[at].unit == 1 for at in counts)
-        )
-        # The prompt is no longer than the sum of these. Empty where that needs a closer look.
-        self.counts = [at for at in counts if types[at] is not type(None)] if is_plain else []
-        self.is_reported = False
-
-    @property
-    def is_total(self) -> bool:
-        """Its count is called a total, and nothing shows that it is of one request."""
-        counts = self.places.get(fields.TOKENS)
-        of_one = {fields.REQUEST_ID, fields.FINISH_REASON, fields.STATUS} & self.places.keys()
-        if not counts or fields.TOKENS in self.given:
-            return False
-        words = self.names[counts[0]].words
-        return bool(words & {"totals", "summary", "aggregations"}) or (
-            "total" in words and not of_one
-        )
-
-    def bound(self, row: Sequence[Any]) -> int:
-        """A quick upper bound on the prompt's length, or 0 if the counts are not plain."""
-        total = 0
-        for at in self.counts:
-            count = row[at]
-            if type(count) is str and len(count) < 20 and (count.isdecimal() or not count):
-                count = int(count or 0)
-            if type(count) is not int or count < 0:
-                return 0
-            total += count
-        return total
-
-
 class Record:
     def __init__(self, shape: Shape, row: Sequence[Any], outer: "Record | str" = "") -> None:
         """`outer` is the record that holds this one, or the text before it in its line."""
         self.shape, self.row, self.outer = shape, row, outer
+
+    @classmethod
+    def of_text(cls, outer: "Record | str") -> "Record":
+        """A line with no fields of its own, whose time and labels are those around it."""
+        return cls(_NO_FIELDS, (), outer)
 
     def filled(self, field: str) -> list[int]:
         places = self.shape.places.get(field, ())
@@ -213,7 +140,7 @@ class Record:
 
     def _with_cached(self, count: Count, name: fields.Name) -> Count:
         """Some services count cached tokens within the prompt's, and some beside them."""
-        places = [filled[0] for field in _CACHES if (filled := self.filled(field))]
+        places = [filled[0] for field in fields.CACHES if (filled := self.filled(field))]
         parts = [self._count(at) for at in places]
         cached = sum(part.value for part in parts)
         if not cached:
@@ -235,7 +162,7 @@ class Record:
             cached > count.most
             or by_total == both.value
             or name.is_uncached
-            or any(field in self.shape.given for field in _CACHES)
+            or any(field in self.shape.given for field in fields.CACHES)
             or (is_input and is_named_apart and by_total != count.value and is_sure)
         ):
             return both

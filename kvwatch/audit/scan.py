@@ -35,7 +35,7 @@ def scan(
 
     # A log that was rotated before its first request is empty, not wrong.
     is_empty = "".join(head).strip() in ("", "[]") or (header and header.has_count)
-    is_understood = documents.has_counts if header else documents.is_understood
+    is_understood = documents.shapes.has_counts if header else documents.is_understood
     if is_empty and not documents.is_understood and len(head) < 2:
         exposure.remarks.append(f"{name} is empty.")
     if not (is_understood or is_empty):

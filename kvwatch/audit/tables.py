@@ -9,7 +9,8 @@ from typing import NamedTuple
 from kvwatch.audit import fields, payloads, values
 from kvwatch.audit.documents import Documents
 from kvwatch.audit.exposure import Exposure
-from kvwatch.audit.records import Record, Shape
+from kvwatch.audit.records import Record
+from kvwatch.audit.shapes import Shape
 from kvwatch.core.errors import InputError
 from kvwatch.logs.files import MAX_LINE_CHARS
 

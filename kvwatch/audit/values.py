@@ -28,7 +28,7 @@ _FAILED = {
 # The client left, perhaps in mid-answer. Proxies log that as 499 or 0.
 _LEFT = re.compile(r"499|0$|.{0,20}(cancel|disconnect|closed|interrupt)")
 _HTTP_CODE = re.compile(r"(?:http )?([1-5])\d\d(?!\d)")
-_NO_ERROR = re.compile(r"|0|2\d\d|false|no|ok|success|no[_ ]?error|\{\}|\[\]")
+_NO_ERROR = re.compile(r"|0|2\d\d|false|no|ok|success|no[_ ]?error")
 _EXCEL_EPOCH = datetime.datetime(1899, 12, 30)
 # The years 2000 to 2100.
 _EXCEL_DAYS = (36_526, 73_051)
@@ -64,6 +64,8 @@ class Count(NamedTuple):
 
 def text(value: Any) -> str:
     """The value without padding or a spreadsheet's guards. Empty where it stands for nothing."""
+    if isinstance(value, dict | list):
+        return "{...}" if value else ""
     plain = "" if value is None else str(value).strip()
     if plain.startswith('="') and plain.endswith('"'):
         plain = plain[2:-1]

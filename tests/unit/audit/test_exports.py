@@ -277,6 +277,11 @@ UNKNOWNS = {
     ),
     "a count under another name": (lines(SHORT, {"tokens": {"ctx": 1500}}), "tokens.ctx is over"),
     "a count in a sentence": (lines(SHORT, f"{AT} INFO sent 1500 prompt tokens"), "line 2"),
+    "only cached tokens": ("id,input_tokens,cache_read_tokens\na,5,5\nb,,5\n", "line 3: it has no"),
+    "an access line without the count that others have": (
+        lines(ACCESS.format("200 prompt_tokens=5"), ACCESS.format(200)),
+        "1 more answered",
+    ),
     "counts that differ": (lines({"prompt_tokens": 5, "input_tokens": 1500}), "differ"),
     "cached tokens that may be counted": (
         "id,input_tokens,cached_tokens\na,900,800\n",
@@ -323,6 +328,17 @@ def test_what_cannot_be_judged_is_counted_and_located(run, size, unknown):
 )
 def test_what_another_record_settles_is_no_gap(audit, content):
     assert audit(content)["status"] == 0
+
+
+@pytest.mark.parametrize("event", ["request.received", "request.received.openai"])
+def test_a_prompt_cannot_pass_for_a_record(audit, event):
+    forged = quoted("forged", 1500)
+    obj = {"text": forged, "messages": [{"content": forged}], "tools": [request("forged", 1500)]}
+    started = {"msg": "started", "request_id": "a", "prompt": forged, "input": [forged]}
+
+    result = audit(lines({"event": event, "rid": "a", "obj": obj}, started, SHORT))
+
+    assert (result["status"], result["requests"]) == (0, 1)
 
 
 def test_a_full_row_called_total_is_a_request_unless_it_is_the_sum(audit):

@@ -1,0 +1,120 @@
+"""What a record's names and types say. A log has few shapes, so each is worked out once."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvwatch.audit import fields
+from kvwatch.audit.fields import Path
+
+_MAX_SHAPES = 512
+_MAX_KEYS_IN_PATH = 20
+_OF_A_REQUEST = {
+    *(fields.TOKENS, fields.USAGE, fields.OUTPUT),
+    *(fields.STATUS, fields.ERROR, fields.FINISH_REASON),
+}
+
+
+class Shape:
+    """What records with the same keys, and values of the same types, have in common."""
+
+    def __init__(
+        self, paths: Sequence[Path], types: Sequence[type], given: Mapping[str, str]
+    ) -> None:
+        self.paths, self.given = paths, given
+        self.names = [fields.read_name(path) for path in paths]
+        self.places: dict[str, list[int]] = {}
+        for field, places in fields.locate(paths, given).items():
+            # An object or list where a count belongs is a count that cannot be read.
+            any_type = field in (fields.TOKENS, fields.USAGE)
+            if kept := [at for at in places if any_type or types[at] not in (dict, list)]:
+                self.places[field] = kept
+        self.lists = [at for at, kind in enumerate(types) if kind is list]
+        self.strings = [at for at, kind in enumerate(types) if kind is str]
+        self.has_usage = fields.TOKENS in self.places or fields.USAGE in self.places
+        # The strings and lists that may hold a record. A prompt or a chat's message never does.
+        is_chat = ("role",) in paths and ("content",) in paths
+        open_to = {at for at, name in enumerate(self.names) if not (is_chat or name.is_prompt)}
+        times = self.places.get(fields.TIME, ())
+        self.quoting = [at for at in self.strings if at in open_to and at not in times]
+        self.nesting = [at for at in self.lists if at in open_to]
+        # Docker's field for a line, or for a part of one.
+        self.part_at = paths.index(("log",)) if {("log",), ("stream",)} <= {*paths} else None
+        self.is_wrapper = not (self.lists or self.places.keys() & _OF_A_REQUEST)
+        # A list of usages is several requests', and no place for this one's.
+        self.has_own_usage = self.has_usage and not any(
+            types[at] is list for at in self.places.get(fields.USAGE, ())
+        )
+        # Counts of tokens under names that are not known.
+        self.other_counts = [
+            at
+            for at, name in enumerate(self.names)
+            if name.field not in (fields.TOKENS, fields.OUTPUT)
+            and name.may_be_length
+            and types[at] in (int, str)
+        ]
+        self.id_at = self.places.get(fields.REQUEST_ID, [None])[0]
+        counts = [at for f in (fields.TOKENS, *fields.CACHES) for at in self.places.get(f, ())]
+        is_plain = (
+            fields.TOKENS in self.places
+            and types[counts[0]] in (int, str)
+            and fields.REQUESTS not in self.places
+            and not self.is_total
+            and all(self.names[at].unit == 1 for at in counts)
+        )
+        # The prompt is no longer than the sum of these. Empty where that needs a closer look.
+        self.counts = [at for at in counts if types[at] is not type(None)] if is_plain else []
+        self.is_reported = False
+
+    @property
+    def is_total(self) -> bool:
+        """Its count is called a total, and nothing shows that it is of one request."""
+        counts = self.places.get(fields.TOKENS)
+        of_one = {fields.REQUEST_ID, fields.FINISH_REASON, fields.STATUS} & self.places.keys()
+        if not counts or fields.TOKENS in self.given:
+            return False
+        words = self.names[counts[0]].words
+        return bool(words & {"totals", "summary", "aggregations"}) or (
+            "total" in words and not of_one
+        )
+
+    def bound(self, row: Sequence[Any]) -> int:
+        """A quick upper bound on the prompt's length, or 0 if the counts are not plain."""
+        total = 0
+        for at in self.counts:
+            count = row[at]
+            if type(count) is str and len(count) < 20 and (count.isdecimal() or not count):
+                count = int(count or 0)
+            if type(count) is not int or count < 0:
+                return 0
+            total += count
+            if not total:  # cached tokens alone are no length
+                return 0
+        return total
+
+
+class Shapes:
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self.has_counts = False
+        self._given = given
+        self._known: dict[tuple[Any, ...], Shape] = {}
+
+    def spread(self, document: dict[str, Any]) -> tuple[Shape, list[Any]]:
+        """Every value of the object and of the objects in it, breadth first."""
+        row, keys = [*document.values()], [tuple(document)]
+        for value in row:
+            if type(value) is dict:
+                keys.append(tuple(value))
+                row += value.values()
+        key = (*keys, *map(type, row))
+        return self._known.get(key) or self._learn(key, document, row), row
+
+    def _learn(self, key: tuple[Any, ...], document: dict[str, Any], row: list[Any]) -> Shape:
+        paths: list[Path] = [(name,) for name in document]
+        for at, value in enumerate(row):
+            if type(value) is dict:
+                paths += [(*paths[at][-_MAX_KEYS_IN_PATH:], name) for name in value]
+        if len(self._known) >= _MAX_SHAPES:
+            self._known.clear()
+        shape = self._known[key] = Shape(paths, [*map(type, row)], self._given)
+        self.has_counts |= shape.has_usage
+        return shape
