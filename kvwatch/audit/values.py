@@ -184,7 +184,7 @@ def moment(
             for default in _TWO_DEFAULTS  # a part that is missing then shows as a difference
         }
         return _in_utc(readings.pop()) if len(readings) == 1 else None
-    except (ValueError, OverflowError):
+    except (ValueError, ArithmeticError):
         return None
 
 
