@@ -150,7 +150,9 @@ class Comeback:
             _unless_overtaken(now, seen)
             earlier = now.enable.admitted if now.enable else ()
             admitted = {e.url: e for e in earlier if not is_out(e.name, e.url)} | {
-                e.source: Admitted(url=e.source, name=e.name, instance=e.instance) for e in stale
+                url: Admitted(url=url, name=e.name, instance=e.instance)
+                for e in stale
+                for url in (e.source, *e.also_at)
             }
             enable = Enable(
                 serial=now.enable.serial + 1 if now.enable else 1,

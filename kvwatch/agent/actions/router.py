@@ -185,6 +185,7 @@ class Router(Action):
         removed: dict[str, Worker] = {}
 
         def choose(listed: list[Listed]) -> list[Listed]:
+            self._choice.forget_replaced(state.name, listed)
             going = [w for w in listed if not w.is_draining and self._choice.must_go(state, w)]
             new = {
                 w.url: self._record(state, w, seen, before is not None and w.url not in before)

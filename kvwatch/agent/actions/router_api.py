@@ -86,6 +86,8 @@ class RouterApi:
         except OSError:
             raise ActionError(f"cannot reach {self.url}: its name does not resolve") from None
         addresses = sorted({str(place[0]) for *_, place in found})
+        # A host's own name often has one, which cannot be called without naming an interface.
+        addresses = [a for a in addresses if not a.startswith("fe80:")] or addresses
         if len(addresses) > _MAX_ADDRESSES:
             raise ActionError(f"{self.url} has more than the limit of {_MAX_ADDRESSES} addresses")
         apis = [copy.copy(self) for _ in addresses]

@@ -37,6 +37,19 @@ class Choice:
         is_kept_out = saved is not None and saved.out and not is_released(now, saved)
         return is_kept_out or self.is_held(state, worker.url)
 
+    def forget_replaced(self, model: str, listed: list[Listed]) -> None:
+        """A new pod may be given the address of one that was kept out. Hooks tell them apart."""
+        state = self._switch.state.model(model)
+        out = {} if state.trips else self._records.out(state)
+        kept_out = [out[url] for url in {w.url for w in listed if w.is_healthy} & out.keys()]
+        # Without hooks, an engine is named after its address.
+        named = [w for w in kept_out if w.engine and f"//{w.engine}" not in w.url]
+        self._engines.ask(w.url for w in named if not self._engines.at(w.url))
+        replaced = [
+            w for w in named if (e := self._engines.at(w.url)) and e.reports and e.name != w.engine
+        ]
+        self._records.save(model, replaced, out=False)
+
     def serves(self, state: ModelState, worker: Listed) -> bool | None:
         """None if it is not known. A nameless one that was removed before is the model's."""
         serves = self._engines.serves(worker, state.name)

@@ -8,7 +8,8 @@ import httpx
 import pytest
 
 from kvwatch.canary.verdicts import Round, Verdict
-from tests.unit.agent.node import force, tick
+from kvwatch.core.folder import Folder
+from tests.unit.agent.node import force, rank, tick
 from tests.unit.agent.site import Site
 from tests.unit.samples import MODEL
 from tests.unit.servers import ENGINES, ROUTER
@@ -97,6 +98,20 @@ def test_only_an_unused_address_family_may_go_unanswered(start, resolve, other, 
     agent = disable(start(site, switch={"routers": ["http://routers.test:1"]}))
 
     assert (job(agent).state, site.serving()) == (state, [set()])
+
+
+def test_a_hosts_link_local_address_is_no_replica(start, resolve):
+    def choose(request):
+        if request.url.host != "127.0.0.2":
+            raise httpx.ConnectError("no") from OSError(errno.EINVAL, "it has no scope")
+        return 0
+
+    resolve("127.0.0.2", "fe80::1")
+    site = Replicas(1, choose)
+
+    agent = disable(start(site, switch={"routers": ["http://routers.test:1"]}))
+
+    assert (job(agent).state, site.serving()) == ("confirmed", [set()])
 
 
 def test_a_worker_is_not_back_until_every_replica_has_it(start, resolve):
@@ -227,6 +242,54 @@ def test_a_worker_that_was_kept_out_stays_out_whoever_adds_it(start, site):
     site.register(url=PREFILL, model_id="the address's next owner")
     tick(agent, 10)
     assert site.listed() == BOTH
+
+
+@pytest.mark.parametrize(("pod", "stays"), [("old", False), ("new", True)])
+def test_another_pod_may_take_the_address_of_one_that_was_kept_out(
+    start, site, tmp_path, pod, stays
+):
+    def run(name):
+        hooks = Folder(tmp_path / name)
+        hooks.create()
+        rank(hooks, engine=f"{name}:30000", role="unified")
+        report = next(hooks.engines.glob("*.json")).read_text()
+        site.info["prefill"]["internal_states"] = [{"kvwatch": report}]
+        site.down.discard(PREFILL)
+        site.register(url=PREFILL)
+
+    site.info["decode"]["disaggregation_mode"] = "null"
+    run("old")
+    agent = disable(start(site, router=ROUTER))
+    site.down.add(PREFILL)
+    agent.switch.stays_out = lambda *_: ()  # they are on other nodes
+    agent.canary.verify = lambda *_: Round(MODEL, verdict=Verdict.CLEAN, passed=[DECODE])
+    agent.comeback.enable(MODEL, "me", "mended", forced=False)
+    agent.lookout.refresh()
+
+    run(pod)
+    agent.clock.now += 10
+    agent.actions.step()
+
+    assert site.listed() == (BOTH if stays else {DECODE})
+    tick(agent, 10)
+    assert (job(agent) is None) == stays
+
+
+def test_an_engine_that_is_listed_at_two_addresses_is_restored_at_both(start, site):
+    handle = site.handle
+
+    def with_alias(request):
+        if request.url.port == httpx.URL(STRANGER).port:
+            request.url = httpx.URL(DECODE + request.url.path)
+        return handle(request)
+
+    site.handle = with_alias
+    site.info["decode"]["internal_states"] = [{"startup_time": "once"}]
+    site.register(url=STRANGER)
+
+    force(disable(start(site, router=ROUTER)))
+
+    assert site.listed() == {*BOTH, STRANGER}
 
 
 def test_after_a_forced_enable_a_worker_that_did_not_answer_may_be_added(start, site):
