@@ -53,6 +53,11 @@ class TripCut(Cut):
         mark = state.cleared.get(self.origin)
         return mark is not None and mark.serial >= self.serial
 
+    def is_in(self, state: ModelState) -> bool:
+        """A crash may have lost the trip, and kept the cut."""
+        trip = state.trips.get(self.origin)
+        return self.is_cleared(state) or (trip is not None and trip.serial >= self.serial)
+
 
 class _Saved(wire.Record):
     # A name cannot hold a slash, so one stands between them.
@@ -60,6 +65,7 @@ class _Saved(wire.Record):
     numbers: str
     modes: list[ModeCut]
     trips: dict[str, list[TripCut]]
+    was_full: bool
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,9 @@ class Backlog:
         self._found: list[str] = []
         self._unread: collections.deque[str] = collections.deque()
         self._postponed: list[str] = []
+        # Until when the hooks may write what they held back, and the last that came by then.
         self._full_until = float("-inf")
+        self._last_straggler = 0
         # The lists are replaced whole, so readers need no lock.
         self._modes: list[ModeCut] = []
         self._trips: dict[str, list[TripCut]] = {}
@@ -186,6 +194,7 @@ class Backlog:
                 numbers="/".join(map(str, numbers.values())),
                 modes=self._modes,
                 trips=trips,
+                was_full=min(numbers.values()) <= self._last_straggler,
             )
             self._store.save_record(_SHELF, _KEY, saved)
             self._is_saved = True
@@ -203,6 +212,9 @@ class Backlog:
         cuts = [*saved.modes, *(cut for cuts in saved.trips.values() for cut in cuts)]
         self._last = max([*self._numbers.values(), *(cut.last for cut in cuts)])
         self._found, self._unread = names, collections.deque(names)
+        if saved.was_full:
+            self._full_until = self._clocks.steady() + _STRAGGLE_S
+            self._last_straggler = self._last
 
     def _number(self, names: list[str]) -> list[str]:
         new = [name for name in dict.fromkeys(names) if name not in self._numbers]
@@ -211,15 +223,20 @@ class Backlog:
         )
         self._last += len(new)
         self._unread.extend(new)
+        now = self._clocks.steady()
         if len(self._numbers) >= FULL:
-            self._full_until = self._clocks.steady() + _STRAGGLE_S
+            self._full_until = now + _STRAGGLE_S
+        if now < self._full_until:
+            self._last_straggler = self._last
         return new
 
     def _is_before(self, cut: Cut, place: Place, time: float) -> bool:
         """Only behind a full spool does a finding's own time count, as a clock may be wrong."""
         if place.number <= cut.last:
             return True
-        now = self._clocks.steady()
-        if place.file is None or now >= self._full_until:
+        if place.file is None or place.number > self._last_straggler:
             return False
-        return time <= cut.wall and abs(self._clocks.wall() - now - cut.lead) < _SAME_CLOCK_S
+        wall = self._clocks.wall()
+        # The lead starts anew with each run, and shows no clock that was set between two.
+        is_same_clock = abs(wall - self._clocks.steady() - cut.lead) < _SAME_CLOCK_S
+        return is_same_clock and time <= cut.wall <= wall

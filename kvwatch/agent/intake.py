@@ -148,10 +148,12 @@ class Intake:
             due = {held.finding.id: held for held in read}
             others = {h.finding.id: h for h in self.held() if h.finding.id not in due}
             retried = [key for key in self._failures if key in others]
-            turn = [key for key in others if key not in self._failures] + retried
-            self._keep([*(others[key] for key in turn[:BATCH]), *due.values()])
+            untried = [key for key in others if key not in self._failures]
+            turn = (untried + retried)[:BATCH]
+            self._keep([*(others[key] for key in turn), *due.values()])
             self._backlog.tidy()
-            return not self._backlog.is_read or len(turn) - len(retried) > BATCH
+            is_failing = any(key in self._failures for key in turn)
+            return not self._backlog.is_read or len(untried if is_failing else others) > BATCH
 
     def _judge_all(self) -> None:
         self._backlog.look()
@@ -164,7 +166,7 @@ class Intake:
 
     def _save_cuts(self) -> None:
         with contextlib.suppress(*STORAGE_ERRORS):  # they hold in memory
-            self._switch.flush()  # a cut must not outlive its trip
+            self._switch.flush()  # a cut counts only with its trip
             self._backlog.save()
 
     def _content(self, place: Place) -> bytes:
@@ -287,6 +289,7 @@ class Intake:
             self.report(blindness(name, f"cannot read {name}: {error}"))
             # What the system refused to open may be a sound leak, and is tried again.
             if isinstance(error, OSError):
+                self._failures.pop(name, None)
                 self._backlog.postpone(name)
                 return
             path.rename(path.with_suffix(".unreadable"))

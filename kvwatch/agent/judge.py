@@ -132,7 +132,8 @@ class Judge:
             page, trip = page_class(finding, decision), None
             if scope := _SCOPES.get(decision.action):
                 cuts = self._backlog.trip_cuts_after(finding.model, place, finding.time)
-                trip = next((cut for cut in cuts if cut.page == page), None)
+                state = self._switch.state.model(finding.model)
+                trip = next((cut for cut in cuts if cut.page == page and cut.is_in(state)), None)
                 trip = trip or self._trip(finding, scope, page)
             held = Held(finding, decision, trip)
             news = (finding.model, finding.engine, page, decision.action)

@@ -177,10 +177,13 @@ class Outbox:
             now, failures = self._clock(), self._failures
             if not leaks and not all(map(self.is_rejected, self._owed[TRIGGER, True])):
                 return None
-            for key in itertools.chain(self._owed[TRIGGER, leaks], self._owed[RESOLVE, leaks]):
-                is_due = key not in failures or now >= failures[key].retry_at
-                if is_due and (delivery := self._delivery(self._pages[key])):
-                    return delivery
+            keys = [*self._owed[TRIGGER, leaks], *self._owed[RESOLVE, leaks]]
+        # A latch needs the lock, and a resolve asks about every other node's pages.
+        for key in keys:
+            failure, page = failures.get(key), self._pages.get(key)
+            is_due = failure is None or now >= failure.retry_at
+            if is_due and page and (delivery := self._delivery(page)):
+                return delivery
         return None
 
     def delivered(self, delivery: Delivery) -> None:

@@ -11,9 +11,9 @@ from kvwatch.agent.process.loops import TICK_S
 from kvwatch.core.folder_watch import FolderWatch
 
 # The kernel does not tell of every file, so the spool is listed too. A long list takes its time,
-# and is left to the thread that stores.
+# and is left to the thread that stores. Only one past the hooks' limit is listed less often.
 _LONG_LIST = 2_000
-_LONG_LIST_EVERY_S = 5.0
+_LISTED_A_TICK = 10_000
 _HEAD_START_S = 0.15
 
 
@@ -52,9 +52,12 @@ class SpoolWatch:
                 self._intake.skim()
 
     def store(self) -> None:
-        if self._unlisted_s() >= _LONG_LIST_EVERY_S:
+        waiting = len(self._backlog)
+        ticks = max(0.9, waiting / _LISTED_A_TICK)
+        if waiting >= _LONG_LIST and self._unlisted_s() >= ticks * TICK_S:
             with contextlib.suppress(OSError):  # the other thread says so
                 self._backlog.look()
+            self._intake.skim()
         has_more = self._intake.store_some()
         if not has_more and (failure := self._intake.failure):
             raise failure

@@ -8,11 +8,13 @@ import threading
 import pytest
 
 from kvwatch.agent import backlog, intake
+from kvwatch.agent.process import spool_watch
+from kvwatch.agent.process.loops import TICK_S
 from kvwatch.agent.process.spool_watch import SpoolWatch
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from kvwatch.survey import inbox
-from tests.unit.agent.node import latched, rank, spool, stored, tick
+from tests.unit.agent.node import disk_error, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, finding
 
 MANY = 4 * intake.BATCH
@@ -209,3 +211,106 @@ def test_a_page_that_opens_during_a_review_is_not_ended_by_it(agent, folder, mon
     agent.triage.step()
 
     assert [page.is_open for page in agent.outbox.pages()] == [True]
+
+
+def test_a_leak_whose_trip_a_crash_lost_latches_again(start, folder, monkeypatch):
+    agent = start()
+    spool(folder, finding())
+    monkeypatch.setattr(agent.switch.file, "write", disk_error)
+    watch(agent).latch()
+    agent.backlog.save()
+
+    start().take_findings()
+
+    assert latched(folder) == {MODEL}
+
+
+def enable_behind_a_full_spool(agent, monkeypatch):
+    monkeypatch.setattr(backlog, "FULL", MANY)
+    pile(agent.folder)
+    watch(agent).latch()
+    enable(agent)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_leaks_that_waited_in_the_hooks_undo_no_enable_however_late_they_are_read(
+    start, folder, monkeypatch, restarts
+):
+    agent = start()
+    enable_behind_a_full_spool(agent, monkeypatch)
+    agent.intake.store_some()
+    spool(folder, *(finding(time=agent.clock() - 5 - at) for at in range(5)))
+    agent = start() if restarts else agent
+    watch(agent).latch()
+
+    agent.clock.now += 600
+    agent.take_findings()
+
+    assert (latched(folder), len(stored(agent))) == (set(), MANY + 5)
+
+
+def test_a_clock_set_back_between_two_runs_hides_no_new_leak(start, folder, monkeypatch):
+    agent = start()
+    enable_behind_a_full_spool(agent, monkeypatch)
+    agent.clock.lead_s -= 3600
+    agent = start()
+
+    spool(folder, finding(time=agent.clock()))
+    agent.take_findings()
+
+    assert latched(folder) == {MODEL}
+
+
+def test_storage_is_not_called_failing_once_it_works_again(agent, folder, monkeypatch):
+    (folder.spool / "a folder.json").mkdir()
+    with monkeypatch.context() as full:
+        full.setattr(agent.store, "add", disk_error)
+        with pytest.raises(OSError, match="No space"):
+            agent.take_findings()
+
+    agent.take_findings()
+
+    assert agent.intake.failure is None
+
+
+def test_what_a_full_disk_held_up_is_stored_without_pauses(agent, folder, monkeypatch):
+    pile(folder)
+    with monkeypatch.context() as full:
+        full.setattr(agent.store, "add", disk_error)
+        with pytest.raises(OSError, match="No space"):
+            agent.take_findings()
+        assert not agent.intake.store_some()
+
+    assert [agent.intake.store_some() for _ in range(4)] == [True, True, True, False]
+    assert len(stored(agent)) == MANY
+
+
+def test_a_leak_that_the_kernel_does_not_tell_of_waits_for_no_backlog(agent, folder, monkeypatch):
+    monkeypatch.setattr(spool_watch, "_LONG_LIST", intake.BATCH)
+    pile(folder, Kind.UNSAFE_RELEASE)
+    watching = watch(agent)
+    watching.latch()
+    spool(folder, finding(time=9000))
+
+    agent.clock.now += TICK_S
+    watching.store()
+
+    assert latched(folder) == {MODEL}
+
+
+def test_a_leak_latches_while_the_sender_asks_what_other_nodes_have_open(agent, folder):
+    agent.outbox.open(problem := agent.pager.problem("blind", "another"))
+    agent.outbox.end(problem.key)
+    spool(folder, finding())
+    latching, seen = threading.Thread(target=watch(agent).latch), []
+
+    def slowly(_):
+        latching.start()
+        latching.join(5)
+        seen.append(latched(folder))
+
+    agent.outbox.is_open_elsewhere = slowly
+    agent.outbox.next(leaks=False)
+    latching.join()
+
+    assert seen == [{MODEL}]
