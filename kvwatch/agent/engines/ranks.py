@@ -83,7 +83,7 @@ class Ranks:
         self._files = {
             name: file for name in giving_way(names, 100) if (file := self._look_at(name, now))
         }
-        for name in giving_way(self._worth_reading(now)):
+        for name in giving_way(self._worth_reading(now, listed)):
             self._read(name, now)
 
         reports = {name: file.report for name, file in self._files.items() if file.report}
@@ -127,8 +127,11 @@ class Ranks:
             file.version, file.has_changed, file.is_read = version, True, False
         return file
 
-    def _worth_reading(self, now: float) -> list[str]:
-        """Of those with no sign of life, the newest. The dead take no place from a new engine."""
+    def _worth_reading(self, now: float, listed: Collection[str]) -> list[str]:
+        """Of those with no sign of life, the newest, and those that shut down last of all.
+
+        The dead take no place from a new engine.
+        """
         names, fresh, stale = [], list[str](), list[str]()
         for name, file in self._files.items():
             if file.has_changed or file.was_tried:
@@ -136,7 +139,7 @@ class Ranks:
             if not file.has_changed:
                 (fresh if now - file.written < SILENT_AFTER_S else stale).append(name)
         for group in (fresh, stale):
-            group.sort(key=lambda name: -self._files[name].written)
+            group.sort(key=lambda n: (_shutdown_name(n) in listed, -self._files[n].written))
             untried = [name for name in group if not self._files[name].was_tried]
             names += untried[: max(0, MAX_DEAD_RANKS - len(group) + len(untried))]
         return [name for name in names if not self._files[name].is_read]

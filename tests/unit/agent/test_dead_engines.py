@@ -104,6 +104,18 @@ def test_one_models_crashes_do_not_hide_anothers(folder, ranks, clock):
     assert list(states(ranks).values()).count("silent") == LIMIT
 
 
+def test_clean_shutdowns_hide_no_earlier_crash_from_an_agent_that_starts(folder, ranks, clock):
+    crashed(folder, "crashed:1", 600)
+    for pod in range(3 * LIMIT):
+        crashed(folder, f"pod-{pod}:1", 60)
+        shutdown.announce(folder, f"pod-{pod}:1")
+
+    ranks.refresh()
+    clock.now += SILENT_AFTER_S
+
+    assert [finding.engine for finding in ranks.refresh()] == ["crashed:1"]
+
+
 def test_many_clean_shutdowns_raise_nothing_and_leave_nothing(folder, ranks, clock):
     for pod in range(3 * LIMIT):
         rank(folder, engine=f"pod-{pod}:1")
