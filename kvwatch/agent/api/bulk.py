@@ -62,7 +62,7 @@ class Pieces(StreamingResponse):
         content: bytes | Iterator[bytes],
         media_type: str,
         headers: Mapping[str, str] | None = None,
-        done: Callable[[], object] = lambda: None,
+        done: Callable[[], object] | None = None,
     ) -> None:
         self._done = done
         if isinstance(content, bytes):
@@ -75,7 +75,8 @@ class Pieces(StreamingResponse):
             with contextlib.suppress(asyncio.TimeoutError):  # the server then hangs up
                 await asyncio.wait_for(super().__call__(scope, receive, send), _SEND_S)
         finally:
-            self._done()
+            if self._done:  # freeing a large file takes its time
+                await asyncio.to_thread(self._done)
 
 
 async def _cut(content: bytes) -> AsyncIterator[bytes]:

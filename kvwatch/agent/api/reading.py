@@ -54,6 +54,8 @@ class _Scrape(Collector):
 def _open_routes(agent: Agent) -> APIRouter:
     # Scrapes have turns of their own, as they must tell of a disk on which other reads hang.
     router, scrape, turns = APIRouter(), _Scrape(agent), bulk.Turns()
+    # Anyone may ask for them, and a thread for each caller would compete with a latch.
+    runbooks = {p.stem: p.read_text(encoding="utf-8") for p in problems.RUNBOOKS.glob("*.md")}
 
     # These two read only memory, and so answer even while the disk hangs.
     @router.get("/healthz")
@@ -82,11 +84,10 @@ def _open_routes(agent: Agent) -> APIRouter:
         return bulk.Pieces(content, "text/plain; version=0.0.4; charset=utf-8")
 
     @router.get("/runbooks/{name}", response_class=PlainTextResponse)
-    def runbook(name: str) -> str:
-        names = sorted(path.stem for path in problems.RUNBOOKS.glob("*.md"))
-        if name not in names:
-            raise HTTPException(404, f"the runbooks are {', '.join(names)}")
-        return (problems.RUNBOOKS / f"{name}.md").read_text(encoding="utf-8")
+    async def runbook(name: str) -> str:
+        if name not in runbooks:
+            raise HTTPException(404, f"the runbooks are {', '.join(sorted(runbooks))}")
+        return runbooks[name]
 
     return router
 

@@ -2,21 +2,24 @@
 
 import asyncio
 import json
+import pathlib
 import threading
 import tracemalloc
 
+import anyio.to_thread
 import httpx
 
 from kvwatch.agent import report_text
 from kvwatch.agent.actions.base import Action, Outcome
 from kvwatch.agent.actions.runner import ATTEMPTS_AT_ONCE
-from kvwatch.agent.api import bulk, create_app
+from kvwatch.agent.api import access, bulk, create_app
 from kvwatch.agent.metrics.collector import AgentCollector
 from kvwatch.agent.paging.outbox import Outbox
 from kvwatch.agent.policy import Action as Verdict
 from kvwatch.agent.policy import Decision
 from kvwatch.agent.state import ModelState
 from kvwatch.agent.views import incident_report
+from kvwatch.agent.views.report_rows import Rows
 from kvwatch.core.modes import Mode
 from tests.unit.agent.fleet import Fleet
 from tests.unit.agent.node import force, latched, spool
@@ -158,6 +161,26 @@ def test_a_report_is_never_whole_in_memory(agent, monkeypatch):
     tracemalloc.stop()
 
     assert peak < size / 4
+
+
+def test_a_reports_scratch_file_is_not_freed_on_the_servers_loop(agent, api, monkeypatch):
+    store_leaks(agent, [1])
+    threads = {}
+    monkeypatch.setattr(Rows, "close", lambda _: threads.update(close=threading.get_ident()))
+    monkeypatch.setattr(access, "refusal", lambda _: threads.update(loop=threading.get_ident()))
+
+    assert api.get("/v1/report").status_code == 200
+
+    assert threads["close"] != threads["loop"]
+
+
+def test_a_runbook_takes_no_thread_and_no_file(api, monkeypatch):
+    opened = calls(monkeypatch, pathlib.Path, "open")
+    threads = calls(monkeypatch, anyio.to_thread, "run_sync")
+
+    assert api.get("/runbooks/leak").text.startswith("# `leak`")
+
+    assert (opened, threads) == ([], [])
 
 
 def test_a_report_says_that_findings_still_wait(agent, api, folder):
