@@ -27,16 +27,20 @@ from tests.services.certificates import Certificates
 from tests.services.nodes import Node
 
 LATCH_S, READYZ_S, START_RATIO = 0.2, 0.1, 2.0
-TRIES, PAUSE_S, PATIENCE_S = 12, 0.15, 120
+# Between two tries `/readyz` is called so often, with a pause before each.
+CHECKS, PAUSE_S = 6, 0.05
+PATIENCE_S, LONGEST_LOAD_S = 120, 900
 # What it is, the load, its size, and whether the agent speaks TLS.
 LOADS = [
     ("stalled callers, with 1,024 descriptors", loads.stalled_callers, 1_100, False),
     ("stalled callers, over TLS", loads.stalled_callers, 1_100, True),
     ("warnings in the spool", loads.backlog(Kind.UNSAFE_RELEASE), 10_000, False),
     ("leaks in the spool", loads.backlog(Kind.UNWRITTEN_PAGES), 10_000, False),
+    ("corrupt handoffs in the spool", loads.backlog(Kind.CHECKSUM_MISMATCH), 10_000, False),
     ("crashed pods of 8 ranks", loads.crashed_pods, 500, False),
     ("scrapes at once", loads.scrapes, 100, False),
     ("leaking models", loads.leaking_models, 1_000, False),
+    ("engines that answer without end", loads.endless_engines, 2, False),
     ("findings in a report", loads.long_report, 100_000, False),
 ]
 
@@ -113,10 +117,12 @@ def fresh_node(engines, has_tls=False):
 
 
 def measure(load, size, engines, has_tls):
-    with fresh_node(engines, has_tls) as node, load(node, size) as is_on:
+    with fresh_node(engines, has_tls) as node, load(node, size) as goes_on:
         times, watch = Times(node.start_s), FolderWatch(node.folder.root)
-        while len(times.latch) < TRIES and is_on():
-            turn = len(times.latch)
+        deadline = time.monotonic() + LONGEST_LOAD_S
+        while goes_on(turn := len(times.latch)):
+            if time.monotonic() > deadline:
+                raise TimeoutError("the agent did not get through its load")
             times.latch.append(node.time_a_latch(f"new-{turn}", watch))
             times.readyz.append(node.call("GET", f"/readyz/new-{turn}", 503))
             times.disable.append(
@@ -125,8 +131,9 @@ def measure(load, size, engines, has_tls):
             if turn == 1:
                 for mode in ("block", "enforce"):
                     times.mode.append(node.call("POST", "/v1/mode", 200, mode=mode))
-            time.sleep(PAUSE_S)
-            times.readyz.append(node.call("GET", "/readyz/serving-0", 200))
+            for _ in range(CHECKS):
+                time.sleep(PAUSE_S)
+                times.readyz.append(node.call("GET", "/readyz/serving-0", 200))
         if not times.mode:
             raise RuntimeError("the load was over before it could be measured")
         return times
@@ -156,7 +163,7 @@ def report_memory():
         loads.store_a_long_leak(node, count)
         node.start()
         before, began = psutil.Process(node.process.pid).memory_info().rss, time.monotonic()
-        report = loads.read_report(node.url)
+        report = loads.read_report(node.url).json()
         status = Path(f"/proc/{node.process.pid}/status").read_text()
     peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
     print(
@@ -172,9 +179,12 @@ def main():
     parser.add_argument("--times", type=int, nargs="+", default=[1, 10], help="the sizes")
     options = parser.parse_args()
     chosen, verdicts, starts = [load for load in LOADS if options.only in load[0]], [], []
+    if not chosen:
+        parser.error(f"no load has {options.only!r} in its name")
 
     print("In ms: the median, the slowest, and in brackets the same of the idle agent.\n")
-    show_head("Load", "Ranks", "Latch (200)", "`/readyz` (100)", "`disable`", "`mode`", "Targets")
+    timed = ("Latch (200)", "`/readyz` (100)", "`disable`", "`mode`")
+    show_head("Load", "Ranks", "Tries", *timed, "Targets")
     for scale in options.times:
         idle = {tls: measure(loads.nothing, 0, scale, tls) for tls in {load[3] for load in chosen}}
         for name, load, size, has_tls in chosen:
@@ -186,7 +196,8 @@ def main():
                 f"{spread(getattr(times, what))} ({spread(getattr(idle[has_tls], what))})"
                 for what in ("latch", "readyz", "disable", "mode")
             )
-            show(label, str(scale * loads.RANKS_OF_AN_ENGINE), *cells, verdicts[-1])
+            ranks = scale * loads.RANKS_OF_AN_ENGINE
+            show(label, str(ranks), str(len(times.latch)), *cells, verdicts[-1])
             if "spool" in name:
                 starts.append((label, times.start_s, idle[has_tls].start_s))
 

@@ -1,32 +1,37 @@
 """What an agent may be busy with when a leak comes. Callers and ranks have processes of their own.
 
-Each load is a context manager that starts the agent, and gives a test of whether it is still on.
+Each load is a context manager that starts the agent, and gives a test of whether to go on after so
+many tries. One that has an end is measured up to it, as its last part may be the worst.
 """
 
 import asyncio
 import contextlib
 import dataclasses
-import json
 import multiprocessing
 import os
 import resource
+import signal
 import sqlite3
 import time
 from urllib.parse import urlsplit
 
 import httpx
 
+from kvwatch.agent.engines.ranks import MAX_DEAD_RANKS
 from kvwatch.agent.policy import Action, Decision
 from kvwatch.agent.storage.store import Store
 from kvwatch.core import records
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import ACTIVE, Check
 from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.survey import inbox
 from tests.services.crowds import HALF_A_HANDSHAKE, OPENINGS, Crowd
+from tests.services.test_endless_answers import ANSWERS, Endless
 from tests.unit.samples import MODEL, facts, finding
 
 RANKS_OF_AN_ENGINE = 8
 DESCRIPTORS = 1024
+TRIES = 12
 
 
 @contextlib.contextmanager
@@ -73,14 +78,24 @@ def leave_findings(folder, findings):
         (folder / name).write_bytes(records.encode(found))
 
 
-def _always():
-    return True
+def _while_running(process, is_unfinished=lambda: False):
+    def goes_on(tries):
+        if not process.is_alive():
+            raise RuntimeError("the load failed")
+        return tries < TRIES or is_unfinished()
+
+    return goes_on
+
+
+def _has_spooled(node):
+    with os.scandir(node.folder.spool) as entries:
+        return next(entries, None) is not None
 
 
 @contextlib.contextmanager
 def nothing(node, _size):
     node.start()
-    yield _always
+    yield lambda tries: tries < TRIES
 
 
 @contextlib.contextmanager
@@ -88,7 +103,7 @@ def stalled_callers(node, count):
     node.start()
     resource.prlimit(node.process.pid, resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
     with beside(_stall, node.url, count) as crowd:
-        yield crowd.is_alive
+        yield _while_running(crowd)
 
 
 def _stall(ready, url, count):
@@ -113,12 +128,7 @@ def backlog(kind):
         findings = (finding(kind, request_id=f"request-{n}") for n in range(count))
         leave_findings(node.folder.spool, findings)
         node.start()
-
-        def is_on():
-            with os.scandir(node.folder.spool) as entries:
-                return next(entries, None) is not None
-
-        yield is_on
+        yield lambda _tries: _has_spooled(node)
 
     return load
 
@@ -128,6 +138,7 @@ def crashed_pods(node, count):
     """They crashed just now, so that no date tells their reports from those of live ranks."""
     sample = _reporter(node.folder, "", 0).snapshot()
     node.start()
+    kept = len(list(node.folder.engines.glob("*.json"))) + MAX_DEAD_RANKS
     for pod in range(count):
         for rank in range(RANKS_OF_AN_ENGINE):
             place = dataclasses.replace(sample.facts, engine=f"pod-{pod}:1", rank=rank)
@@ -135,14 +146,14 @@ def crashed_pods(node, count):
             draft.write_bytes(records.encode(dataclasses.replace(sample, facts=place)))
             draft.rename(node.folder.report(place.engine, rank))
     with beside(_scrape, node.url, 1) as scraper:
-        yield scraper.is_alive
+        yield _while_running(scraper, lambda: len(inbox.names_in(node.folder.engines)) > kept)
 
 
 @contextlib.contextmanager
 def scrapes(node, count):
     node.start()
     with beside(_scrape, node.url, count) as scrapers:
-        yield scrapers.is_alive
+        yield _while_running(scrapers)
 
 
 def _scrape(ready, url, count):
@@ -158,8 +169,11 @@ def _scrape(ready, url, count):
                 reader, writer = await asyncio.open_connection(address.hostname, address.port)
                 with contextlib.closing(writer):
                     writer.write(request.encode())
-                    ready.set()
-                    await reader.read()
+                    status = (await reader.read())[9:12]
+                    if status == b"200":
+                        ready.set()
+                    elif status not in (b"", b"429"):
+                        raise RuntimeError(f"{path} answered {status}")
 
     async def all_at_once():
         paths = ("/v1/status" if number % 10 == 9 else "/metrics" for number in range(count))
@@ -177,7 +191,7 @@ def leaking_models(node, count):
     with beside(_scrape, node.url, 1) as scraper:
         for draft in list(drafts.iterdir()):
             draft.rename(node.folder.spool / draft.name)
-        yield scraper.is_alive
+        yield _while_running(scraper, lambda: _has_spooled(node))
 
 
 def store_a_long_leak(node, count):
@@ -200,18 +214,39 @@ def store_a_long_leak(node, count):
 
 def read_report(url):
     answer = httpx.get(f"{url}/v1/report", params={"model": MODEL}, trust_env=False, timeout=600)
-    return json.loads(answer.raise_for_status().content)
+    return answer.raise_for_status()
 
 
 @contextlib.contextmanager
 def long_report(node, count):
     store_a_long_leak(node, count)
     node.start()
-    with beside(_report, node.url) as reader:
-        yield reader.is_alive
+    has_one = multiprocessing.Event()
+    with beside(_report, node.url, has_one) as reader:
+        yield _while_running(reader, lambda: not has_one.is_set())
 
 
-def _report(ready, url):
+def _report(ready, url, has_one):
     ready.set()
     while True:
         read_report(url)
+        has_one.set()
+
+
+@contextlib.contextmanager
+def endless_engines(node, count):
+    urls = multiprocessing.SimpleQueue()
+    with beside(_answer_without_end, count, urls) as servers:
+        node.configure(engines=urls.get())
+        node.start()
+        yield _while_running(servers)
+
+
+def _answer_without_end(ready, count, urls):
+    """Half drip, and the others send as fast as they can."""
+    kinds = ("a body that drips", "a body without end")
+    with contextlib.ExitStack() as stack:
+        servers = (Endless(*ANSWERS[kinds[number % 2]][:3]) for number in range(count))
+        urls.put([stack.enter_context(server).url for server in servers])
+        ready.set()
+        signal.pause()
