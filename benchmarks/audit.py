@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ from pathlib import Path
 from kvwatch.cli import output
 
 _LIMIT = 681_274
-_ONE_IN = 1000
+_LONG_ONE_IN = 1000
+_REFUSED_ONE_IN = 50
 _TARGET = 3.0
 _REPEATS = 3
 
@@ -22,6 +24,7 @@ _REPEATS = 3
 class Format:
     name: str
     header: str
+    # Gets the request's number and its prompt's length, which is 0 if it was refused.
     line: Callable[[int, int], str]
     # The least that a program must do to get each record's count. `file` is open.
     bare: str
@@ -29,15 +32,24 @@ class Format:
     footer: str = "\n"
 
 
-def _completion(n: int, tokens: int) -> str:
+def _completion(n: int, tokens: int, indent: int | None = None) -> str:
     usage = {"prompt_tokens": tokens, "completion_tokens": 52, "total_tokens": tokens + 52}
     record = {"id": f"cmpl-{n:032x}", "created": 1_788_257_700 + n, "model": "glm-5.3"}
-    return json.dumps(record | {"user": f"tenant-{n % 97}", "status": 200, "usage": usage})
+    end = {"status": 200, "usage": usage} if tokens else {"status": 429, "usage": None}
+    return json.dumps(record | {"user": f"tenant-{n % 97}"} | end, indent=indent)
+
+
+def _row(n: int, tokens: int) -> str:
+    end = f"200,{tokens},52" if tokens else "429,,"
+    return f"2026-09-01T10:15:00Z,{n:032x},tenant-{n % 97},glm-5.3,{end}"
 
 
 def _finished(n: int, tokens: int) -> dict[str, object]:
     meta = {"id": f"{n:032x}", "finish_reason": {"type": "stop"}, "prompt_tokens": tokens}
     meta |= {"completion_tokens": 52, "response_sent_to_client_ts": 1_788_257_700.5 + n}
+    if not tokens:
+        abort = {"type": "abort", "status_code": 503}
+        meta |= {"finish_reason": abort, "prompt_tokens": 40, "completion_tokens": 0}
     obj = {"rid": meta["id"], "text": "Summarise this. " * 20, "stream": False, "bootstrap_room": n}
     return {"obj": obj, "out": {"text": "Here is a summary. " * 8, "meta_info": meta}}
 
@@ -55,7 +67,7 @@ FORMATS = (
     Format(
         "CSV",
         "timestamp,request_id,tenant,model,status,prompt_tokens,completion_tokens\n",
-        lambda n, tokens: f"2026-09-01T10:15:00Z,{n:032x},tenant-{n % 97},glm-5.3,200,{tokens},52",
+        _row,
         "import csv\nfor row in csv.reader(file): pass",
     ),
     Format("JSON Lines", "", _completion, "import json\nfor line in file: json.loads(line)"),
@@ -66,6 +78,20 @@ FORMATS = (
         "import ijson\nfor record in ijson.items(file.buffer, 'item', use_float=True): pass",
         between=", ",
         footer="]",
+    ),
+    Format(
+        "Indented, in an envelope",
+        '{"success": true, "result": {"rows": [\n',
+        lambda n, tokens: textwrap.indent(_completion(n, tokens, indent=2), "  "),
+        "import ijson\nfor r in ijson.items(file.buffer, 'result.rows.item', use_float=True): pass",
+        between=",\n",
+        footer="\n]}}\n",
+    ),
+    Format(
+        "JSON in CSV cells",
+        "@timestamp,@message\n",
+        lambda n, tokens: '2026-09-01 10:15:00,"' + _completion(n, tokens).replace('"', '""') + '"',
+        "import csv, json\nnext(file)\nfor row in csv.reader(file): json.loads(row[1])",
     ),
     Format(
         "JSON in strings",
@@ -88,7 +114,8 @@ def _write(path: Path, kind: Format, lines: int) -> None:
     with path.open("w") as file:
         file.write(kind.header)
         for n in range(lines):
-            tokens = 700_000 + n if n % _ONE_IN == 0 else 10 + n % 90_000
+            tokens = 700_000 + n if n % _LONG_ONE_IN == 0 else 10 + n % 90_000
+            tokens *= n % _REFUSED_ONE_IN != 1
             file.write(kind.line(n, tokens) + (kind.between if n + 1 < lines else kind.footer))
 
 
@@ -120,7 +147,9 @@ def main() -> None:
             runs = [(_measure(*bare), _measure(*audit)) for _ in range(_REPEATS)]
             bare_s, (audit_s, mb, printed) = min(r[0][0] for r in runs), min(r[1] for r in runs)
             found = json.loads(printed)
-            assert (found["requests"], found["count"]) == (lines, -(-lines // _ONE_IN)), kind.name
+            assert (found["requests"], found["count"]) == (lines, -(-lines // _LONG_ONE_IN)), (
+                kind.name
+            )
             assert found["complete"], kind.name
             ratio = audit_s / bare_s
             verdict = "met" if ratio <= _TARGET else "MISSED"

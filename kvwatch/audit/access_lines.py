@@ -6,10 +6,8 @@ from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.loose_ends import Place
 from kvwatch.audit.records import Record
 
-_ACCESS = re.compile(
-    r'"POST /[\w/-]{0,80}(?:generate|completions|responses|messages)(?:\?\S*)?'
-    r' HTTP/[\d.]+" (\d{3})'
-)
+_ACCESS = re.compile(r'"(?P<request>[A-Z]{3,7} /\S{0,2000}) HTTP/[\d.]+" (?P<status>\d{3})')
+_FOR_TEXT = re.compile(r"POST /[^?]*(?:generate|completions|responses|messages)/?(?:\?|$)")
 
 
 class AccessLines:
@@ -21,16 +19,18 @@ class AccessLines:
         self._answered_in_scope = 0
         self._seen_before = exposure.seen
 
-    def take(self, line: str, outer: Record | str) -> str | None:
-        """The status, if it is the access line of a request for text."""
+    def take(self, line: str, outer: Record | str) -> dict[str, str] | None:
+        """Its request and status, if it is an access line."""
         if not (access := _ACCESS.search(line)):
             return None
-        if access[1].startswith("2"):
+        if not _FOR_TEXT.match(access["request"]):
+            return access.groupdict()
+        if access["status"].startswith("2"):
             self.answered += 1
             self._answered_in_scope += self._exposure.is_in_scope(Record.of_text(outer or line))
         else:
             self._exposure.open_requests.refused += 1
-        return access[1]
+        return access.groupdict()
 
     def finish(self) -> None:
         if self._answered_in_scope:

@@ -9,7 +9,7 @@ from kvwatch.audit import fields, kinds, layouts, payloads, sglang_text, values
 from kvwatch.audit.access_lines import AccessLines
 from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.fields import Path
-from kvwatch.audit.loose_ends import Place
+from kvwatch.audit.loose_ends import Events, Place
 from kvwatch.audit.parts import Parts
 from kvwatch.audit.records import Record
 from kvwatch.audit.shapes import Shape, Shapes
@@ -52,6 +52,7 @@ class Documents:
         self._requests = 0
         self._is_damaged = self._may_skim = False
         self._access = AccessLines(exposure, file)
+        self._events = Events()
 
     @property
     def place(self) -> Place:
@@ -77,6 +78,10 @@ class Documents:
         if cut := self.parts.unfinished:
             self.cannot_read("a line's last part is missing", cut)
         self._access.finish()
+        for place, count in self._events.uncounted():
+            self._exposure.cannot_measure(
+                place, "it lacks the count that others like it have", count
+            )
 
     def take(self, value: Any, outer: Record | str = "") -> int:
         if len(self._way) > _MAX_DEPTH:
@@ -95,8 +100,8 @@ class Documents:
     def take_object(self, document: dict[str, Any], outer: Record | str = "") -> int:
         shape, row = self._spread(document)
         if shape.is_reported and self._within is None:
-            tokens = shape.bound(row)
-            if 0 < tokens < self._limit and not (shape.nesting and self._holds_more(shape, row)):
+            tokens = shape.short_length(row, self._limit)
+            if tokens and not (shape.nesting and self._holds_more(shape, row)):
                 self._requests += 1
                 if shape.id_at is not None:
                     self._end(row[shape.id_at])
@@ -167,9 +172,9 @@ class Documents:
         if served := sglang_text.SERVED_MODEL.search(whole):
             self._exposure.note_served_model(served[1])
         payload = payloads.read(whole)
-        if "{" not in whole and (status := self._access.take(whole, outer)):
+        if "{" not in whole and (access := self._access.take(whole, outer)):
             payload = payload or payloads.Payload()
-            documents = [{"status": status} | d for d in payload.documents if type(d) is dict]
+            documents = [access | d for d in payload.documents if type(d) is dict]
             payload = payload._replace(documents=tuple(documents))
         if payload is None:
             return None, 0
@@ -308,7 +313,8 @@ class Documents:
         ):
             return
         if not is_request and not kinds.is_mention(record, is_alone=not self._way):
-            self._look_for_other_counts(record)
+            if not self._has_other_count(record) and self._exposure.is_in_scope(record):
+                self._events.add_uncounted(record, lambda: self.place)
             return
         # A record that has both a status and a place for its usage is the request's last.
         is_last = is_row or record.outcome is Outcome.FAILED or (has_status and shape.has_usage)
@@ -321,17 +327,19 @@ class Documents:
                 return
         self._add(record)
 
-    def _look_for_other_counts(self, record: Record) -> None:
+    def _has_other_count(self, record: Record) -> bool:
         for at in record.shape.other_counts:
             count = str(record.row[at])
             if count.isdecimal() and len(count) < 20 and int(count) > self._limit:
                 name = ".".join(record.shape.paths[at])
                 self.cannot_read(f"{name} is over the limit; if it is a prompt's, give --column")
-                return
+                return True
+        return False
 
     def _add(self, record: Record) -> None:
         self._requests += 1
         self._end(record.first(fields.REQUEST_ID))
+        self._events.add_counted(record)
         self._exposure.add(record, self.place)
 
 

@@ -30,9 +30,10 @@ _NAMES = {
     " usageinput usagedetailsinput promptcachemisstokens",
     OUTPUT: "completiontokens outputtokens completiontokencount outputtokencount tokensout"
     " outtokens tokenscompletion tokensoutput tokencountcompletion candidatestokencount"
-    " generatedtokens responsetokens tokenssent evalcount usagecompletion usageoutput",
-    TOTAL: "totaltokens totaltokencount tokenstotal usagetotal",
-    STATUS: "statuscode status responsecode httpcode success outcome result",
+    " generatedtokens responsetokens tokenssent evalcount usagecompletion usageoutput"
+    " usagedetailsoutput",
+    TOTAL: "totaltokens totaltokencount tokenstotal usagetotal usagedetailstotal",
+    STATUS: "statuscode status responsecode httpcode success outcome result code",
     ERROR: "error errormessage errorcode errortype errtype",
     FINISH_REASON: "finishreason finishreasontype stopreason",
     STREAM: "stream streaming streamed",
@@ -67,14 +68,16 @@ def _any_of(words: str) -> frozenset[str]:
 _STILL_THE_REQUEST = _any_of(
     "http https response resp res request req x llm gen ai api model final is has error finish"
     " reason meta info out attributes fields properties event log chat completion client edge"
-    " upstream gateway proxy num number of total n successful 0 choices end"
+    " upstream gateway proxy num number of total n successful 0 choices end information"
 )
 _NOT_A_LENGTH = _any_of(
     "max maximum min limit limits quota budget remaining ratelimit cost costs price pricing usd per"
-    " rate ratio percent avg average mean median sum cumulative p50 p90 p95 p99"
+    " rate ratio percent avg average mean median sum cumulative p50 p90 p95 p99 pool capacity"
 )
 _PART_OF_A_PROMPT = _any_of("system tool tools text image audio video ephemeral")
 _UNCACHED = _any_of("uncached miss non new fresh excl excluding")
+# Beside a count of input tokens, these need not say that they count tokens too.
+_CACHE_USE = re.compile(r"(input)?cached?(read|write|creation)s?(input)?")
 _UNITS = {
     **dict.fromkeys(["k", "thousand", "thousands", "000", "000s", "1000", "1000s", "1k"], 1000),
     **dict.fromkeys(["m", "mn", "mio", "million", "millions", "1m"], 1_000_000),
@@ -115,7 +118,7 @@ class Name(NamedTuple):
 
     @property
     def is_uncached(self) -> bool:
-        return bool(self.words & _UNCACHED)
+        return bool(self.words & _UNCACHED) or self.words >= {"no", "cache"}
 
 
 def plain(name: str) -> str:
@@ -198,9 +201,14 @@ def _ending(words: list[str], leaf: list[str], remark: list[str]) -> tuple[str |
     """The field, the name's rank among the field's names, and how many words name it."""
     own = {*leaf, *remark}
     nearby = {*words[-len(leaf) - 3 :], *remark}
-    about_cache = {"cache", "cached"} & (own | {*words[-4:]})
-    if about_cache and {"tokens", "token", "usage"} & nearby and not own & _UNCACHED:
-        if own & {"tokens", "token", "read", "write", "cached"} and not own & {"incl", "including"}:
+    about_cache = {"cache", "cached"} & (own | {*words[-4:]}) or own & {"hit", "reused"}
+    of_tokens = {"tokens", "token", "usage"} & nearby or _CACHE_USE.fullmatch("".join(leaf))
+    is_uncached = own & _UNCACHED or "nocache" in "".join(leaf)
+    if is_uncached and own >= {"input", "tokens"}:
+        return TOKENS, 0, len(leaf)
+    if about_cache and of_tokens and not is_uncached:
+        is_count = own & {"tokens", "token", "read", "write", "creation", "cached"}
+        if is_count and not own & {"incl", "including"}:
             written = nearby & {"creation", "write", "writes", "written"}
             return (CACHE_WRITTEN if written else CACHED), 0, len(leaf)
         if not own & {"incl", "including"}:

@@ -1,8 +1,12 @@
 """The ways in which JSON spells a record or a list of them, other than as an object or an array."""
 
+import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from kvwatch.audit import fields
 
 _LABELS = ("key", "name", "field", "Key", "Name")
 _VALUES = ("value", "Value")
@@ -31,11 +35,18 @@ def is_keyed(document: dict[str, Any]) -> bool:
 
 
 def rewrite(document: dict[str, Any]) -> bool:
-    """Puts its pairs, keyed records and typed values in their plain form. True if it had any."""
+    """Puts what it spells in another way into plain form. True if there was any."""
     objects, is_changed = [document], False
     for holder in objects:
+        # A search engine gives each field as a list, though it has one value.
+        is_boxed = all(type(v) is list and len(v) == 1 for v in holder.values())
         for key, value in holder.items():
-            if type(value) is list and (pairs := from_pairs(value)):
+            if is_boxed and type(value[0]) not in (dict, list):
+                holder[key], is_changed = value[0], True
+            elif type(value) is str and fields.read_name((key,)).field == fields.USAGE:
+                with contextlib.suppress(ValueError, RecursionError):
+                    holder[key], is_changed = json.loads(value), True
+            elif type(value) is list and (pairs := from_pairs(value)):
                 holder[key], is_changed = pairs, True
             elif type(value) is dict and is_keyed(value):
                 holder[key], is_changed = list(value.values()), True

@@ -18,6 +18,8 @@ _REMARK = re.compile(
     r".{0,120}?(\d\d:\d\d:\d\d\S* +\S+ +\S|\b(DEBUG|INFO|NOTICE|WARN|WARNING|ERROR)\b|level=)"
     r"|#|//|```|==> |--\s*$|event: |data: \[DONE\]|\[\s*\]\s*$|\{\s*\}\s*$"
 )
+# Above the first record: a title, or what a program says as it starts.
+_SENTENCE = re.compile(r"(?!.*\d{5})[A-Z][^\s{}]* [^{}\0]{1,300}")
 _LINE_END = re.compile(r"\r\n?|\n")
 _OUTERMOST_END = re.compile(r"\n[\]}][^\n]*\n")
 _is_plain = re.compile(r"""(?![^{]*(?:okens|\[\s*$| P $))[^"'=\x1b]{0,300}""").fullmatch
@@ -62,7 +64,8 @@ class LineLog:
         payload, _ = self._documents.take_line(line)
         if payload is None:
             text = line.strip(_PADDING)
-            if text and not _REMARK.match(text):
+            is_banner = not self._documents.is_understood and _SENTENCE.fullmatch(text)
+            if text and not (is_banner or _REMARK.match(text)):
                 self._text_lines += 1
                 self._first_text = self._first_text or self._documents.place
         elif payload.open_at is not None:

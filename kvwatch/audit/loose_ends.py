@@ -1,6 +1,7 @@
 """What one record leaves open and another may settle: a request's end, or an export's next page."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +11,25 @@ from kvwatch.audit.records import Record
 # How many requests apart the records of one request may be.
 REMEMBERED_IDS = 20_000
 _LONGEST_ID = 200
-_SAYS_MORE = {"hasmore", "hasnextpage", "truncated", "istruncated", "timedout", "ispartial"}
-_NEXT_PAGE = {"next", "nexttoken", "nextpage", "nextpagetoken", "nextcursor", "nextlink"}
-_ITEMS = ("total", "totalvalue", "totalcount", "totalitems", "totalrows", "totalresults")
+_SAYS_MORE = {
+    "hasmore",
+    "hasnextpage",
+    "truncated",
+    "istruncated",
+    "timedout",
+    "ispartial",
+    "partial",
+}
+_NEXT_PAGE = re.compile(
+    r"next(page)?(token|cursor|link|url|uri|offset|marker)?|after|(page|continuation)token"
+    r"|lastevaluatedkey"
+)
+_ITEMS = re.compile(
+    r"total(value|count|items|rows|results|records|hits|elements)?|recordsmatched|numfound"
+    r"|rowsbeforelimit\w*"
+)
+_PAGES = re.compile(r"totalpages|(num|last)pages?|pagecount")
+_MAX_EVENTS = 1000
 _MAX_EXPORTS = 100
 
 
@@ -71,11 +88,40 @@ class OpenRequests:
             del self._open[request_id]
 
 
+class Events:
+    """A record without an id or a status is still a request's if its message is that of others."""
+
+    def __init__(self) -> None:
+        self._counted: set[str] = set()
+        self._uncounted: dict[str, tuple[Place, int]] = {}
+
+    def add_counted(self, record: Record) -> None:
+        if len(self._counted) < _MAX_EVENTS and record.filled(fields.TOKENS):
+            self._counted.add(_event(record))
+
+    def add_uncounted(self, record: Record, place: Callable[[], Place]) -> None:
+        event = _event(record)
+        if known := self._uncounted.get(event):
+            self._uncounted[event] = (known[0], known[1] + 1)
+        elif event and (event in self._counted or len(self._uncounted) < _MAX_EVENTS):
+            self._uncounted[event] = (place(), 1)
+
+    def uncounted(self) -> list[tuple[Place, int]]:
+        """The first of each kind, and how many there are."""
+        return [found for event, found in self._uncounted.items() if event in self._counted]
+
+
+def _event(record: Record) -> str:
+    """Empty for a record that has no message, or one too long to be the name of an event."""
+    event = " ".join(map(str, record.all(fields.MESSAGE)))
+    return event if len(event) <= _LONGEST_ID else ""
+
+
 @dataclass
 class _Export:
     place: Place
     items: int = 0
-    total: int = 0
+    pages: int = 0
     has_last_page: bool = False
 
 
@@ -83,31 +129,39 @@ class Pages:
     """An API's answer may say that it is one page of several."""
 
     def __init__(self) -> None:
-        self._exports: dict[fields.Path, _Export] = {}
+        # By the list's name, and the numbers of records and pages that the export claims.
+        self._exports: dict[tuple[fields.Path, int, int], _Export] = {}
 
     def add(self, envelope: Record, list_at: int, items: int, place: Place) -> None:
-        key = envelope.shape.paths[list_at]
-        if key not in self._exports and len(self._exports) >= _MAX_EXPORTS:
-            return
-        export = self._exports.setdefault(key, _Export(place))
-        export.items += items
+        total = pages = 0
         has_more = False
         for path, value in zip(envelope.shape.paths, envelope.row, strict=True):
-            last = fields.plain(path[-1])
-            has_more |= last in _SAYS_MORE and value is True
-            has_more |= last in _NEXT_PAGE and bool(value) and bool(values.text(value))
-            is_items = last in _ITEMS or fields.plain("".join(path[-2:])) in _ITEMS
-            about_else = {"shards", "usage", "tokens", "cost"} & {*map(fields.plain, path)}
-            if is_items and not about_else and str(value).isdecimal() and len(str(value)) < 20:
-                export.total = max(export.total, int(value))
-        export.has_last_page |= not has_more
+            names = [*map(fields.plain, path)]
+            is_number = type(value) in (int, float, str) and len(str(value)) < 20
+            digits = str(value).removesuffix(".0") if is_number else ""
+            number = int(digits) if digits.isdecimal() else 0
+            has_more |= names[-1] in _SAYS_MORE and value is True
+            has_more |= bool(_NEXT_PAGE.fullmatch(names[-1]) and value and values.text(value))
+            has_more |= names[-2:] == ["shards", "failed"] and number > 0
+            if _PAGES.fullmatch(names[-1]):
+                pages = number
+            is_items = _ITEMS.fullmatch(names[-1]) or _ITEMS.fullmatch("".join(names[-2:]))
+            if is_items and not {"shards", "usage", "tokens", "cost"} & {*names}:
+                total = max(total, number)
+        key = (envelope.shape.paths[list_at], total, pages)
+        is_whole = not has_more and items >= total and pages < 2
+        if key in self._exports or len(self._exports) < _MAX_EXPORTS * (1 if is_whole else 2):
+            export = self._exports.setdefault(key, _Export(place))
+            export.items += items
+            export.pages += 1
+            export.has_last_page |= not has_more
 
     def missing(self) -> Iterator[tuple[Place, str]]:
-        for export in self._exports.values():
-            if export.items < export.total:
-                held = (
-                    f"the export holds {export.items} of the {export.total} records that it counts"
-                )
-                yield export.place, f"{held}; give its other pages too"
-            elif not export.has_last_page:
-                yield export.place, "the export says that there is more; give its other pages too"
+        for (_, total, pages), export in self._exports.items():
+            if export.items < total:
+                gap = f"holds {export.items} of the {total} records that it counts"
+            elif export.pages < pages or not export.has_last_page:
+                gap = "says that there is more"
+            else:
+                continue
+            yield export.place, f"the export {gap}; give its other pages too"

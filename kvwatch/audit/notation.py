@@ -14,7 +14,7 @@ _STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
 _TOKEN = re.compile(
     rf"(?P<string>{_STRING})(?P<is_key>: ?)?|(?P<name>[A-Za-z_][\w.-]*)(?:=(?! )|(?<=okens): )"
     r"|\[[-\d, ]*\]|(?P<open>[(\[{])|(?P<close>[)\]}])"
-    r"|(?P<word>[\w.+/@-]+(?:[,:]\d[\w.+-]*)*)|(?P<unclosed>['\"])"
+    r"|(?P<word>[\w.+/@-]+(?:[,:]\d[\w.+-]*|(?<!\bb)'[^\W\d]+)*)|(?P<unclosed>['\"])"
 )
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _LONGEST_VALUE = 10_000

@@ -11,11 +11,15 @@ from kvwatch.logs.files import for_json
 _SGLANG = (sglang_text.FINISHED, sglang_text.RECEIVED, sglang_text.RECEIVED_AS_SENT)
 START = re.compile(r"""\{\s*(?:"|$)|\[\s*(?:\{\s*(?:"|$)|\[\s*["{\[]|"|$)|""" + "|".join(_SGLANG))
 _COUNT = re.compile(
-    r"(?<!max_)(?:(?:prompt|input)[_. -]?tokens?(?:_?count)?|tokens_?in)[\\\"']*\s*[:=]"
+    r"(?<!max_)(?:(?:prompt|input)[_. -]?tokens?(?:_?count)?|tokens?[_.]?(?:in|input|prompt))"
+    r"[\\\"']*\s*[:=]"
     r"|[,;\t]prompt_tokens\b|^prompt_tokens[,;\t]|\d (?:prompt|input) tokens",
     re.IGNORECASE,
 )
-_STATUS = re.compile(r"""\b(?:status(?:_code)?|usage)(?:=|': )""")
+# A usage that is a number is one of memory or the like.
+_OF_A_REQUEST = re.compile(
+    r"""\b(?:status(?:_code)?|req(?:uest)?_id)(?:=|': )|\busage(?:=|': )(?!-?\d)"""
+)
 # What is left of a record that lost its start.
 _TAIL = re.compile(r'":\s*[\d"{\[tfn]|[\d"}\]]\}[\s,]*$')
 _IN_CELL = re.compile(r'(?:^|([,;\t|]))"[^"]*$')
@@ -67,7 +71,7 @@ def read(line: str) -> Payload | None:
             return Payload(damage=_RUNS_ON)
         request_id = start[0] == sglang_text.RECEIVED and sglang_text.received_id(line)
         return Payload(prefix, ({"event": "request.received", "rid": request_id or None},))
-    if _COUNT.search(prefix) or _STATUS.search(prefix) or prefix.endswith(("'", '="')):
+    if _COUNT.search(prefix) or _OF_A_REQUEST.search(prefix) or prefix.endswith(("'", '="')):
         return _pairs(line)
     if '":' in prefix or ("{" in prefix.replace("{}", "") and "}" not in prefix):
         return Payload(damage=_CUT)
@@ -97,7 +101,7 @@ def _json(line: str, start: int) -> Payload:
 
 def _pairs(line: str) -> Payload | None:
     has_count = _COUNT.search(line)
-    if has_count or _STATUS.search(line):
+    if has_count or _OF_A_REQUEST.search(line):
         is_json = '":' in line.replace('\\":', "") and "={" not in line
         is_tail = is_json or (_TAIL.search(line) and "{" not in line)
         if not is_tail and (parsed := notation.parse(line)):

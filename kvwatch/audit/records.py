@@ -17,8 +17,10 @@ _PREFIX_TIME = re.compile(
 )
 # Names that services give to the cached part when their input count leaves it out.
 _COUNTED_APART = {"read", "creation", "write"}
+_LIFETIME = re.compile(r"\d+[mh]")
 _NO_INFERENCE = re.compile(
-    r"(GET|HEAD|OPTIONS)\b|\S*/(health\w*|metrics|ready\w*|live\w*|ping|models)/?(\?\S*)?$"
+    r"(GET|HEAD|OPTIONS|DELETE|PATCH)\b|(POST )?\S*/(health\w*|metrics|ready\w*|live\w*|ping|models"
+    r"|log(in|out)|o?auth|token|(de)?tokenize|count_tokens|files|keys)/?([? ].*)?$"
 )
 
 
@@ -117,7 +119,13 @@ class Record:
         other, largest = max(counts, key=lambda pair: pair[1].most)
         if largest.most > count.most:
             doubt = f"{self._name(at)} and {self._name(other)} differ; choose with --column"
-            return count._replace(most=largest.most, doubt=f"{doubt} prompt_tokens=NAME")
+            count = count._replace(most=largest.most, doubt=f"{doubt} prompt_tokens=NAME")
+        total, sent = self._number(fields.TOTAL), self._number(fields.OUTPUT)
+        if total and sent is not None and total - sent > count.most:
+            doubt = "its total has tokens that are neither its prompt's nor its answer's"
+            advice = "if the prompt's count is whole, name it with --column prompt_tokens=NAME"
+            if fields.TOKENS not in self.shape.given:
+                count = count._replace(most=total - sent, doubt=f"{doubt}; {advice}")
         return count
 
     def _why_uncounted(self) -> str:
@@ -140,7 +148,7 @@ class Record:
 
     def _with_cached(self, count: Count, name: fields.Name) -> Count:
         """Some services count cached tokens within the prompt's, and some beside them."""
-        places = [filled[0] for field in fields.CACHES if (filled := self.filled(field))]
+        places = [at for field in fields.CACHES for at in self._cache_places(field)]
         parts = [self._count(at) for at in places]
         cached = sum(part.value for part in parts)
         if not cached:
@@ -151,7 +159,8 @@ class Record:
         is_input = "prompt" not in name.words
         # OpenTelemetry asks for the whole count, and some of its libraries copy a service's.
         is_sure = "gen" not in name.words and "total" not in name.words
-        is_named_apart = bool(words & _COUNTED_APART) and "details" not in words
+        is_detail = "details" in words - name.words
+        is_named_apart = bool(words & _COUNTED_APART) and not is_detail
         both = Count(
             count.value + cached,
             count.least + sum(part.least for part in parts),
@@ -168,7 +177,7 @@ class Record:
             return both
         if (
             fields.TOKENS in self.shape.given
-            or "details" in words
+            or is_detail
             or name.words & {"total", "incl", "including"}
             or (by_total == count.value and not (is_input and is_named_apart))
             or not (is_input or is_named_apart)
@@ -179,6 +188,18 @@ class Record:
             " --column cached_tokens=NAME to add it, or the whole count with prompt_tokens=NAME"
         )
         return count._replace(most=both.most, doubt=doubt)
+
+    def _cache_places(self, field: str) -> list[int]:
+        """A record may repeat a count, or split it by how long the cache keeps the tokens."""
+        by_lifetime: dict[frozenset[str], list[int]] = {}
+        for at in self.filled(field):
+            if values.flag(self.row[at]) is None:
+                lifetime = frozenset(filter(_LIFETIME.fullmatch, self.shape.names[at].words))
+                by_lifetime.setdefault(lifetime, []).append(at)
+        largest = {k: max(v, key=lambda at: self._count(at).value) for k, v in by_lifetime.items()}
+        whole = [largest.pop(frozenset())] if frozenset() in largest else []
+        choices = (whole, list(largest.values()))
+        return max(choices, key=lambda places: sum(self._count(at).value for at in places))
 
     def _count(self, at: int) -> Count:
         return values.count(self.row[at], self.shape.names[at].unit)

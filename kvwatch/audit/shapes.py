@@ -63,6 +63,8 @@ class Shape:
         )
         # The prompt is no longer than the sum of these. Empty where that needs a closer look.
         self.counts = [at for at in counts if types[at] is not type(None)] if is_plain else []
+        # Nor is it longer than the total, which may show tokens that no other count has.
+        self.totals = [at for at in self.places.get(fields.TOTAL, ()) if types[at] in (int, str)]
         self.is_reported = False
 
     @property
@@ -77,19 +79,27 @@ class Shape:
             "total" in words and not of_one
         )
 
-    def bound(self, row: Sequence[Any]) -> int:
-        """A quick upper bound on the prompt's length, or 0 if the counts are not plain."""
-        total = 0
+    def short_length(self, row: Sequence[Any], limit: int) -> int:
+        """The sum of its counts if that is plainly under the limit, else 0."""
+        length = 0
         for at in self.counts:
             count = row[at]
-            if type(count) is str and len(count) < 20 and (count.isdecimal() or not count):
-                count = int(count or 0)
-            if type(count) is not int or count < 0:
+            if type(count) is not int:
+                count = _plain_number(count)
+            length += count
+            if count < 0 or not length:  # cached tokens alone are no length
                 return 0
-            total += count
-            if not total:  # cached tokens alone are no length
+        for at in self.totals:
+            total = row[at]
+            if not 0 <= (total if type(total) is int else _plain_number(total)) < limit:
                 return 0
-        return total
+        return length if length < limit else 0
+
+
+def _plain_number(written: Any) -> int:
+    """-1 for anything but digits or an empty cell."""
+    is_plain = type(written) is str and len(written) < 20 and (written.isdecimal() or not written)
+    return int(written or 0) if is_plain else -1
 
 
 class Shapes:

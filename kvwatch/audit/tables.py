@@ -20,8 +20,10 @@ _NO_NAME = re.compile(r"""\{["']|=\{|\($|\w=\w|"\s*:|\0""")
 # How a line of JSON, or of SGLang's log, begins.
 _RECORD = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))|\[\d{4}-\d\d-\d\d [^],;|\t]+\] [^,;|\t]')
 _COLUMN_NAME = re.compile(r"[^\d\s{\[][^{:]{0,60}")
-_TOTAL = re.compile(r"\W*(grand |sub-?)?(totals?|sum)\W*", re.IGNORECASE)
+_TOTAL = re.compile(r"\W*(grand |sub-?)?(totals?|sum)\W*(\(.*\))?", re.IGNORECASE)
 _NUMBER = re.compile(r"\d[\d.,' \xa0]*")
+_AMOUNT = re.compile(r"[^\w\s]?\s?\d[\d.,' \xa0]*(?:[^\w\s]|[A-Z]{3}|m?s)?|-")
+_CAPTION = re.compile(r"\W{0,3}[^\W\d]+\W? \S")
 # A comment, or the rules and the row count that database clients print.
 _DECORATION = re.compile(r"#.*|```\w*|[-+=:| ]+|\(\d+ rows?\)|\d+ rows? in set.*|sep=.?")
 
@@ -81,6 +83,7 @@ class Table:
         self, header: Header, documents: Documents, exposure: Exposure, columns: Mapping[str, str]
     ) -> None:
         self._documents, self._exposure, self._columns = documents, exposure, columns
+        self._blank_line = 0
         self._use(header)
 
     def read(self, lines: Iterator[str]) -> None:
@@ -94,7 +97,7 @@ class Table:
         for number, row, written in self._rows(lines):
             if row and len(row) == width and written[-1][-1] in "\r\n":
                 if at is None:
-                    tokens = shape.bound(row)
+                    tokens = shape.short_length(row, limit)
                 else:
                     cell = row[at]
                     tokens = int(cell) if cell.isdecimal() and len(cell) < 20 else 0
@@ -117,7 +120,7 @@ class Table:
         """The rows that need no closer look: their shape, width and only count."""
         shape = self._shape
         width = len(shape.paths) if shape.is_reported else -1
-        return shape, width, shape.counts[0] if len(shape.counts) == 1 else None
+        return shape, width, shape.counts[0] if len(shape.counts + shape.totals) == 1 else None
 
     def _use(self, header: Header) -> None:
         names = [name.strip().lstrip("\ufeff#") for name in header.names]
@@ -144,7 +147,10 @@ class Table:
 
     def _take(self, row: list[str], line: str, *, is_ended: bool) -> None:
         shape, width = self._shape, len(self._shape.paths)
-        if _is_decoration(row) or self._is_total(row):
+        if _is_decoration(row):
+            self._blank_line = self._documents.line
+            return
+        if self._is_total(row) or self._is_caption(row):
             return
         if _may_be_header(row) and (header := _counting_header(line, 0, self._columns)):
             self._use(header)
@@ -175,18 +181,37 @@ class Table:
 
     def _is_total(self, row: list[str]) -> bool:
         first, *rest = [cell.strip() for cell in row if cell.strip()]
-        if not (_TOTAL.fullmatch(first) and all(map(_NUMBER.fullmatch, rest))):
+        if not all(map(_AMOUNT.fullmatch, rest)):
             return False
+        is_named, is_as_wide = bool(_TOTAL.fullmatch(first)), len(row) == len(self._shape.paths)
         # A tenant may be called Total, but then its row is full and is not the others' sum.
-        if len(row) != len(self._shape.paths) or len(rest) + 1 < len(row):
-            return True
-        length = Record(self._shape, row).length
+        if not is_as_wide or (is_named and len(rest) + 1 < len(row)):
+            return is_named
+        record = Record(self._shape, row)
+        # Under any other name, a sum shows by having no time or status where the table has them.
+        if not is_named and (
+            not {fields.TIME, fields.STATUS} & self._shape.places.keys()
+            or any(map(values.verdict, record.all(fields.STATUS)))
+            or any(re.search(r"\d", time) for time in record.all(fields.TIME))
+        ):
+            return False
+        length = record.length
         is_sum = not isinstance(length, str) and length.value in (
             self._sum,
             self._sum - self._summed,
         )
         self._summed = self._sum if is_sum else self._summed
         return is_sum
+
+    def _is_caption(self, row: list[str]) -> bool:
+        """A footnote or the next table's title: words alone in their row, under a blank one."""
+        return (
+            self._header.has_count
+            and self._blank_line == self._documents.line - 1
+            and not any(cell.strip() for cell in row[1:])
+            and bool(_CAPTION.match(row[0]))
+            and not (payloads.read(row[0]) or any(d in row[0] for d in ";\t|"))
+        )
 
     def _may_end_after(self, cells: int) -> bool:
         """Some programs leave out empty cells at a row's end."""

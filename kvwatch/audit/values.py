@@ -22,11 +22,11 @@ _SUCCEEDED = {
     *("true", "yes", "2xx", "stop", "length", "tool_calls", "end_turn", "max_tokens", "incomplete"),
 }
 _FAILED = {
-    *("error", "failed", "failure", "fail", "false", "no", "4xx", "5xx", "abort", "aborted"),
+    *("error", "failed", "failure", "fail", "false", "no", "4xx", "5xx", "abort"),
     *("timeout", "rejected", "refused", "rate_limited", "throttled", "denied"),
 }
 # The client left, perhaps in mid-answer. Proxies log that as 499 or 0.
-_LEFT = re.compile(r"499|0$|.{0,20}(cancel|disconnect|closed|interrupt)")
+_LEFT = re.compile(r"499|0$|.{0,20}(cancel|disconnect|closed|interrupt|aborted)")
 _HTTP_CODE = re.compile(r"(?:http )?([1-5])\d\d(?!\d)")
 _NO_ERROR = re.compile(r"|0|2\d\d|false|no|ok|success|no[_ ]?error")
 _EXCEL_EPOCH = datetime.datetime(1899, 12, 30)
@@ -133,7 +133,7 @@ def outcome(
     is_streamed: bool | None = None,
 ) -> Outcome:
     """FAILED only where no token reached the client. `sent` counts the answer's tokens."""
-    statuses = list(statuses)
+    statuses, errors = list(statuses), list(errors)
     said = {verdict(status) for status in statuses} - {None}
     if text(finish_reason):
         said.add(verdict(finish_reason) or Outcome.SUCCEEDED)
@@ -146,6 +146,10 @@ def outcome(
         return Outcome.FAILED
     if sent:
         return Outcome.INTERRUPTED
+    # A stream can fail after its first tokens, unless it was refused.
+    if is_streamed and sent is None and not any(map(is_http_code, statuses)):
+        is_refused = any(is_http_code(error) and "4" in _status(error)[:1] for error in errors)
+        return Outcome.FAILED if is_refused else Outcome.UNKNOWN
     return Outcome.FAILED if sent == 0 or said == {Outcome.FAILED} else Outcome.UNKNOWN
 
 
