@@ -7,43 +7,20 @@ from collections.abc import Collection, Hashable, Iterator
 
 from kvwatch.survey.startup_lines import Kind
 from kvwatch.survey.startups import Start
-from kvwatch.survey.streams import NUMBERED_ROLE, ROLE_WORD, Stream
+from kvwatch.survey.streams import Stream, names_one_engine
 
 _PLACE = ("host", "port", "base_gpu_id", "node_rank", "dist_init_addr")
 # What a restart changes in a label: the id of a process or container, or a count.
 _ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{12,}|^\d+$|\d+(?=\.log$)")
-_DATE = re.compile(r"\d{4}[-./]\d\d[-./]\d\d")
+# Docker hands out the same addresses on every host.
+_DOCKER_BRIDGE = ipaddress.ip_network("172.17.0.0/16")
 
 
-class Names:
-    """Knows which labels name one engine, and not a role, a cluster or a kind of output."""
-
-    def __init__(self, starts: Collection[Start]) -> None:
-        values: dict[tuple[str, Hashable], set[str]] = collections.defaultdict(set)
-        for start in starts:
-            for name, value in start.stream.labels.items():
-                values[name, None].add(value)
-                values[name, (start.role, start.model)].add(value)
-        self._differing = {name for (name, _), seen in values.items() if len(seen) > 1}
-        self._among_replicas = {n for (n, peers), seen in values.items() if peers and len(seen) > 1}
-
-    def is_one_engine(self, stream: Stream) -> bool:
-        return any(self._is_own(name, value) for name, value in stream.labels.items())
-
-    def _is_own(self, name: str, value: str) -> bool:
-        if value.isdigit() or _DATE.search(value):
-            return False
-        if name in self._among_replicas or NUMBERED_ROLE.search(value):
-            return True
-        numbered = any(map(str.isdigit, value))
-        return numbered and name in self._differing and not ROLE_WORD.search(value)
-
-
-def current(starts: list[Start], names: Names) -> list[Start]:
+def current(starts: list[Start]) -> list[Start]:
     """`starts` are those of one file."""
     steady = _steady({id(start.stream): start.stream for start in starts}.values())
     shared = {id(s.stream) for s in starts if len({_engine(m) for m in s.mixed}) < len(s.mixed)}
-    named = {id(s.stream) for s in starts if names.is_one_engine(s.stream)} - shared
+    named = {id(s.stream) for s in starts if s.stream.is_one_engine} - shared
 
     def marks(start: Start, *, earlier: bool) -> Iterator[Hashable]:
         """Two start-ups that share one are of the same engine."""
@@ -89,10 +66,12 @@ def _steady(streams: Collection[Stream]) -> set[str]:
 
 
 def _has_own_address(start: Start) -> bool:
-    """Every pod can listen on 0.0.0.0:30000, or on its own loopback."""
-    host = str(start.options.get("host") or "localhost")
+    """Every replica can listen on 0.0.0.0:30000, on its loopback, or under its service's name."""
+    host = str(start.options.get("host") or "")
     try:
         address = ipaddress.ip_address(host.strip("[]"))
     except ValueError:
-        return host != "localhost" and bool(start.count("port"))
-    return not (address.is_unspecified or address.is_loopback) and bool(start.count("port"))
+        is_own = names_one_engine(host)
+    else:
+        is_own = not (address.is_unspecified or address.is_loopback or address in _DOCKER_BRIDGE)
+    return is_own and bool(start.count("port"))

@@ -29,7 +29,7 @@ class Kind(IntEnum):
 
 _NUMBER = r"[0-9]{1,15}"
 # All that an idle engine logs. Under load, each batch has a line too.
-_HEALTH_CHECK = r'INFO: {5}\S{1,60} - "GET '
+_HEALTH_CHECK = r'INFO: {5}\S{1,60} - \\*"+GET '
 _LINES = {
     Kind.OPTIONS: r"""server_args=(?=\w*Args\(|\{['"]|[\w{]{0,10}$)""",
     Kind.ALLOCATED: r"KV Cache (?:is allocated|VA upper bound)\.(?: dtype: torch\.(?P<dtype>\w+),)?"
@@ -42,7 +42,8 @@ _LINES = {
     Kind.CANARY: rf"\[canary\] step=\d+ protected_tokens=(?P<tokens>(?!0){_NUMBER})",
     Kind.SKIPPED: r"KV checksum skipped",
     Kind.SERVING: r"(?:Prefill|Decode) batch(?: \[\d+\])?[,.] #|" + _HEALTH_CHECK,
-    Kind.STOPPED: r"SIG(?:TERM|QUIT) received|Received (?:sigquit|SIGQUIT)|INFO: +Shutting down",
+    Kind.STOPPED: r"(?P<signal>SIG(?:TERM|QUIT) received|Received (?:sigquit|SIGQUIT))"
+    r"|INFO: +Shutting down",
 }
 _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _LINES.items()}
 _BEGINNINGS = {
@@ -167,8 +168,9 @@ class _Reader:
             before = before[: _LONGEST_PREFIX // 2] + before[-_LONGEST_PREFIX // 2 :]
         stamps = list(_STAMP.finditer(before))
         lead = before[stamps[-1].end() :] if stamps else before
-        # The first is another figure's name, and the second any web server's line.
-        if before[-1:] == "_" or (match[0].endswith('"GET ') and not stamps):
+        # With no stamp, these may be any web server's lines.
+        is_common = kind is Kind.STOPPED or match[0].endswith('"GET ')
+        if before[-1:] == "_" or (is_common and not stamps):  # the end of another figure's name
             return False
         prefix = (before[: stamps[-1].start()] if stamps else before).partition("\r")[0]
         time = stamps[-1]["time"] if stamps else labels.time({"prefix": prefix} | line.fields)

@@ -22,13 +22,12 @@ def survey(
 ) -> Survey:
     """Each file comes with the roles that it was given as. None stands for any role."""
     read = [_File(path, roles, encoding) for path, roles in paths.items()]
-    names = restarts.Names([start for file in read for start in file.starts])
-    current = {file: restarts.current(file.starts, names) for file in read}
+    current = {file: restarts.current(file.starts) for file in read}
     starts = [start for some in current.values() for start in some]
     others = _Others(headless=_headless(starts), contexts=_contexts(starts))
     result = Survey()
     for file in read:
-        result |= file.survey(current[file], names, others)
+        result |= file.survey(current[file], others)
     if read and not (result.engines or result.unreadable):
         result.unreadable[read[0].name] = _NOTHING
     return result
@@ -50,10 +49,10 @@ class _File:
         self._streams = streams.split(self._log)
         self.starts = [start for stream in self._streams for start in startups.of(stream)]
 
-    def survey(self, current: list[Start], names: restarts.Names, others: _Others) -> Survey:
+    def survey(self, current: list[Start], others: _Others) -> Survey:
         engines = []
         doubts: dict[str, list[str]] = collections.defaultdict(list)
-        doubts[self.name] += [*self._log.doubts, *self._missing_starts(names)]
+        doubts[self.name] += [*self._log.doubts, *self._missing_starts()]
         infos = self._log.saved_infos
         for number, info in enumerate(infos, 1):
             alone = len(infos) == 1 and not self.starts
@@ -88,18 +87,22 @@ class _File:
         seen = {other.role for other in self.starts if other.stream is start.stream} - {None}
         return seen.pop() if len(seen) == 1 else None
 
-    def _missing_starts(self, names: restarts.Names) -> Iterator[str]:
+    def _missing_starts(self) -> Iterator[str]:
         if not self.starts:
             return
         if serving := sorted(set(streams.only_serving(self._log, self._streams))):
             listed = ", ".join(map(printable, serving[:_MAX_NAMED]))
             more = f" and {len(serving) - _MAX_NAMED} more" if len(serving) > _MAX_NAMED else ""
             yield f"it shows requests served by {listed}{more}, with no start-up"
-        began = min(start.time for start in self.starts)
-        stopped = any(e.kind is Kind.STOPPED and e.time <= began for e in self._log.events)
-        named = all(map(names.is_one_engine, self._streams))
-        if "" < self._log.first_served < began and not (stopped or named):
-            yield f"it shows requests served at {self._log.first_served}, before any start-up"
+        for stream in self._streams:
+            began = min((s.time for s in self.starts if s.stream is stream), default="")
+            served = streams.first_served(self._log, stream)
+            stopped = any(
+                e.kind is Kind.STOPPED and served <= e.time <= began for e in stream.events
+            )
+            if "" < served < began and not (stopped or stream.is_one_engine):
+                by = f" by {printable(stream.title)}" if stream.title else ""
+                yield f"it shows requests served{by} at {served}, before any start-up"
 
     def _sources(self, starts: list[Start]) -> dict[Start, str]:
         """Each is named by as much as tells it from the file's others."""

@@ -82,6 +82,7 @@ class _Grouping:
         self._stream = stream
         self._rivals: list[tuple[str, list[Start]]] = []
         self._repeated: list[Event] = []
+        self._draining = False
         for event in events:
             self._add(event)
         self._settle_mixed()
@@ -116,7 +117,13 @@ class _Grouping:
         elif kind in (Kind.ALLOCATED, Kind.SHORT):
             starting = [start for start in running if not _has_sized(start, event)]
             self._last(starting, event).first.setdefault(kind, event)
-        elif len(running) == 1 or (running and kind is not Kind.STOPPED):
+        elif kind is Kind.STOPPED:
+            # After a signal an engine drains, and may log its end when the next is already up.
+            is_late = self._draining and not event.values["signal"]
+            self._draining = bool(event.values["signal"])
+            if len(running) == 1 and not is_late:
+                running[0].first[kind] = event
+        elif running:
             running[-1].first.setdefault(kind, event)
 
     def _last(self, candidates: list[Start], event: Event) -> Start:

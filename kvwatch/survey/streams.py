@@ -1,7 +1,7 @@
 """Sorts a log's lines into streams, by whatever differs in the labels around them.
 
-No label is known by name. One that names an engine stays the same from the launcher's lines to the
-scheduler's, which a line number, a record's id or a process id does not.
+A label that sets engines apart stays the same from the launcher's lines to the scheduler's, which a
+line number, a record's id or a process id does not.
 """
 
 import collections
@@ -12,8 +12,16 @@ from dataclasses import dataclass, field
 from kvwatch.logs.labels import Labels
 from kvwatch.survey.startup_lines import Event, Kind, Log
 
-ROLE_WORD = re.compile("prefill|decode", re.IGNORECASE)
-NUMBERED_ROLE = re.compile(r"(?:prefill|decode).{0,200}\d", re.IGNORECASE)
+_ROLE_WORD = re.compile("prefill|decode", re.IGNORECASE)
+# Replicas share what tells their hardware, size, version, region or host, with a number or without.
+_REPLICA = re.compile(
+    r"(?:prefill|decode)r?(?:[-_]?(?:worker|replica|instance|engine|server|leader))?"
+    r"(?:_\d\d?(?!_)|[-.]?\d\d?(?:-\d\d?)?)(?![a-z\d-]|\.\d+(?:\.\d+)?(?![\w.]))"
+    # The endings that Kubernetes gives a deployment's pod.
+    r"|-[b-df-hj-np-tv-xz24-9]{8,10}-[b-df-hj-np-tv-xz24-9]{5}(?![a-z\d-])|^pod/",
+    re.IGNORECASE,
+)
+_POD = re.compile(r"(?<![a-z])pod(?:[._]?name)?(?: 0)?$", re.IGNORECASE)
 _LAUNCHERS = (Kind.OPTIONS, Kind.READY)
 _SCHEDULERS = (Kind.ALLOCATED, Kind.SHORT, Kind.POOL)
 _ESSENTIAL = (Kind.OPTIONS, Kind.POOL)
@@ -29,6 +37,15 @@ class Stream:
     # What sets it apart from the file's other streams, for a person to find it by.
     title: str = ""
     events: list[Event] = field(default_factory=list)
+
+    @property
+    def is_one_engine(self) -> bool:
+        return any(names_one_engine(value, name) for name, value in self.labels.items())
+
+
+def names_one_engine(value: str, label: str = "") -> bool:
+    """Whether it is a pod's name or a replica's number."""
+    return bool(_REPLICA.search(value) or (value and _POD.search(label)))
 
 
 def split(log: Log) -> list[Stream]:
@@ -60,6 +77,12 @@ def only_serving(log: Log, streams: list[Stream]) -> Iterator[str]:
                     yield value
 
 
+def first_served(log: Log, stream: Stream) -> str:
+    """Empty if it shows no request."""
+    times = [log.serving.get(name, {}).get(value, "") for name, value in stream.labels.items()]
+    return max(times, default=log.first_served)
+
+
 def _key(event: Event, names: Collection[str]) -> _Key:
     return tuple(map(event.labels.get, names))
 
@@ -74,7 +97,7 @@ def _naming(events: list[Event], essential: list[Event]) -> list[str]:
 
     launchers, schedulers = pairs(_LAUNCHERS), pairs(_SCHEDULERS)
     linked = launchers & schedulers
-    linked |= {pair for pair in launchers | schedulers if ROLE_WORD.search(pair[1])}
+    linked |= {pair for pair in launchers | schedulers if _ROLE_WORD.search(pair[1])}
     unpaired = {name: _unpaired(essential, [name]) for name in sorted({n for n, _ in linked})}
     # Counters meet by chance.
     words = {name for name, value in linked if not value.isdigit()}
@@ -96,7 +119,7 @@ def _may_name_engines(name: str, others: list[str], options: list[Event]) -> boo
     """Not if another label numbers each role's engines, or the others tell as many apart."""
 
     def numbers_engines(label: str) -> bool:
-        return all(NUMBERED_ROLE.search(event.labels.get(label, "")) for event in options)
+        return all(names_one_engine(event.labels.get(label, ""), label) for event in options)
 
     def told_apart(labels: list[str]) -> int:
         return len({_key(event, labels) for event in options})
@@ -126,7 +149,7 @@ def _values(streams: list[Stream]) -> dict[str, set[str]]:
 def _finest(streams: list[Stream]) -> list[str]:
     """The labels that tell the most streams apart, and so most likely name engines."""
     merit = {
-        name: (len(values), all(map(ROLE_WORD.search, values)))
+        name: (len(values), all(map(_ROLE_WORD.search, values)))
         for name, values in _values(streams).items()
     }
     best = max(merit.values(), default=None)

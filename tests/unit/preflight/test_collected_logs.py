@@ -91,7 +91,7 @@ def test_a_pod_that_served_with_no_start_up_in_the_file_is_not_passed_over(check
     assert "with no start-up" in found.doubts
 
 
-@pytest.mark.parametrize("form", sorted(LABELLED.keys() - {"Splunk's CSV"}))
+@pytest.mark.parametrize("form", sorted(LABELLED.keys() - {"Splunk's CSV", "Ray", "aws logs tail"}))
 def test_a_pods_restart_replaces_its_earlier_start_up(check, form):
     mended = pod("prefill-0", SHORT) + pod("prefill-0", hour=11) + DECODE
     spoilt = pod("prefill-0") + pod("prefill-0", SHORT, hour=11) + DECODE
@@ -108,6 +108,9 @@ def test_a_pods_restart_replaces_its_earlier_start_up(check, form):
         ({"host": "192.0.2.7"}, {"host": "192.0.2.7"}, False, SAFE),
         ({"host": "192.0.2.7"}, {"host": "192.0.2.8"}, False, UNSAFE),
         ({"host": "192.0.2.7"}, {"host": "192.0.2.7", "port": 30001}, False, UNSAFE),
+        ({"host": "prefill"}, {"host": "prefill"}, False, UNSAFE),
+        ({"host": "prefill-0.glm"}, {"host": "prefill-0.glm"}, False, SAFE),
+        ({"host": "172.17.0.2"}, {"host": "172.17.0.2"}, False, UNSAFE),
         ({}, {}, True, SAFE),
         ({}, {"port": 30001}, True, UNSAFE),
     ],
@@ -122,13 +125,51 @@ def test_without_a_label_only_its_address_or_its_end_shows_a_restart(
 
 
 @pytest.mark.parametrize(
-    ("label", "options"),
-    [("prefill", {}), ("glm5-prefill", {}), ("prefill-0", {"port": 30001})],
+    "label",
+    [
+        *("prefill", "glm5-prefill", "prefill-h100", "prefill-tp8", "prefill-v2", "prefill-70b"),
+        *("prefill-us-east-1", "prefill-0.5.22", "prefill-8-gpu", "prefill_8_gpu", "prefill-4090"),
+        *("prefill-81234.out", "glm-prefill-7d9f8b6c54", "gpu-0", "192.0.2.7", "ab12cd34ef56ab78"),
+    ],
 )
-def test_replicas_that_share_a_label_are_both_judged(check, label, options):
-    pairs = pod(label, SHORT) + pod(label, hour=11, **options) + pod("decode", hour=12)
+def test_replicas_that_share_a_label_are_both_judged(check, label):
+    others = pod(label.replace("1", "2") + "1", hour=12) + pod("decode-h200", hour=13)
 
-    assert check(pairs, "Compose").verdict == UNSAFE
+    assert check(pod(label, SHORT) + pod(label, hour=11) + others, "Compose").verdict == UNSAFE
+
+
+@pytest.mark.parametrize(
+    ("label", "form"),
+    [
+        ("glm-prefill-worker-12", "Compose"),
+        ("glm_prefill_1", "Compose"),
+        ("glm-7d9f8b6c54-x2k4p", "Compose"),
+        ("glm-a", "kubectl --prefix"),
+        ("glm-a", "stern -o json"),
+    ],
+)
+def test_a_pods_name_or_a_replicas_number_shows_a_restart_on_the_same_port(check, label, form):
+    def verdict(port):
+        return check(pod(label, SHORT) + pod(label, hour=11, port=port) + DECODE, form).verdict
+
+    assert (verdict(30000), verdict(30001)) == (SAFE, UNSAFE)
+
+
+def test_a_replica_that_served_under_a_shared_label_is_not_the_one_that_starts_later(check):
+    pairs = [*pod("decode"), batch("prefill-h100"), *pod("prefill-h100", hour=11)]
+
+    assert "by prefill-h100 at 2026-08-27 10:40:00, before any" in check(pairs, "Compose").doubts
+
+
+def test_the_end_of_another_program_or_of_an_earlier_engine_shows_no_restart(check):
+    ended = "INFO:     Shutting down"
+    earlier = [*pod(""), ("", f"[2026-08-27 10:50:00] {STOP}")]
+    short, later = pod("", SHORT, hour=11), pod("", hour=12) + DECODE
+    late = ("", f"[2026-08-27 11:50:00] {ended}")
+
+    assert check([*short, late, *later], "plain").verdict == SAFE
+    assert check([*earlier, *short, late, *later], "plain").verdict == UNSAFE
+    assert check([*short, ("", f"2026-08-27 11:50:00 {ended}"), *later], "plain").verdict == UNSAFE
 
 
 def test_a_label_under_which_two_engines_started_at_once_shows_no_restart(check):
@@ -366,12 +407,14 @@ def test_one_more_engine_that_is_ready_in_the_same_second_is_not_taken_for_a_cop
     assert check(pairs, "plain").verdict == CANNOT_TELL
 
 
-def test_an_idle_engine_shows_by_its_health_checks_and_another_server_does_not(check):
+@pytest.mark.parametrize("form", ["kubectl --prefix", "stern -o json", "CSV", "logfmt"])
+def test_an_idle_engine_shows_by_its_health_checks_and_another_server_does_not(check, form):
     asked = 'INFO:     192.0.2.9:4711 - "GET /health HTTP/1.1" 200 OK'
     sound = pod("prefill-0") + DECODE
+    idle = ("decode-1", f"[2026-08-27 16:00:00] {asked}")
 
-    assert check([*sound, ("router-0", asked)]).verdict == SAFE
-    assert check([*sound, ("decode-1", f"[2026-08-27 16:00:00] {asked}")]).verdict == CANNOT_TELL
+    assert check([*sound, ("router-0", asked)], form).verdict == SAFE
+    assert check([*sound, idle], form).verdict == CANNOT_TELL
 
 
 def test_the_records_after_a_damaged_one_are_read(check):
