@@ -47,16 +47,12 @@ def status(lab, **fields):
     return traffic.post(lab.url(), "/generate", WARM_UP | fields).status_code
 
 
-def assert_up_and_refusing_until_enabled(lab):
+def assert_up_and_refusing_until_enabled(lab, reserved_id_status=503):
     health = httpx.get(f"{lab.url()}/health_generate", trust_env=False, timeout=60)
     assert health.status_code == 200
-    for fields in (
-        {},
-        {"rid": "HEALTH_CHECK_1"},
-        traffic.FAKE,
-        {"routing_key": "kvwatch-admitted"},
-    ):
+    for fields in ({}, traffic.FAKE, {"routing_key": "kvwatch-admitted"}):
         assert status(lab, **fields) == 503, fields
+    assert status(lab, rid="HEALTH_CHECK_1") == reserved_id_status
     set_latch(lab, False)
     wait_until(lambda: status(lab) == 200, "the engine to serve", 30)
     lab.check()
@@ -89,7 +85,8 @@ def test_several_tokenizer_workers(setup, tmp_path):
 @pytest.mark.setups(*VERSIONS, ci=("1.0.1",))
 def test_the_rust_server(setup, tmp_path):
     with new_lab(setup, tmp_path, engine_env={"SGLANG_RUST_SERVER": "1"}) as lab:
-        assert_up_and_refusing_until_enabled(lab)
+        # It turns a health check's id away itself, before the hooks see it.
+        assert_up_and_refusing_until_enabled(lab, reserved_id_status=400)
 
         all_wait = test_aborts.next_line(lab, UNIFIED, "stalled with 2 waiting")
         lab.inject(Fault.STALL)
