@@ -138,7 +138,7 @@ def test_a_timetable_is_refused_or_can_be_followed(content):
         for name, size in itertools.product(timetable.lanes, Size):
             timetable.note(config, name, size, Round("m"), 1, NOW)
             assert math.isfinite(timetable.deadline_s(config, size))
-        timetable.next(NOW)
+        timetable.next(config, NOW)
 
 
 _ANSWER = b'{"format": 1, "findings": [{"id": "f", "time": 1.5}]}'

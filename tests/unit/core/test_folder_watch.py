@@ -28,7 +28,7 @@ def begin_wait(watched, monkeypatch):
 
 
 def ends(wait, within_s=PATIENCE_S):
-    return wait in concurrent.futures.wait([wait], within_s).done and wait.result() is None
+    return wait in concurrent.futures.wait([wait], within_s).done
 
 
 def write(folder):
@@ -47,6 +47,7 @@ def test_a_wait_lasts_until_a_file_comes(watched, begin_wait):
         assert not ends(wait, within_s=0.1)
         write(watched)
         assert ends(wait)
+        assert wait.result() == ["file"]
 
 
 def test_a_file_that_comes_between_two_waits_ends_the_second(watched, begin_wait):
