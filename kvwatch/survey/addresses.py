@@ -40,6 +40,11 @@ def base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc.decode()}{path}"
 
 
+def is_loopback(address: str) -> bool:
+    """Whether it means another server on each host."""
+    return httpx.URL(address).host in ("127.0.0.1", "localhost", "::1", "0.0.0.0")
+
+
 def without_rank(listed: str) -> str:
     """A router lists a data-parallel engine once for each rank, as URL@rank."""
     return re.sub(r"@[0-9]+\Z", "", listed)

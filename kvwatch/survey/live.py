@@ -12,7 +12,7 @@ import httpx
 from kvwatch.core.documents import whole
 from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.survey import options, server_info
-from kvwatch.survey.addresses import base_url, worker_url
+from kvwatch.survey.addresses import base_url, is_loopback, worker_url
 from kvwatch.survey.client import Client, NoAnswerError, OtherKey, UnavailableError
 from kvwatch.survey.engines import Engine, Survey
 
@@ -119,6 +119,5 @@ def _context_length(client: Client, url: str) -> int | None:
 
 def _name(address: str) -> str:
     url = httpx.URL(address)
-    local = url.host in ("127.0.0.1", "localhost", "::1", "0.0.0.0")
     port = url.port or {"http": 80, "https": 443}[url.scheme]
-    return f"{socket.gethostname() if local else url.host}:{port}"
+    return f"{socket.gethostname() if is_loopback(address) else url.host}:{port}"

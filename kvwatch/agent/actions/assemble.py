@@ -1,6 +1,7 @@
 """Makes the actions that the settings ask for. A new kind of action is registered here."""
 
 import functools
+import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from kvwatch.agent.actions.router_engines import Engines
 from kvwatch.agent.actions.webhook import Webhook
 from kvwatch.agent.settings.values import Secret, revealed
 from kvwatch.survey import live
+from kvwatch.survey.addresses import is_loopback
 
 if TYPE_CHECKING:
     from kvwatch.agent.service import Agent
@@ -42,12 +44,13 @@ def actions(agent: "Agent") -> Iterator[Action]:
     engines = Engines(agent.lookout, describe, agent.clocks.steady)
     for url in routers:
         yield Router(
-            "router" if len(routers) == 1 else f"router:{httpx.URL(url).netloc.decode()[:100]}",
+            _router_name(url, routers),
             *here,
             RouterApi(url, agent.http, key, revealed(config.api_key)),
             agent.switch,
             engines,
             agent.clocks.earliest,
+            host=socket.gethostname() if agent.fleet.is_shared and is_loopback(url) else None,
             may_be_a_proxy=switch.routers is None,
             has_own_actions=bool(switch.webhooks or switch.commands),
         )
@@ -55,6 +58,14 @@ def actions(agent: "Agent") -> Iterator[Action]:
         yield Webhook(*here, webhook, agent.transport)
     for command in switch.commands:
         yield Command(*here, command, frozenset(_secret_variables(config)))
+
+
+def _router_name(url: str, routers: list[str]) -> str:
+    if len(routers) == 1:
+        return "router"
+    hosts = [httpx.URL(router).netloc.decode()[:100] for router in routers]
+    host = hosts[routers.index(url)]
+    return f"router:{host if hosts.count(host) == 1 else url}"
 
 
 def _secret_variables(setting: object) -> Iterator[str]:

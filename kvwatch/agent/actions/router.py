@@ -21,8 +21,6 @@ from kvwatch.agent.state import ModelState, Worker
 from kvwatch.agent.switch import Switch
 from kvwatch.agent.wire import changed
 
-# A worker that no enable has admitted for this long is taken to be gone.
-FORGET_AFTER_S = 86_400.0
 _SEVERAL = (
     "several routers answer at {}, and not all can be reached for certain. List each in"
     " switch.routers, or give a name that resolves to each, such as a headless Service's"
@@ -59,6 +57,7 @@ class Router(Action):
         engines: Engines,
         clock: Callable[[], float],
         *,
+        host: str | None,
         may_be_a_proxy: bool,
         has_own_actions: bool,
     ) -> None:
@@ -66,7 +65,7 @@ class Router(Action):
         self._api = api
         self._switch = switch
         self._engines = engines
-        self._records = Records(api.url, switch, clock)
+        self._records = Records(api.url, host, switch, clock)
         self._choice = Choice(switch, self._records, engines)
         self._restorer = Restorer(
             switch, self._records, self._choice, engines.describe, clock, self.sleep
@@ -80,7 +79,7 @@ class Router(Action):
         return bool(state.trips)
 
     def is_unfinished(self, state: ModelState) -> bool:
-        return bool(self._records.out(state))
+        return bool(self._records.out(state) or self._records.expired(state))
 
     def take_out(self, state: ModelState) -> Outcome:
         listings, errors = self._clear_all(state)
@@ -98,19 +97,15 @@ class Router(Action):
         return Outcome(f"{self._api.url} lists no worker to remove", SKIPPED)
 
     def bring_back(self, state: ModelState) -> Outcome:
-        enabled = state.enable.time if state.enable else 0
-        expired = [
-            worker
-            for worker in self._records.out(state).values()
-            if self._clock() - max(worker.time, enabled) > FORGET_AFTER_S
-        ]
-        self._records.save(state.name, expired, out=False)
+        forgotten = few(worker.url for worker in self._records.forget_expired(state.name))
         listings, errors = self._clear_all(state)
         errors += self._restorer.restore(state.name, listings, is_whole=not errors)
         left = self._out(state.name).values()
         # A router that is gone is no failure while nothing is to be put back on it.
         if listings or any(verified_instance(state, worker) is not None for worker in left):
             _raise_any(errors)
+        if forgotten and not left:
+            return Outcome(f"workers that stayed out for a day are forgotten: {forgotten}")
         if not left:
             return Outcome("its workers are back")
         return self._unless_they_stay_off(state) or Outcome(
@@ -215,7 +210,8 @@ class Router(Action):
     def _record(self, state: ModelState, worker: Listed, seen: _Seen, is_back: bool) -> Worker:
         now = self._switch.state.model(state.name)
         # An enable that came after `state` has followed the disable that removes this worker.
-        after_enable = last_enable(state if self._choice.is_held(state, worker.url) else now)
+        was_held, is_held = (self._choice.is_held(s, worker.url) for s in (state, now))
+        after_enable = last_enable(state if was_held and not is_held else now)
         record = Worker(
             serial=0,
             time=self._clock(),

@@ -5,6 +5,7 @@ from kvwatch.agent.actions.router_engines import Engines
 from kvwatch.agent.actions.router_records import Records, is_released
 from kvwatch.agent.state import ModelState
 from kvwatch.agent.switch import Switch
+from kvwatch.agent.wire import changed
 
 
 class Choice:
@@ -35,20 +36,25 @@ class Choice:
         now = self._switch.state.model(state.name)
         saved = self._records.of(now, worker.url)
         is_kept_out = saved is not None and saved.out and not is_released(now, saved)
-        return is_kept_out or self.is_held(state, worker.url)
+        return is_kept_out or self.is_held(now, worker.url)
 
     def forget_replaced(self, model: str, listed: list[Listed]) -> None:
         """A new pod may be given the address of one that was kept out. Hooks tell them apart."""
         state = self._switch.state.model(model)
-        out = {} if state.trips else self._records.out(state)
-        kept_out = [out[url] for url in {w.url for w in listed if w.is_healthy} & out.keys()]
-        # Without hooks, an engine is named after its address.
-        named = [w for w in kept_out if w.engine and f"//{w.engine}" not in w.url]
-        self._engines.ask(w.url for w in named if not self._engines.at(w.url))
+        out = self._records.out(state)
+        if state.trips:
+            # Whichever pod has the address while the model is out waits for the enable.
+            engines = {url: engine for url in out if (engine := self._engines.at(url))}
+        else:
+            # Without hooks, an engine is named after its address.
+            named = {url for url, w in out.items() if w.engine and f"//{w.engine}" not in url}
+            engines = self._engines.ask_anew(named & {w.url for w in listed if w.is_healthy})
         replaced = [
-            w for w in named if (e := self._engines.at(w.url)) and e.reports and e.name != w.engine
+            changed(out[url], engine=engine.name)
+            for url, engine in engines.items()
+            if engine.reports and engine.name != out[url].engine
         ]
-        self._records.save(model, replaced, out=False)
+        self._records.save(model, replaced, out=bool(state.trips))
 
     def serves(self, state: ModelState, worker: Listed) -> bool | None:
         """None if it is not known. A nameless one that was removed before is the model's."""

@@ -1,7 +1,7 @@
 """Tells which engine is behind each of a router's workers."""
 
 import concurrent.futures
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from kvwatch.agent.actions.router_api import Listed
 from kvwatch.agent.engines.lookout import Lookout
@@ -26,8 +26,19 @@ class Engines:
         self._asked: dict[str, tuple[float, Engine | None]] = {}
 
     def at(self, url: str) -> Engine | None:
-        surveyed = (engine for engine in self._lookout.survey.engines if engine.source == url)
-        return next(surveyed, None) or self._asked.get(url, (0, None))[1]
+        """An engine that is known at another address too has the name that the survey gives it."""
+        surveyed = self._lookout.survey.engines
+        if engine := next((e for e in surveyed if e.source == url or url in e.also_at), None):
+            return engine
+        asked = self._asked.get(url, (0, None))[1]
+        return asked and next((e for e in surveyed if e.instance == asked.instance), asked)
+
+    def ask_anew(self, urls: Collection[str]) -> dict[str, Engine]:
+        """Those that answer at this moment."""
+        for url in urls:
+            self._asked.pop(url, None)
+        self.ask(urls)
+        return {url: engine for url in urls if (engine := self._asked.get(url, (0, None))[1])}
 
     def serves(self, worker: Listed, model: str) -> bool | None:
         """None if neither the router nor the engine says what it serves."""

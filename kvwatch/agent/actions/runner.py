@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvwatch.agent import spans, wire
 from kvwatch.agent.actions.base import CONFIRMED, FAILED, PENDING, Action, ActionError
@@ -27,6 +27,7 @@ OUT, BACK = "out", "back"
 _LONGEST_PAUSE_S = 5.0
 _RECHECK_BACK_S = 10.0
 _SHELF = "actions"
+_NOT_TRIED = "not tried yet"
 _TRACED_FAILURES = 20
 ATTEMPTS_AT_ONCE = 8
 # These look only at this agent. More threads would gain them nothing, and crowd the interpreter.
@@ -48,7 +49,7 @@ class Job:
     # Since when it has been unconfirmed.
     since: float
     state: str = PENDING
-    detail: str = "not tried yet"
+    detail: str = _NOT_TRIED
     attempts: int = 0
     failures: int = 0
     was_confirmed: bool = False
@@ -118,8 +119,11 @@ class Runner:
             job = Job(action.name, state.name, goal, self._clock())
         nodes = {trip.node_id for trip in state.trips.values() if trip.scope == "node"}
         extent = (state.is_out_everywhere or nodes, state.enable)
-        if job.extent != extent and key not in self._running:
-            job.extent, job.due, job.attempts = extent, float("-inf"), 0
+        if job.extent != extent:
+            # A copy, so that an attempt which is under way confirms only what it was given.
+            job = replace(job, extent=extent, due=float("-inf"), attempts=0)
+            if job.state not in (PENDING, FAILED):
+                job.state, job.detail, job.since = PENDING, _NOT_TRIED, self._clock()
         return job
 
     def _advance(self, action: Action, job: Job) -> None:

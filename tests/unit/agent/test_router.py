@@ -1,5 +1,6 @@
 """What the router action says and does, against stand-ins and with the clock in the test's hand."""
 
+import contextlib
 import errno
 import itertools
 import socket
@@ -7,6 +8,12 @@ import socket
 import httpx
 import pytest
 
+from kvwatch.agent.actions import assemble
+from kvwatch.agent.actions.router_records import FORGET_AFTER_S
+from kvwatch.agent.actions.router_replicas import Replica
+from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.state import Admitted
+from kvwatch.agent.wire import changed
 from kvwatch.canary.verdicts import Round, Verdict
 from kvwatch.core.folder import Folder
 from tests.unit.agent.node import force, rank, tick
@@ -27,6 +34,11 @@ def disable(agent):
     agent.switch.disable(MODEL, "me", "a test")
     tick(agent)
     return agent
+
+
+def another_agents(agent):
+    """A router action that shares the state with this agent's, and nothing else."""
+    return next(action for action in assemble.actions(agent) if action.name == "router")
 
 
 def states_over(agent, seconds, every_s=10):
@@ -244,9 +256,12 @@ def test_a_worker_that_was_kept_out_stays_out_whoever_adds_it(start, site):
     assert site.listed() == BOTH
 
 
-@pytest.mark.parametrize(("pod", "stays"), [("old", False), ("new", True)])
+@pytest.mark.parametrize(
+    ("kept_out", "added", "stays"),
+    [("old", "old", False), ("old", "new", True), ("new", "new", False)],
+)
 def test_another_pod_may_take_the_address_of_one_that_was_kept_out(
-    start, site, tmp_path, pod, stays
+    start, site, tmp_path, kept_out, added, stays
 ):
     def run(name):
         hooks = Folder(tmp_path / name)
@@ -255,18 +270,22 @@ def test_another_pod_may_take_the_address_of_one_that_was_kept_out(
         report = next(hooks.engines.glob("*.json")).read_text()
         site.info["prefill"]["internal_states"] = [{"kvwatch": report}]
         site.down.discard(PREFILL)
-        site.register(url=PREFILL)
 
     site.info["decode"]["disaggregation_mode"] = "null"
     run("old")
     agent = disable(start(site, router=ROUTER))
+    for name in ("old", kept_out):
+        run(name)
+        agent.lookout.refresh()
+        tick(agent, 2)
     site.down.add(PREFILL)
     agent.switch.stays_out = lambda *_: ()  # they are on other nodes
     agent.canary.verify = lambda *_: Round(MODEL, verdict=Verdict.CLEAN, passed=[DECODE])
     agent.comeback.enable(MODEL, "me", "mended", forced=False)
     agent.lookout.refresh()
 
-    run(pod)
+    run(added)
+    site.register(url=PREFILL)
     agent.clock.now += 10
     agent.actions.step()
 
@@ -348,6 +367,167 @@ def test_a_nodes_workers_are_found_without_a_survey_or_doubted(start, site, down
     tick(agent)
 
     assert (job(agent).state, site.listed()) == (state, left)
+
+
+def test_a_nodes_worker_goes_under_whichever_address_the_router_lists(start, site):
+    handle, listed = site.handle, "http://127.0.0.2:2"
+
+    def at_both(request):
+        request.url = request.url.copy_with(host="127.0.0.1")
+        return handle(request)
+
+    site.handle = at_both
+    site.info["prefill"]["internal_states"] = [{"startup_time": "once"}]
+    del site.workers[f"id-{PREFILL[7:]}"]
+    site.register(url=listed)
+    agent = start(site, router=ROUTER, engines=[PREFILL])
+    agent.lookout.refresh()
+
+    agent.switch.disable(
+        MODEL, "policy", "bad", scope="node", engines=[f"{socket.gethostname()}:2"]
+    )
+    tick(agent)
+
+    assert (job(agent).state, site.listed()) == ("confirmed", {DECODE})
+
+
+def test_a_nodes_removal_confirms_no_disable_of_the_model(start, site):
+    agent = start(site, router=ROUTER)
+    agent.switch.disable(
+        MODEL, "policy", "bad", scope="node", engines=[f"{socket.gethostname()}:2"]
+    )
+    tick(agent)
+    assert job(agent).state == "confirmed"
+
+    agent.actions.spawn = lambda _: None  # the next attempt takes its time
+    disable(agent)
+
+    assert (job(agent).state, site.listed()) == ("pending", {DECODE})
+
+
+def test_routers_under_one_host_are_each_told(start, site):
+    other, handle = Site(), site.handle
+
+    def by_path(request):
+        if request.url.port != 1:
+            return handle(request)
+        _, name, path = request.url.path.split("/", 2)
+        request.url = request.url.copy_with(path=f"/{path}")
+        return (handle if name == "a" else other.handle)(request)
+
+    site.handle = by_path
+
+    agent = disable(start(site, switch={"routers": [f"{ROUTER}/a", f"{ROUTER}/b"]}))
+    other.register(url=DECODE)
+    tick(agent, 2)
+
+    assert (site.listed(), other.listed()) == (set(), set())
+
+
+@pytest.fixture
+def other_host(site, monkeypatch):
+    """Its router is at the same loopback address. Within it, calls reach that host's servers."""
+    there, handle, is_there = Site(), site.handle, []
+    site.handle = lambda request: (there.handle if is_there else handle)(request)
+
+    monkeypatch.setattr(Fleet, "is_shared", True)
+
+    @contextlib.contextmanager
+    def within():
+        with monkeypatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: "there")
+            is_there.append(True)
+            yield there
+            is_there.clear()
+
+    return within
+
+
+def test_each_hosts_own_router_gets_its_own_workers_back(start, site, other_host):
+    agent = disable(start(site, switch={"routers": [ROUTER]}))
+    with other_host() as there:
+        del there.workers[f"id-{PREFILL[7:]}"]
+        action = another_agents(agent)
+        action.take_out(agent.switch.state.model(MODEL))
+    force(agent)
+
+    with other_host():
+        action.bring_back(agent.switch.state.model(MODEL))
+
+    assert (site.listed(), there.listed()) == (BOTH, {DECODE})
+
+
+def test_a_worker_on_another_hosts_loopback_returns_by_its_name(start, site, other_host):
+    agent = disable(start(site, router=ROUTER))
+    with other_host() as there:
+        there.info["decode"]["internal_states"] = [{"startup_time": "there"}]
+        engine = next(e for e in agent.lookout.refresh().engines if e.source == DECODE)
+        action = another_agents(agent)
+        action.take_out(agent.switch.state.model(MODEL))
+    state = agent.switch.state.model(MODEL)
+    force(agent)
+    enable = agent.switch.state.model(MODEL).enable
+    found = Admitted(url="http://127.0.0.2:3", name=engine.name, instance=engine.instance)
+    enable = changed(enable, serial=2, admitted=(*enable.admitted, found))
+    agent.switch.merge(state.enabled(state, enable))
+
+    with other_host():
+        action.bring_back(agent.switch.state.model(MODEL))
+
+    assert DECODE in there.listed()
+
+
+def test_the_workers_of_a_host_that_is_gone_are_forgotten(start, site, other_host):
+    agent = disable(start(site, switch={"routers": [ROUTER]}))
+    with other_host():
+        another_agents(agent).take_out(agent.switch.state.model(MODEL))
+    force(agent)
+
+    tick(agent, FORGET_AFTER_S + 1)
+
+    assert not any(worker.out for worker in agent.switch.state.model(MODEL).workers.values())
+
+
+def test_an_attempt_that_an_enable_overtook_removes_nothing(start, site):
+    agent = disable(start(site, router=ROUTER))
+    earlier = agent.switch.state.model(MODEL)
+    force(agent)
+    site.register(url=STRANGER)
+
+    another_agents(agent).take_out(earlier)
+
+    assert site.listed() == {*BOTH, STRANGER}
+
+
+def test_workers_that_are_removed_again_as_they_return_are_not_lost(start, site, monkeypatch):
+    agent, add = disable(start(site, router=ROUTER)), Replica.add
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Replica, "add", add)
+        absent = add(*arguments)
+        agent.switch.disable(MODEL, "me", "again")
+        another_agents(agent).take_out(agent.switch.state.model(MODEL))
+        return absent
+
+    monkeypatch.setattr(Replica, "add", overtaken)
+    monkeypatch.setattr(agent.actions, "settle", lambda *_: agent.actions.step())
+    force(agent)
+    tick(agent, 2)
+    assert site.listed() == set()
+
+    force(agent)
+
+    assert site.listed() == BOTH
+
+
+def test_a_worker_that_is_forgotten_is_not_said_to_be_back(start, site):
+    agent = disable(start(site, router=ROUTER))
+    site.down.add(PREFILL)
+    force(agent)
+
+    tick(agent, FORGET_AFTER_S + 1)
+
+    assert job(agent).detail == f"workers that stayed out for a day are forgotten: {PREFILL}"
 
 
 def test_a_router_that_stops_listing_workers_is_not_taken_for_a_proxy(start, site):
