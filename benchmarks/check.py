@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kvwatch.cli import output
 
+_REPEATS = 3
 _PODS = ("prefill-0", "prefill-1", "decode-0")
 # The least that a program must do to see every line. `file` is open.
 _BARE = {
@@ -67,8 +68,9 @@ def main() -> None:
             _write(form, path, count // 5)
             _, fifth_mib = _cost(*check)
             _write(form, path, count)
-            seconds, mib = _cost(*check)
-            bare_s, _ = _cost("-c", f"file = open({str(path)!r})\n{bare}")
+            parse = ("-c", f"file = open({str(path)!r})\n{bare}")
+            runs = [(_cost(*check), _cost(*parse)) for _ in range(_REPEATS)]
+            (seconds, mib), (bare_s, _) = map(min, zip(*runs, strict=True))
             figures = (seconds, seconds / bare_s, mib, mib / fifth_mib)
             rows.append([form, *(f"{figure:.2f}" for figure in figures)])
     output.table(["Form", "CPU s", "To a bare parse", "MiB", "To a fifth of the lines"], rows)

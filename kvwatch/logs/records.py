@@ -32,6 +32,11 @@ _SAME_LINE_CHARS = 40
 class Wanted:
     # Every wanted line holds a match.
     words: re.Pattern[str]
+    # Every match of `words` holds one of these two kinds of text, which are quicker to look for.
+    rare: tuple[str, ...]
+    frequent: tuple[str, ...]
+    # A line of which only the earliest counts among the same fields. Its one group is the time.
+    routine: re.Pattern[str]
     # Whether such lines may come by the million. Their fields may be handed over in parts.
     is_frequent: Callable[[str], bool]
     # What follows a match of this, or shares an object with one, is a client's text.
@@ -131,7 +136,7 @@ class Records:
         return lines
 
     def _array(self, items: list[Any], path: str, fields: dict[str, str], depth: int) -> list[Line]:
-        if items and all(map(_is_named_value, items)):
+        if items and all(map(is_named_value, items)):
             named = {_name(item): item["value"] for item in items}
             if len(named) == len(items):
                 return self._object(named, path, fields, depth)
@@ -202,7 +207,7 @@ def _column(text: str, at: int) -> Line:
     return Line(text)
 
 
-def _is_named_value(item: Any) -> bool:
+def is_named_value(item: Any) -> bool:
     return isinstance(item, dict) and len(item) == 2 and "value" in item
 
 

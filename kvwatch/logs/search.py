@@ -4,24 +4,23 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from kvwatch.core.errors import InputError
-from kvwatch.logs import files, yaml_stream
+from kvwatch.logs import files, json_runs, skim, yaml_stream
 from kvwatch.logs.json_stream import JsonStream
 from kvwatch.logs.records import Line, Records, Wanted
 from kvwatch.logs.table import Table
 
 _PIECE_CHARS = 1 << 20
-_JSON = re.compile(r'\s*(?:\{\s*(?:"|$)|(?:\[\s*){1,8}(?:[{"]|$))')
+_JSON = re.compile(r'[\ufeff\0\x1e]*\s*(?:\{\s*(?:"|$)|(?:\[\s*){1,8}(?:[{"]|$))')
 # Container runtimes cut a long line into parts, and mark all but the last with P.
 _PART = re.compile(r"(.{0,300}?)\d{4}-\d\d-\d\dT\S{8,30} (stdout|stderr) ([PF])(?: |$)")
-# journald writes a line that has colour codes as an array of its bytes.
-_BYTES = re.compile(r"\[ ?\d+, ?\d+, ?\d+,")
 _RECORD_END = re.compile(r'["\d]\}+,?\s*$')
 _DECODER = json.JSONDecoder(strict=False)
 _HEADING = re.compile(r"==> (.{1,300}) <==\s*")
 _HEADER_WITHIN_LINES = 20
+_PART_SIGNS = (" stdout P", " stderr P")
 
 
 def search(path: str, wanted: Wanted, take: Callable[[Line], None], encoding: str) -> list[str]:
@@ -37,7 +36,9 @@ class _Search:
         self._records = Records(wanted, self._found)
         self._pieces = self._read(files.text(path, encoding=encoding))
         self._number = 1
-        self._next_number = 1
+        self._skim = skim.Skim(wanted)
+        # Whether the next line begins a record, and so may be passed over.
+        self._is_between_records = False
         # The first line of each kind of damage, and their count.
         self._damage: dict[str, tuple[int, int]] = {}
         self._heading = ""
@@ -54,7 +55,7 @@ class _Search:
         problems = []
         try:
             self._pieces = yaml_stream.read(self._pieces, self._wanted.words, self._records.read)
-            for piece in self._pieces:
+            while piece := self._next_record():
                 rest: str | None = piece.lstrip("\ufeff\0\x1e")
                 while rest and _JSON.match(rest):
                     rest = self._json(rest)
@@ -76,7 +77,7 @@ class _Search:
 
     def _read(self, blocks: Iterator[str]) -> Iterator[str]:
         """Lines with their endings. A very long one comes in pieces."""
-        held = ""
+        held, number = "", 1
         for block in itertools.chain(blocks, [None]):
             held += (block or "").replace("\xa0", " ")  # as text copied from a web page has
             # Among lines that end in LF, a CR is a progress bar's and starts no line.
@@ -85,11 +86,38 @@ class _Search:
             end = len(held) if block is None else held.rfind("\n") + 1
             if not end and len(held) > _PIECE_CHARS:
                 end = len(held.rstrip("\\")) or len(held)  # an escape stays in one piece
-            for piece in io.StringIO(held[:end], newline="\n"):
-                self._number = self._next_number
-                self._next_number += piece[-1] == "\n"
-                yield piece
-            held = held[end:]
+            text, held, counted = held[:end], held[end:], 0
+            for start, end in json_runs.spans(text, self._skim):
+                number, counted = number + text.count("\n", counted, start), start
+                yield from self._lines(text[start:end], number)
+            number += text.count("\n", counted)
+
+    def _next_record(self) -> str:
+        self._is_between_records = not self._parts and self._number > _HEADER_WITHIN_LINES
+        piece = next(self._pieces, "")
+        self._is_between_records = False
+        return piece
+
+    def _lines(self, text: str, number: int) -> Iterator[str]:
+        lines, at, needed = io.StringIO(text, newline="\n").readlines(), 0, None
+        while at < len(lines):
+            if self._is_between_records:
+                needed = needed or iter(self._needed(lines, text, at))
+                if (at := next((place for place in needed if place >= at), -1)) < 0:
+                    return
+            self._number = number + at
+            yield lines[at]
+            at += 1
+
+    def _needed(self, lines: list[str], text: str, start: int) -> Sequence[int]:
+        """The places of the lines that say something, or that may be damaged."""
+        if text[-1] != "\n" or text.startswith("==> ") or text.rfind("\n==> ") >= 0:
+            return range(start, len(lines))
+        also = set(itertools.compress(itertools.count(), map(_JSON.match, lines)))
+        also |= skim.holding(_PART_SIGNS, lines, text)
+        if self._table:
+            also |= self._table.irregular(lines, start)
+        return self._skim.needed(lines, text, also)
 
     def _whole(self, piece: str) -> str:
         if piece[-1] == "\n":
@@ -123,7 +151,7 @@ class _Search:
         except (ValueError, RecursionError):
             pass
         else:
-            if is_wanted or _BYTES.search(piece):
+            if is_wanted or json_runs.is_encoded(piece):
                 self._is_json = True
                 self._records.read(document)
             return None

@@ -3,10 +3,14 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from kvwatch.logs import files
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 _COLUMN_NAME = re.compile(r"(?:[^\W\d]|[@$#])[\w@$#./() -]{0,100}|")
 _DELIMITERS = ",;\t"
@@ -36,6 +40,23 @@ class Table:
                 return cls(names, delimiter)
         return None
 
+    def irregular(self, lines: list[str], start: int) -> set[int]:
+        """The places, from `start` on, of the lines that are not one whole row each."""
+        places: set[int] = set()
+        reader, names = self._reader(lines[start:]), set(self.header) - {""}
+        while (first := start + reader.line_num) < len(lines):
+            try:
+                cells = next(reader)
+            except csv.Error:
+                cells = []
+            end = start + reader.line_num
+            if end > first + 1 or len(cells) != len(self.header) or names.issubset(cells):
+                places.update(range(first, end))
+        return places
+
+    def _reader(self, lines: Iterable[str]) -> "Reader":
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+
     def row(self, line: str, following: Iterator[str]) -> Row:
         row = Row([line])
 
@@ -46,8 +67,7 @@ class Table:
 
         lines, width = itertools.chain([line], more()), len(self.header)
         try:
-            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
-            cells = next(reader)
+            cells = next(self._reader(lines))
         except csv.Error:
             row.broken = True
             return row

@@ -8,8 +8,8 @@ from typing import Any
 from kvwatch.logs import labels
 from kvwatch.survey import logged_options
 
-# Every part but a very short one holds a match.
-PART = r"': None, '|': False|=None, |=False|'disaggregation_|, disaggregation_"
+# Every part but a very short one holds one of these.
+SIGNS = ("': None, '", "': False", "=None, ", "=False", "'disaggregation_", ", disaggregation_")
 _ROLE = re.compile(r"disaggregation_mode(?:': |=)'\w+', '?disaggregation_")
 _MAX_PARTS = 1000
 _MAX_LINES_APART = 100

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from kvwatch.core.errors import InputError
-from kvwatch.logs import files, labels
+from kvwatch.logs import files, labels, skim
 from kvwatch.logs.labels import Labels
 from kvwatch.logs.records import Line, Wanted
 from kvwatch.logs.search import search
@@ -28,6 +28,7 @@ class Kind(IntEnum):
 
 
 _NUMBER = r"[0-9]{1,15}"
+_BATCH = r"(?:Prefill|Decode) batch(?: \[\d+\])?[,.] #"
 # All that an idle engine logs. Under load, each batch has a line too.
 _HEALTH_CHECK = r'INFO: {5}\S{1,60} - \\*"+GET '
 _LINES = {
@@ -41,7 +42,7 @@ _LINES = {
     Kind.READY: r"The server is fired up and ready to roll!",
     Kind.CANARY: rf"\[canary\] step=\d+ protected_tokens=(?P<tokens>(?!0){_NUMBER})",
     Kind.SKIPPED: r"KV checksum skipped",
-    Kind.SERVING: r"(?:Prefill|Decode) batch(?: \[\d+\])?[,.] #|" + _HEALTH_CHECK,
+    Kind.SERVING: f"{_BATCH}|{_HEALTH_CHECK}",
     Kind.STOPPED: r"(?P<signal>SIG(?:TERM|QUIT) received|Received (?:sigquit|SIGQUIT))"
     r"|INFO: +Shutting down",
 }
@@ -81,7 +82,18 @@ def _is_frequent(text: str) -> bool:
 
 
 _WANTED = Wanted(
-    words=re.compile(f"{_BEGINNING.pattern}|{_POOL_END.pattern}|{split_options.PART}"),
+    words=re.compile(
+        "|".join([_BEGINNING.pattern, _POOL_END.pattern, *map(re.escape, split_options.SIGNS)])
+    ),
+    rare=(
+        *(text for text, kind in _BEGINNINGS.items() if kind is not Kind.SERVING),
+        *("context_len=", "pu_mem=", *split_options.SIGNS),
+    ),
+    frequent=("Prefill batch", "Decode batch", '"GET '),
+    routine=re.compile(
+        r"\[([0-9]{4}-[0-9: -]{14})[0-9.,]*(?: [A-Z_]+[0-9]+)*\] "
+        rf'(?:{_BATCH}[^"\t|;\\\[\r\n]*|{_HEALTH_CHECK})'
+    ),
     is_frequent=_is_frequent,
     # SGLang quotes whatever a client sent, and logs requests under these names.
     quoting=re.compile(
@@ -95,7 +107,7 @@ _PROCESS = re.compile(r" PID\d+")
 _FOLDED = re.compile(r"\[repeated \d+x")
 _MAX_EVENTS = 100_000
 _MAX_DETECTOR_LINES = 2000
-_MAX_LABELS, _MAX_VALUES = 200, 2000
+_MAX_LABELS = 200
 _MAX_MESSAGES_IN_LINE = 64
 _LONGEST_PREFIX, _LONGEST_MESSAGE = 8000, 200_000
 
@@ -216,7 +228,7 @@ class _Reader:
         for name, value in around.items():
             if name in log.serving or len(log.serving) < _MAX_LABELS:
                 times = log.serving.setdefault(name, {})
-                if value in times or len(times) < _MAX_VALUES:
+                if value in times or len(times) < skim.MAX_VALUES:
                     times[value] = min(times.get(value, time), time)
 
     def _doubt(self, why: str, time: str = "") -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from kvwatch.core.errors import InputError
 from kvwatch.core.text import printable
-from kvwatch.logs import files
+from kvwatch.logs import files, skim
 from kvwatch.survey import options, restarts, server_info, startup_lines, startups, streams
 from kvwatch.survey.engines import LIMIT_MARGIN, UNIFIED, Engine, RankSize, Survey
 from kvwatch.survey.startup_lines import Kind, Log
@@ -94,6 +94,8 @@ class _File:
             listed = ", ".join(map(printable, serving[:_MAX_NAMED]))
             more = f" and {len(serving) - _MAX_NAMED} more" if len(serving) > _MAX_NAMED else ""
             yield f"it shows requests served by {listed}{more}, with no start-up"
+        if len(self._streams) >= skim.MAX_VALUES and self._log.serving:
+            yield f"it shows {skim.MAX_VALUES} engines or more at work; split it into several files"
         for stream in self._streams:
             began = min((s.time for s in self.starts if s.stream is stream), default="")
             served = streams.first_served(self._log, stream)

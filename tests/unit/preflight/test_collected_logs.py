@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kvwatch.logs import json_stream, search
+from kvwatch.logs import json_stream, search, skim
 from kvwatch.preflight import certainty, suite
 from kvwatch.preflight.results import Deployment, Status
 from kvwatch.survey import startup_log, versions
@@ -502,3 +502,38 @@ def test_whole_and_sound_start_ups_are_safe_in_any_form_or_order(check, seeds):
         found = check(_ordered(chance, pairs), form)
 
         assert found.verdict == SAFE, (seed, form, found.doubts)
+
+
+def _busy(chance, names):
+    def line():
+        at = f"[2026-08-27 16:{chance.randrange(60):02}:{chance.randrange(60):02}"
+        return chance.choice(
+            [
+                f"{at} TP0] Decode batch, #running-req: {chance.randrange(99)}, #token: 7",
+                f'{at}] INFO:     192.0.2.9:{chance.randrange(9999)} - "POST /generate HTTP/1.1"',
+                f'{at}] INFO:     192.0.2.9:{chance.randrange(9999)} - "GET /health HTTP/1.1" 200',
+            ]
+        )
+
+    return [(chance.choice(names), line()) for _ in range(90)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_passing_over_routine_lines_changes_no_answer(check, monkeypatch, seeds, form):
+    for seed in seeds[::50]:
+        chance = random.Random(f"{form} {seed}")
+        fleet, _ = _fleet(chance, short=chance.random() < 0.3)
+        pairs = [pair for lines in fleet.values() for pair in lines] + _busy(chance, sorted(fleet))
+        if chance.random() < 0.5:
+            pairs.insert(-30, batch("prefill-9"))
+        text = FORMS[form](_ordered(chance, pairs))
+        if chance.random() < 0.3:
+            at = chance.randrange(len(text))
+            text = text[:at] + text[at + chance.randrange(1, 40) :]
+
+        skimmed = check(text)
+        with monkeypatch.context() as patch:
+            patch.setattr(skim.Skim, "needed", lambda _, records, *__: range(len(records)))
+            whole = check(text)
+
+        assert (skimmed.verdict, skimmed.short) == (whole.verdict, whole.short), seed
