@@ -7,6 +7,7 @@ copies have it. So neither a crash nor a failing disk can return a model to serv
 
 import collections
 import contextlib
+import contextvars
 import itertools
 import logging
 import threading
@@ -44,6 +45,10 @@ class Engines(Protocol):
     def are_verified(self, model: str, enable: Enable) -> bool: ...
 
 
+# Its events are logged later, but in the trace of whatever made it.
+_Change = tuple[contextvars.Context, list[Event]]
+
+
 class Switch:
     # Needed before the first merge.
     engines: Engines
@@ -78,7 +83,7 @@ class Switch:
         self._lock = threading.RLock()
         self._saving = threading.Lock()
         # Inside `together`: what has changed so far.
-        self._changes: list[list[Event]] | None = None
+        self._changes: list[_Change] | None = None
         self._written: Control | None = None
         # Origins are new with each run, so no lost or restored database can repeat a serial.
         self._run = new_id()
@@ -110,7 +115,7 @@ class Switch:
     @contextlib.contextmanager
     def together(self, *, saves: bool = True) -> Iterator[None]:
         """Changes made inside are written once, at the end. Without `saves`, only to the file."""
-        changes: list[list[Event]] = []
+        changes: list[_Change] = []
         try:
             with self._lock:
                 if self._changes is not None:
@@ -126,8 +131,9 @@ class Switch:
         finally:
             for listener in self.listeners if changes else ():
                 listener.set()
-            for event in itertools.chain(*changes):
-                _announce(event)
+            for context, events in changes:
+                for event in events:
+                    context.run(_announce, event)
             if changes and saves:
                 self._save()
 
@@ -290,7 +296,7 @@ class Switch:
         self.state, self.control = state, control
         self._unsaved.extend(events)
         if self._changes is not None:
-            self._changes.append(events)
+            self._changes.append((contextvars.copy_context(), events))
         for event in events:
             if event.model and event.action in (history.DISABLE, history.REMOVE_NODE):
                 self._tripped_at[event.model] = self._clocks.steady()
