@@ -1,6 +1,7 @@
 """`kvwatch audit`."""
 
 import contextlib
+import io
 import itertools
 import sys
 import time
@@ -81,6 +82,8 @@ def audit(
         if as_json:
             report.write_json(exposure, sys.stdout)
         elif as_csv:
+            if isinstance(sys.stdout, io.TextIOWrapper):  # a file for others, whatever the locale
+                sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
             report.write_csv(exposure, sys.stdout)
             output.note(report.in_words(exposure))
         else:

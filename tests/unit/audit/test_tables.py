@@ -1,5 +1,6 @@
 import csv
 import io
+import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -119,6 +120,15 @@ def test_csv_output_keeps_names_as_text(run):
     assert [row["tenant"] for row in csv.DictReader(io.StringIO(out))] == [
         *("'=cmd()", "'@x", "'+1", 'a,"b"', "می\u200cرود", "\ufffd[2J")
     ]
+
+
+def test_csv_output_is_utf_8_in_any_locale(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+
+    run(table([["tenant", "prompt_tokens"], ["Müller", 2000]]), "--csv")
+
+    out.flush()
+    assert "Müller".encode() in out.buffer.getvalue()
 
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
