@@ -70,11 +70,11 @@ class Admission:
         return getattr(req, "_kvwatch_cuts", self._cuts) < self._cuts
 
     def refuses(self, scheduler: Any, req: Any, is_retracted: bool) -> bool:
-        """Fake transfers pass: a failing health check would have the engine restarted."""
+        """A health check passes, as one that fails would have the engine restarted."""
         vars(req).setdefault("_kvwatch_cuts", self._cuts)
         if not self._reporter.disabled or is_retracted or req.is_retracted:
             return False
-        if requests.is_fake_transfer(req) or is_admitted(req):
+        if requests.is_health_check(req) or is_admitted(req):
             return False
         requests.refuse(scheduler, req, REFUSAL)
         self._release_peer(scheduler, req)

@@ -1,5 +1,6 @@
 """Prefill and decode nodes and their router, or a single-node server, on loopback."""
 
+import collections
 import json
 import os
 import shutil
@@ -71,13 +72,13 @@ class Lab:
         self.folder = (folder or Path(tempfile.mkdtemp(prefix="kvwatch-lab-"))).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.roles = (UNIFIED,) if spec.single_node else ROLES
-        self.ports = {name: free_port() for name in (*self.roles, "router", "bootstrap")}
+        self.ports = {name: free_port() for name in (*self.roles, "router")}
         if spec.single_node:
             self.ports["router"] = self.ports[UNIFIED]
         self.processes: dict[str, Process] = {}
         self._pools = dict.fromkeys(self.roles, spec.decode_pool) | {"prefill": spec.prefill_pool}
         self._own_flags: dict[str, tuple[str, ...]] = {}
-        self._bootstrap_ports = {"prefill": self.ports["bootstrap"]}
+        self._bootstrap_ports: dict[str, int] = collections.defaultdict(free_port)
         self._routed: tuple[str, ...] = self.roles
         self._overlays: dict[bool, Path] = {}
         self.inject(None)
@@ -142,6 +143,8 @@ class Lab:
         self._progress(f"Starting SGLang {self.spec.sglang} ({', '.join(roles) or 'router'})")
         began = time.monotonic()
         for role in roles:
+            # Behind an address that it knows, decode would go on calling the dead process's ports.
+            self._bootstrap_ports[role] = free_port()
             self._launch(role, [python, *self._engine_arguments(role)])
         for name in roles if self.spec.single_node else (*roles, "router"):
             if name == "router":
@@ -155,7 +158,7 @@ class Lab:
         """Start more engines, named by their role and a number, such as "decode2"."""
         for name, tokens in pools.items():
             self._pools[name], self._own_flags[name] = tokens, flags
-            self.ports[name], self._bootstrap_ports[name] = free_port(), free_port()
+            self.ports[name] = free_port()
         self.start(*pools, hooks=hooks)
 
     def remove(self, *added: str) -> None:
@@ -221,8 +224,7 @@ class Lab:
         if role != UNIFIED:
             options["disaggregation-mode"] = role
             options["disaggregation-transfer-backend"] = spec.transport
-            bootstrap_port = self._bootstrap_ports.get(name, self.ports["bootstrap"])
-            options["disaggregation-bootstrap-port"] = bootstrap_port
+            options["disaggregation-bootstrap-port"] = self._bootstrap_ports[name]
         return options
 
     def _engine_arguments(self, name: str) -> list[str]:

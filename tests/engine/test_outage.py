@@ -146,7 +146,7 @@ class Rollout(Lab):
         mended = dataclasses.replace(old.spec, sglang="1.0.1", prefill_pool=old.spec.decode_pool)
         super().__init__(mended, print, folder)
         self.ports, self.kvwatch_dir = old.ports, old.kvwatch_dir
-        self._bootstrap_ports = {}
+        self._bootstrap_ports = old._bootstrap_ports
         self._old = old
 
     def replace(self, role):

@@ -10,12 +10,12 @@ from tests.engine import traffic
 @pytest.mark.setups("0.5.19")
 @pytest.mark.hooks(prefill=False)
 def test_checks_that_verify_nothing_leave_faults_unseen_until_they_recover(deployment):
-    def serve_until(condition):
+    def serve_until(watch):
         def has_it():
             traffic.generate(deployment.router, text="Hello").raise_for_status()
-            return deployment.decode.status()["models"][0]["condition"] == condition
+            return deployment.decode.status()["models"][0]["protection"]["watch"] == watch
 
-        wait_until(has_it, f"the condition {condition}", 120)
+        wait_until(has_it, f"the model to be {watch}", 120)
         _, checked = deployment.kvwatch("check", f"--decode={deployment.lab.url('decode')}")
         protection = deployment.decode.status()["models"][0]["protection"]
         assert checked["protection"] == {MODEL: protection}
@@ -26,4 +26,4 @@ def test_checks_that_verify_nothing_leave_faults_unseen_until_they_recover(deplo
 
     deployment.restart("prefill")
 
-    assert serve_until("serving") == ["stopped"] * 5
+    assert serve_until("watched") == ["stopped"] * 5

@@ -18,6 +18,12 @@ def is_fake_transfer(req: Any) -> bool:
     return bool(_is_fake_transfer(req))
 
 
+def is_health_check(req: Any) -> bool:
+    """Any client can ask for a fake transfer, but one token in and one out reads no cached KV."""
+    is_trivial = len(req.origin_input_ids) == 1 and req.sampling_params.max_new_tokens in (0, 1)
+    return is_trivial and is_fake_transfer(req)
+
+
 def receiving(scheduler: Any) -> list[Any]:
     """The requests whose pages have been offered to prefill, and may be being written."""
     queue = scheduler.disagg_decode_transfer_queue.queue
