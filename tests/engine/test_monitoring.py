@@ -19,6 +19,8 @@ from tests.services.monitoring import Alertmanager, Prometheus
 from tests.services.otlp import Receiver
 from tests.services.pagerduty import PagerDuty
 
+_PARTLY_DISABLED = 4
+
 
 class Watch:
     """Decode's agent is replaced by one that has a canary, GPUs and everything listening."""
@@ -126,11 +128,12 @@ def _check_trace(otlp, finding_id):
     def spans():
         return {span.name: span for span in otlp.spans(finding_id)}
 
-    def is_confirmed():
-        states = (span.attributes.get("kvwatch.state") for span in otlp.spans(finding_id))
-        return "confirmed" in states and any(r.trace_id.hex() == finding_id for r in otlp.logs())
+    def is_whole():
+        # Prefill has a folder of its own and there is no fleet, so the latch does not reach it.
+        is_honest = any("not seen to refuse" in span.error for span in otlp.spans(finding_id))
+        return is_honest and any(r.trace_id.hex() == finding_id for r in otlp.logs())
 
-    eventually(is_confirmed, "the incident's trace")
+    eventually(is_whole, "the incident's trace")
     root, *children = map(
         spans().get, ("finding", "policy", "disable", "action engines", "action load_balancer")
     )
@@ -156,7 +159,8 @@ def _check_metrics(agent, prometheus):
 
     assert values["Fleet / Leaking"][0][-1] == values["Fleet / Disabled"][0][-1] == 1
     assert values["Fleet / Unwatched"][0][-1] == values["Fleet / Agents down"][0][-1] == 0
-    assert values["Fleet / State of each model"][0][-1] == 2
+    assert values["Fleet / Still serving"][0][-1] == 1  # prefill
+    assert values["Fleet / State of each model"][0][-1] == _PARTLY_DISABLED
     assert min(values["Node / Engines"][0]) == 768 - 2048
     reserved, written = values["Node / Reserved against written tokens"]
     assert reserved[-1] > written[-1] > 0
