@@ -7,6 +7,8 @@ from typing import NoReturn
 def main() -> NoReturn:
     try:
         from kvwatch.cli.main import main as run
+
+        run()
     except ModuleNotFoundError as error:
         print(
             f"kvwatch: {error.name} is missing. After `pip install --no-deps` only the hooks work;"
@@ -14,7 +16,6 @@ def main() -> NoReturn:
             file=sys.stderr,
         )
         sys.exit(2)
-    run()
 
 
 if __name__ == "__main__":

@@ -43,5 +43,6 @@ class Cursor:
 
     def _each_block(self) -> Iterator[io.StringIO]:
         while block := self.take():
-            self._text, self._lines = block, io.StringIO(block, newline="")
+            newline = "" if "\r" in block else "\n"  # one kind of ending is found faster
+            self._text, self._lines = block, io.StringIO(block, newline=newline)
             yield self._lines

@@ -110,6 +110,8 @@ class Documents:
                 else:
                     self._exposure.records += 1
                 return tokens
+        if self.take_known_refusal(shape, row):
+            return 0
         if shape.is_wrapper:
             record, before = Record(shape, row, outer), self._requests
             tokens = self._take_strings(record, False)
@@ -124,6 +126,16 @@ class Documents:
         if layouts.rewrite(document):
             shape, row = self._spread(document)
         return self.take_record(Record(shape, row, outer))
+
+    def take_known_refusal(self, shape: Shape, row: Sequence[Any]) -> bool:
+        """True if it differs from a refused request's record only in its labels and time."""
+        if self._within or not shape.is_known_refusal(row):
+            return False
+        self._requests += 1
+        self._exposure.records += 1
+        if shape.id_at is not None:
+            self._end(row[shape.id_at])
+        return True
 
     def take_record(self, record: Record, *, is_row: bool = False) -> int:
         """With `is_row`, it is a request even if none of its fields says so."""
@@ -341,6 +353,8 @@ class Documents:
         self._end(record.first(fields.REQUEST_ID))
         self._events.add_counted(record)
         self._exposure.add(record, self.place)
+        if not (self._is_narrowed or self._within) and kinds.is_plain_refusal(record):
+            record.shape.note_refusal(record.row)
 
 
 def _scalar(value: Any) -> Any:

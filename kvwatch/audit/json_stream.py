@@ -1,5 +1,7 @@
 """Reads a JSON document that is too large to hold, or that is damaged, as far as it goes."""
 
+import decimal
+import json
 import re
 from typing import Any
 
@@ -18,6 +20,7 @@ _PIECE_BYTES = 1 << 14
 _MAX_DEPTH = 200
 # Python writes these and reads them back, but they are not JSON.
 _NOT_FINITE = re.compile(r"(?<=[:,\[\s])(?:NaN|-?Infinity)(?=\s*[,\]}])")
+_BETWEEN_OBJECTS = re.compile(r'\},\s*\{\s*"[^"]{1,80}"')
 _HALF_CHARACTER = re.compile(r"(?<!\\u[dD][89abAB]..)\\u[dD][c-fC-F]..")
 
 
@@ -34,6 +37,7 @@ class JsonStream:
         # The same as they were after each earlier `feed`, with how much had been fed by then.
         self._opened: list[tuple[Any, int]] = []
         self._fed = 0
+        self._ended_an_item = False
         self._waiting: list[str] = []
         self._waiting_chars = self._token_chars = 0
 
@@ -72,6 +76,29 @@ class JsonStream:
             text = _NOT_FINITE.sub("null", f" {text}" if text[0] in "NI-" else text)
         if "\\" in text:
             text = _HALF_CHARACTER.sub(r"\\ufffd", for_json(text))
+        first = _BETWEEN_OBJECTS.search(text, 0, _PIECE_BYTES)
+        last = text.rfind(first[0]) if first else 0
+        if not first or last <= first.end():
+            return self._send(text)
+        if not (self._send(text[: first.start()]) and self._send("},")):
+            return False
+        is_taken = self._ended_an_item and self._take_items(text[first.start() + 2 : last + 1])
+        return self._send(text[last + 2 if is_taken else first.start() + 2 :])
+
+    def _take_items(self, text: str) -> bool:
+        """Whole items of a long array go past the parser, as `json` builds them much faster."""
+        array = self._nests[-1]
+        if not (type(array) is list and array and type(array[0]) is Taken):
+            return False
+        try:
+            array += json.loads(f"[{text}]", parse_float=decimal.Decimal)
+        except (ValueError, RecursionError, ArithmeticError):
+            return False
+        self._fed += len(text)
+        self._let_go(everything=False)
+        return True
+
+    def _send(self, text: str) -> bool:
         content, is_sound = text.encode(errors="replace"), True
         step = max(_PIECE_BYTES, self._token_chars)
         for start in range(0, len(content), step):
@@ -82,6 +109,7 @@ class JsonStream:
                 is_sound = False
             self._fed += len(piece)
             self._token_chars = 0 if self._events else self._token_chars + len(piece)
+            self._ended_an_item = bool(self._events) and self._events[-1][0] == "end_map"
             is_sound &= self._build()
             self._events.clear()
             self._let_go(everything=not is_sound)

@@ -30,6 +30,17 @@ def is_request(record: Record) -> bool:
     return has_outcome and _is_labelled(record) and not is_wrapper
 
 
+def is_plain_refusal(record: Record) -> bool:
+    """An HTTP error that has no count, and in which no other record is looked for."""
+    shape = record.shape
+    return (
+        not (shape.lists or shape.is_total or fields.MESSAGE in shape.places)
+        and record.outcome is Outcome.FAILED
+        and values.is_http_code(record.first(fields.STATUS))
+        and not any(record.filled(field) for field in (fields.TOKENS, *fields.CACHES))
+    )
+
+
 def has_own_text(record: Record) -> bool:
     """Its `messages` or `content` are a conversation, and not the records of an envelope."""
     return is_request(record) and (record.shape.has_usage or _is_labelled(record))

@@ -12,7 +12,7 @@ HEALTH_CHECK = "HEALTH_CHECK"
 _REQUEST_ID = re.compile(r"\brid(?:=|': )(?:'([^'\\]*)')?")
 _COUNT = "'prompt_tokens': "
 _ANSWER = re.compile(
-    r"'meta_info': \{'id': '([^'\\]*)', 'finish_reason': \{[^{}]*\},"
+    r"'meta_info': \{'id': '([^']*)', 'finish_reason': \{[^}]*\},"
     r" 'prompt_tokens': (\d{1,15})[,}]"
 )
 
@@ -31,6 +31,7 @@ def plain_answer(line: str) -> re.Match[str] | None:
     start = line.rfind(FINISHED)
     match = _ANSWER.match(line, line.rfind("'meta_info': {")) if start >= 0 else None
     is_one_line = match and "obj=" not in (prefix := line[:start]) and "{" not in prefix
-    if is_one_line and line.count(_COUNT) == 1 and line.endswith(("}}\n", "}}\r\n", "}}")):
-        return match
-    return None
+    if not (is_one_line and line.endswith(("}}\n", "}}\r\n", "}}"))):
+        return None
+    # Searching backwards is several times faster than counting.
+    return match if line.rfind(_COUNT, 0, line.rfind(_COUNT)) < 0 else None

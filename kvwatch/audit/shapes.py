@@ -8,6 +8,8 @@ from kvwatch.audit.fields import Path
 
 _MAX_SHAPES = 512
 _MAX_KEYS_IN_PATH = 20
+_MAX_REFUSALS, _LONGEST_REFUSAL = 64, 500
+_LABELS = {fields.REQUEST_ID, fields.TIME, fields.CLOCK, fields.TENANT, fields.MODEL}
 _OF_A_REQUEST = {
     *(fields.TOKENS, fields.USAGE, fields.OUTPUT),
     *(fields.STATUS, fields.ERROR, fields.FINISH_REASON),
@@ -66,6 +68,20 @@ class Shape:
         # Nor is it longer than the total, which may show tokens that no other count has.
         self.totals = [at for at in self.places.get(fields.TOTAL, ()) if types[at] in (int, str)]
         self.is_reported = False
+        # The places that can bear on a request's outcome, and what they held in refused requests.
+        self._deciding = [at for f, ats in self.places.items() if f not in _LABELS for at in ats]
+        self._refusals: set[str] = set()
+
+    def note_refusal(self, row: Sequence[Any]) -> None:
+        """It got an HTTP error, and has no count."""
+        if len(self._refusals) < _MAX_REFUSALS and len(said := self._said(row)) < _LONGEST_REFUSAL:
+            self._refusals.add(said)
+
+    def is_known_refusal(self, row: Sequence[Any]) -> bool:
+        return bool(self._refusals) and self._said(row) in self._refusals
+
+    def _said(self, row: Sequence[Any]) -> str:
+        return repr([row[at] for at in self._deciding])
 
     @property
     def is_total(self) -> bool:

@@ -109,6 +109,12 @@ class Table:
                         short += 1
                     continue
             documents.line = number
+            if row and len(row) == len(shape.paths) and written[-1][-1] in "\r\n":
+                if documents.take_known_refusal(shape, row):
+                    continue
+                if not self._header.has_count and '"{' in written[0]:  # so it is no title or sum
+                    self._take_cells(row)
+                    continue
             if row is None:
                 self._documents.cannot_read("its quotes are not valid CSV")
             else:
@@ -169,8 +175,7 @@ class Table:
                 map(record.filled, of_a_request)
             )
             if is_log_line or not self._header.has_count:
-                cells = zip(shape.paths, record.row, strict=True)
-                self._documents.take_object({name: c for (name,), c in cells if values.text(c)})
+                self._take_cells(record.row)
             else:
                 self._sum += self._documents.take_record(record, is_row=True)
             if not is_ended and width - 1 in shape.counts and not line.endswith('"'):
@@ -178,6 +183,10 @@ class Table:
                     f"{self._documents.place.file} ends in a token count, with no line end. If it"
                     " is a download, see that it was not cut there."
                 )
+
+    def _take_cells(self, row: Sequence[str]) -> None:
+        cells = zip(self._shape.paths, row, strict=True)
+        self._documents.take_object({name: c for (name,), c in cells if values.text(c)})
 
     def _is_total(self, row: list[str]) -> bool:
         first, *rest = [cell.strip() for cell in row if cell.strip()]

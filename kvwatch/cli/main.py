@@ -1,5 +1,6 @@
 """The `kvwatch` command: its subcommands, and what their errors turn into."""
 
+import importlib
 import io
 import sys
 from typing import Annotated, NoReturn
@@ -7,29 +8,45 @@ from typing import Annotated, NoReturn
 import typer
 
 import kvwatch
-from kvwatch.cli import audit, check, grafana, inspect, lab, operate, output, probe, run
-from kvwatch.cli.agent_client import Command, relying_on_an_agent
+from kvwatch.cli import output
 from kvwatch.core.errors import InputError, KvwatchError
 
-app = typer.Typer(
-    help="Stops an LLM inference engine from serving one customer's KV cache to another.",
-    add_completion=False,
-    # Its tracebacks can show local variables, and so tokens.
-    pretty_exceptions_enable=False,
-)
-_COMMANDS: tuple[Command, ...] = (
-    run.run,
-    check.check,
-    probe.probe,
-    audit.audit,
-    *map(relying_on_an_agent, inspect.COMMANDS),
-    *map(relying_on_an_agent, operate.COMMANDS),
-    lab.demo,
-)
-for command in _COMMANDS:
-    app.command()(command)
-app.add_typer(grafana.app, name="grafana")
-app.add_typer(lab.app, name="lab")
+# These read files, and start in a fraction of the time without the other commands' libraries.
+_LOADED_ALONE = ("audit", "check")
+
+
+def _app(wanted: str) -> typer.Typer:
+    app = typer.Typer(
+        help="Stops an LLM inference engine from serving one customer's KV cache to another.",
+        add_completion=False,
+        # Its tracebacks can show local variables, and so tokens.
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(_options)
+    if wanted in _LOADED_ALONE:
+        app.command()(getattr(importlib.import_module(f"kvwatch.cli.{wanted}"), wanted))
+    else:
+        _add_every_command(app)
+    return app
+
+
+def _add_every_command(app: typer.Typer) -> None:
+    from kvwatch.cli import audit, check, grafana, inspect, lab, operate, probe, run
+    from kvwatch.cli.agent_client import Command, relying_on_an_agent
+
+    commands: tuple[Command, ...] = (
+        run.run,
+        check.check,
+        probe.probe,
+        audit.audit,
+        *map(relying_on_an_agent, inspect.COMMANDS),
+        *map(relying_on_an_agent, operate.COMMANDS),
+        lab.demo,
+    )
+    for command in commands:
+        app.command()(command)
+    app.add_typer(grafana.app, name="grafana")
+    app.add_typer(lab.app, name="lab")
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,7 +55,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -48,11 +64,12 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    app = _app(arguments[0])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(app(arguments or ["--help"], prog_name="kvwatch", standalone_mode=False) or 0)
+        sys.exit(app(arguments, prog_name="kvwatch", standalone_mode=False) or 0)
     except typer.TyperException as error:
         message = error.format_message() if hasattr(error, "format_message") else str(error)
         _fail(" ".join(message.replace(": Value error, ", ": ", 1).split()), 2)

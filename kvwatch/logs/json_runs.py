@@ -18,6 +18,8 @@ _BYTES = re.compile(r"\[\s*\d+,\s*\d+,\s*\d+,")
 _BETWEEN = re.compile(r"[}\]](,\s{0,200}|\r?\n)(?=[{\[]\s*[{\[\"\d])")
 _OPENING = re.compile(r'\{\s*"[^"]{1,80}"')
 _DECODER = json.JSONDecoder()
+# It keeps no object.
+_VALIDATOR = json.JSONDecoder(object_pairs_hook=len)
 # Fewer, or a list of names and values, may be the fields of one record.
 _SHORTEST_RUN = 16
 # A longer one may hold a run of its own.
@@ -68,7 +70,7 @@ def _even_run(text: str, at: int, separator: str) -> list[int]:
         return []
     try:
         # No string can hold a line break, so a split inside one does not parse.
-        parsed = _DECODER.decode(f"[{opening[0]}" + f",\n{opening[0]}".join(records) + "]")
+        parsed = _VALIDATOR.decode(f"[{opening[0]}" + f",\n{opening[0]}".join(records) + "]")
     except (ValueError, RecursionError):
         return []
     widths = map((len(separator) + len(opening[0])).__add__, lengths)

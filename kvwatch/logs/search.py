@@ -12,7 +12,7 @@ from kvwatch.logs.json_stream import JsonStream
 from kvwatch.logs.records import Line, Records, Wanted
 from kvwatch.logs.table import Table
 
-_PIECE_CHARS = 1 << 20
+_PIECE_CHARS = 1 << 17
 _JSON = re.compile(r'[\ufeff\0\x1e]*\s*(?:\{\s*(?:"|$)|(?:\[\s*){1,8}(?:[{"]|$))')
 # Container runtimes cut a long line into parts, and mark all but the last with P.
 _PART = re.compile(r"(.{0,300}?)\d{4}-\d\d-\d\dT\S{8,30} (stdout|stderr) ([PF])(?: |$)")

@@ -399,3 +399,39 @@ def test_a_record_takes_its_time_and_tenant_from_around_it(audit):
     (response,) = audit(lines(wrapper))["responses"]
 
     assert (response["time"], response["tenant"]) == ("2026-09-02T08:30:00+00:00", "birch")
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_long_arrays_items_keep_their_places_whatever_looks_like_a_boundary(
+    audit, monkeypatch, indent
+):
+    monkeypatch.setattr(json_stream, "HELD_CHARS", 500)
+    monkeypatch.setattr(files, "_BLOCK_BYTES", 1500)
+    records = [
+        {"id": f"r{n}", "note": 'a}, {"id"' * (n % 3), "prompt_tokens": 2000 if n % 50 == 7 else 9}
+        | ({"tags": [{"id": 1}, {"id": 2}]} if n % 70 == 0 else {})
+        for n in range(400)
+    ]
+    text = json.dumps({"first": records[:250], "second": records[250:]}, indent=indent)
+
+    found = audit(text)
+
+    places = [f"first[{n}]" if n < 250 else f"second[{n - 250}]" for n in range(7, 400, 50)]
+    assert [response["item"] for response in found["responses"]] == places
+    assert (found["requests"], found["complete"]) == (400, True)
+    assert not audit(text.replace('"r200"', '"r200'))["complete"]
+
+
+@pytest.mark.parametrize("as_csv", [False, True])
+def test_a_refusal_vouches_for_no_later_record_that_says_more(audit, as_csv):
+    rows = [("a", 200, 9, 1), ("b", 429, "", ""), ("c", 429, "", ""), ("d", 200, "", "")]
+    rows += [("e", 429, "", 5), ("f", 429, 2000, 5)]
+    names = ("id", "status", "prompt_tokens", "completion_tokens")
+    lines = [",".join(map(str, row)) for row in (names, *rows)]
+    if not as_csv:
+        lines = [json.dumps(dict(zip(names, map(str, row), strict=True))) for row in rows]
+
+    found = audit("\n".join(lines) + "\n")
+
+    assert found["ids"] == ["f"]
+    assert [problem["line"] - as_csv for problem in found["unreadable_examples"]] == [4, 5]
