@@ -91,6 +91,7 @@ class TimedNode(Node):
 @dataclass
 class Times:
     start_s: float
+    idle_start_s: float
     latch: list[float] = field(default_factory=list)
     readyz: list[float] = field(default_factory=list)
     disable: list[float] = field(default_factory=list)
@@ -117,8 +118,10 @@ def fresh_node(engines, has_tls=False):
 
 
 def measure(load, size, engines, has_tls):
+    with fresh_node(engines, has_tls) as idle:
+        idle.start()
     with fresh_node(engines, has_tls) as node, load(node, size) as goes_on:
-        times, watch = Times(node.start_s), FolderWatch(node.folder.root)
+        times, watch = Times(node.start_s, idle.start_s), FolderWatch(node.folder.root)
         deadline = time.monotonic() + LONGEST_LOAD_S
         while goes_on(turn := len(times.latch)):
             if time.monotonic() > deadline:
@@ -199,7 +202,7 @@ def main():
             ranks = scale * loads.RANKS_OF_AN_ENGINE
             show(label, str(ranks), str(len(times.latch)), *cells, verdicts[-1])
             if "spool" in name:
-                starts.append((label, times.start_s, idle[has_tls].start_s))
+                starts.append((label, times.start_s, times.idle_start_s))
 
     print()
     show_head("At the start", "First answer", "Idle", f"Ratio ({START_RATIO:g})", "Target")

@@ -71,11 +71,12 @@ def live_ranks(ready, folder, engines):
 
 
 def leave_findings(folder, findings):
-    """As hooks of any release do, but for the sync."""
+    """As hooks of any release do, but with one sync for all."""
     folder.mkdir(exist_ok=True)
     for found in findings:
         name = f"{int(found.time * 1e6):020d}-{found.id}.json"
         (folder / name).write_bytes(records.encode(found))
+    os.sync()
 
 
 def _while_running(process, is_unfinished=lambda: False):

@@ -79,9 +79,10 @@ def _serve(agent: Agent, listener: socket.socket) -> None:
         ssl_certfile=config.tls.cert_file if config.tls else None,
         ssl_keyfile=config.tls.key_file if config.tls else None,
     )
-    server = Server(options, listener)
+    # Beside busy loops, the server would wait for the interpreter at each step of its start.
+    server = Server(options, listener, lambda: _start_loops(agent, vital[1:]))
     urgency.tune_interpreter()
-    vital = _start_loops(agent)
+    vital = _vital_loops(agent)
     agent.is_working = lambda: not any(loop.is_stuck for loop in vital)
     try:
         server.run()
@@ -91,9 +92,9 @@ def _serve(agent: Agent, listener: socket.socket) -> None:
             agent.fleet.leave(agent.member())
 
 
-def _start_loops(agent: Agent) -> list[Loop]:
-    """Returns those that wait for nothing outside the node."""
-    vital, gpus = [], GpuWatch(agent.gpus)
+def _vital_loops(agent: Agent) -> list[Loop]:
+    """Those that wait for nothing outside the node. Only the first is running."""
+    vital = []
     spool = SpoolWatch(agent.folder.spool, agent.backlog, agent.intake, agent.clocks.steady)
     steps: list[tuple[Step, Step]] = [
         (agent.beat, after(TICK_S)),
@@ -111,12 +112,21 @@ def _start_loops(agent: Agent) -> list[Loop]:
         vital.append(loop)
         if step == agent.beat:
             loop.start()
-    for loop in vital[1:]:
+    return vital
+
+
+def _start_loops(agent: Agent, vital: list[Loop]) -> None:
+    gpus = GpuWatch(agent.gpus)
+    for loop in vital:
         loop.start()
 
     def send(*, leaks: bool) -> None:
         agent.switch.on_disk()  # a page says that a model is disabled only once it is
         agent.sender.step(leaks=leaks)
+
+    def collect_garbage() -> None:
+        if not len(agent.backlog):
+            urgency.collect_garbage_if_due()
 
     wakes = agent.outbox.wakes
     waiting_for_others: list[tuple[Step, Step]] = [
@@ -125,6 +135,7 @@ def _start_loops(agent: Agent) -> list[Loop]:
         (agent.lookout.step, after(TICK_S)),
         (agent.run_canary, after(2 * TICK_S)),
         (agent.prune, after(_PRUNE_EVERY_S)),
+        (collect_garbage, after(_PRUNE_EVERY_S)),
         (agent.annotator.step, after(_ANNOTATE_EVERY_S)),
         (gpus.follow, gpus.pause),
     ]
@@ -139,7 +150,6 @@ def _start_loops(agent: Agent) -> list[Loop]:
         ]
     for work, wait in waiting_for_others:
         Loop(work, wait, agent.clocks.awake).start()
-    return vital
 
 
 def _reload(agent: Agent) -> None:

@@ -36,3 +36,18 @@ def test_stalled_callers_keep_out_no_latch_and_no_new_caller(stack, tmp_path, sc
             assert node.disable(f"by hand, behind {name}").status_code == 200
             assert psutil.Process(node.process.pid).num_fds() < DESCRIPTORS - 20
     assert "Traceback" not in node.process.output()
+
+
+def test_a_caller_in_the_middle_of_a_long_queue_of_stalled_ones_is_answered(stack, tmp_path):
+    node = Node(tmp_path, "flooded")
+    start_all(stack, node)
+    resource.prlimit(node.process.pid, resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
+    agent, crowd = psutil.Process(node.process.pid), stack.enter_context(Crowd(node.url))
+
+    agent.suspend()
+    crowd.join(300, OPENINGS["half a header"])
+    crowd.join(1, b"GET /readyz/model HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
+    crowd.join(400)
+    agent.resume()
+
+    assert crowd.members[300].recv(100).startswith(b"HTTP/1.1 200")

@@ -6,6 +6,7 @@ from prometheus_client.core import Metric
 
 from kvwatch.agent.metrics.families import counter, gauge
 from kvwatch.agent.policy import LEAK
+from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.service import Agent
 from kvwatch.agent.views.overview import Overview
 from kvwatch.core.findings import Kind
@@ -33,7 +34,7 @@ def _standings(overview: Overview, models: list[str]) -> Iterator[Metric]:
     levels = gauge("model_protection", text, ["model", "fault", "level"])
     text = "1 while the hooks miss the fault on some engine, even if the canary sees it."
     missed = gauge("model_fault_unwatched", text, ["model", "fault"])
-    for model in models:
+    for model in giving_way(models, 50):
         standing = overview.judge(model)
         conditions.add_metric([model, standing.condition.value], 1)
         modes.add_metric([model, standing.mode.value], 1)
@@ -47,7 +48,7 @@ def _latches(agent: Agent, models: list[str]) -> Iterator[Metric]:
     disabled = gauge("model_disabled", "1 while the model is latched off.", ["model"])
     text = "1 while a leak that this node found keeps the model disabled."
     leaked = gauge("model_disabled_by_leak", text, ["model"])
-    for model in models:
+    for model in giving_way(models, 200):
         disabled.add_metric([model], agent.switch.is_disabled(model))
         trips = agent.switch.state.model(model).trips.values()
         own = (trip for trip in trips if trip.node_id == agent.node.id)

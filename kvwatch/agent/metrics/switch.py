@@ -1,6 +1,7 @@
 """Prometheus metrics of the actions, the fleet, paging, storage and the settings."""
 
 import collections
+import itertools
 from collections.abc import Iterator
 
 from prometheus_client.core import Metric
@@ -19,7 +20,7 @@ def collect(agent: Agent) -> Iterator[Metric]:
         "action_state",
         "1 for the state of an action that holds a model out, or is bringing it back.",
         ["model", "action", "state"],
-        {(j.model, j.action, s): j.state == s for j in agent.actions.jobs() for s in STATES},
+        (((j.model, j.action, s), j.state == s) for j in agent.actions.jobs() for s in STATES),
     )
     yield from _fleet(agent)
     yield from _paging(agent)
@@ -77,13 +78,14 @@ def _paging(agent: Agent) -> Iterator[Metric]:
         0 if oldest is None else agent.clocks.steady() - oldest,
     )
     models = agent.models()
-    known = [
-        (model, name)
+    not_open = (
+        ((model, name), 0)
         for name in problems.CLASSES
         for model in ([""] if name in _OF_NO_MODEL else models)
-    ]
+        if (model, name) not in pages
+    )
     text = "Problems that call for a page and are not silenced, with or without a routing key."
-    yield labelled("pages_open", text, ["model", "class"], dict.fromkeys(known, 0) | pages)
+    yield labelled("pages_open", text, ["model", "class"], itertools.chain(pages.items(), not_open))
     attempts = counter("page_attempts", "Events offered to PagerDuty, by result.", ["result"])
     for result in (sender.SENT, sender.FAILED, sender.REJECTED):
         attempts.add_metric([result], agent.sender.attempts[result])

@@ -8,13 +8,19 @@ import asyncio
 import collections
 import contextlib
 import errno
+import fcntl
+import math
+import os
 import resource
 import selectors
 import socket
 import ssl
+import struct
 from collections.abc import Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvwatch.agent.process.urgency import urgent
 
 MAX_CONNECTIONS = 2048
 # Of those that may each hold a large buffer: for TLS, or for a body that is still coming.
@@ -24,7 +30,13 @@ _DROPPED_AT_ONCE = 8
 _ACCEPTED_AT_ONCE = 100
 _READS_OPENED_AT_ONCE = 2
 _RETRY_S = 0.05
+_HURRY_S = 0.015
 _PEEKED_BYTES = 8192
+_PEEK = socket.MSG_PEEK.value | socket.MSG_DONTWAIT.value
+# A caller that has not spoken while so many came after it would be dropped for one of them anyway.
+_LONG_QUEUE = 256
+# Of Linux's `tcp_info`, the field in which a listener has the length of its queue.
+_QUEUE_LENGTH = struct.Struct("24xI")
 _URGENT = (b"GET /readyz/", b"GET /healthz", b"HEAD ", b"POST ")
 _TLS_HANDSHAKE = b"\x16"
 Ends = tuple[object, object]
@@ -39,6 +51,9 @@ def raise_descriptor_limit() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    # Once there are threads, each growth of the kernel's table of descriptors stops the caller.
+    with contextlib.suppress(OSError), socket.socket() as spare:
+        os.close(fcntl.fcntl(spare, fcntl.F_DUPFD, wanted - 1))
 
 
 def _limit(*, has_tls: bool) -> int:
@@ -48,6 +63,13 @@ def _limit(*, has_tls: bool) -> int:
     if descriptors == resource.RLIM_INFINITY:
         return most
     return max(_DROPPED_AT_ONCE, min(most, descriptors // 2 - 3 * _DROPPED_AT_ONCE))
+
+
+def _queued(listener: socket.socket) -> int:
+    with contextlib.suppress(AttributeError, OSError, struct.error):  # not Linux
+        info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.size)
+        return int(_QUEUE_LENGTH.unpack(info)[0])
+    return 0
 
 
 def _is_unfinished(opening: bytes, *, has_tls: bool) -> bool:
@@ -85,6 +107,7 @@ class Connections:
         # Watches the silent ones, at a fraction of what the loop's own readers would cost a flood.
         self._ears = selectors.DefaultSelector()
         self._queued: collections.deque[_Connection] = collections.deque()
+        self._next_hurry = -math.inf
         self._groups = (self._silent, self._slow, self._reading, self._changing)
 
     def start(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
@@ -106,6 +129,7 @@ class Connections:
         async def watched(scope: Scope, receive: Receive, send: Send) -> None:
             ends = (scope.get("client"), scope.get("server"))
             is_answered = False
+            self._hurry()
 
             async def receiving() -> Message:
                 message = await receive()
@@ -130,9 +154,22 @@ class Connections:
         if self._listener.fileno() >= 0:
             self._loop.add_reader(self._listener, self._accept)
 
+    def _hurry(self) -> None:
+        """Bulk work pauses as a call comes in, but for no more than half of the time."""
+        if self._loop.time() >= self._next_hurry:
+            pause, self._next_hurry = contextlib.ExitStack(), math.inf
+            pause.enter_context(urgent())
+            self._loop.call_later(_HURRY_S, self._end_hurry, pause)
+
+    def _end_hurry(self, pause: contextlib.ExitStack) -> None:
+        pause.close()
+        self._next_hurry = self._loop.time() + _HURRY_S
+
     def _accept(self) -> None:
+        self._hurry()
         kind = (self._listener.family, self._listener.type, self._listener.proto)
         most, closing = _limit(has_tls=bool(self._tls)), 0
+        is_flooded = sum(map(len, self._groups)) >= most and _queued(self._listener) > _LONG_QUEUE
         for _ in range(_ACCEPTED_AT_ONCE):
             try:
                 plain, address = self._listener.accept()
@@ -144,6 +181,9 @@ class Connections:
                     self._loop.remove_reader(self._listener)
                     self._loop.call_later(_RETRY_S, self._listen)
                 return
+            if is_flooded and self._has_stalled(plain):
+                plain.close()
+                continue
             while sum(map(len, self._groups)) >= most:
                 closing += self._make_room()
             connection = _Connection(*kind, plain.detach())
@@ -158,6 +198,13 @@ class Connections:
             if closing >= _DROPPED_AT_ONCE:
                 return
 
+    def _has_stalled(self, caller: socket.socket) -> bool:
+        try:
+            opening = caller.recv(_PEEKED_BYTES, _PEEK)
+        except OSError:
+            return True
+        return _is_unfinished(opening, has_tls=bool(self._tls))
+
     def _hear_all(self) -> None:
         for key, _ in self._ears.select(0):
             self._hear(key.data)
@@ -166,7 +213,7 @@ class Connections:
         """Until a caller has said what it wants, it costs no parser and no buffer."""
         opening = b""
         with contextlib.suppress(OSError):
-            opening = connection.recv(_PEEKED_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            opening = connection.recv(_PEEKED_BYTES, _PEEK)
             has_grown, connection.heard_bytes = len(opening) > connection.heard_bytes, len(opening)
             waits = has_grown and _is_unfinished(opening, has_tls=bool(self._tls))
             # What was peeked at stays readable, so the kernel is told to wait for more.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections.abc import Callable
 from types import FrameType
 
 import anyio.to_thread
@@ -16,7 +17,10 @@ _TICK_S = 1.0
 class Server(uvicorn.Server):
     _nap: "asyncio.Task[None] | None" = None
 
-    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+    def __init__(
+        self, config: uvicorn.Config, listener: socket.socket, on_start: Callable[[], None]
+    ) -> None:
+        self._on_start = on_start
         self._connections = Connections(listener)
         config.app = self._connections.watching(config.app)  # type: ignore[arg-type]
         config.load()
@@ -27,6 +31,7 @@ class Server(uvicorn.Server):
         # Enables and drills hold their threads for minutes, and a disable must not queue for one.
         anyio.to_thread.current_default_thread_limiter().total_tokens = MAX_CONNECTIONS
         self._connections.start(self._protocol, self.config.ssl)
+        self._on_start()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._connections.stop()

@@ -15,8 +15,9 @@ from typing import TypeVar
 _TURN_S = 0.0005
 # Urgent work may hang on a disk, never end, or need a lock that the waiting thread holds.
 _LONGEST_WAIT_S = 0.1
-# A full collection stops every thread, and by default each long scrape would bring one on.
-_FULL_COLLECTION_EVERY = 1000
+# A full collection of garbage stops every thread. It is due after so many lesser ones, and waits
+# for a calm moment until so many.
+_COLLECTION_DUE, _COLLECTION_FORCED = 1000, 100_000
 _changed = threading.Condition()
 _urgent: set[int] = set()
 Piece = TypeVar("Piece")
@@ -27,7 +28,12 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(_TURN_S)
     gc.freeze()
     young, middle, _ = gc.get_threshold()
-    gc.set_threshold(young, middle, _FULL_COLLECTION_EVERY)
+    gc.set_threshold(young, middle, _COLLECTION_FORCED)
+
+
+def collect_garbage_if_due() -> None:
+    if gc.get_count()[2] >= _COLLECTION_DUE:
+        gc.collect()
 
 
 @contextlib.contextmanager
