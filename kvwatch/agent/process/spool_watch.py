@@ -29,11 +29,13 @@ class SpoolWatch:
 
     def _begin(self) -> None:
         """The first answer knows what waited on disk, unless that would keep it waiting."""
+        deadline = self._clock() + _HEAD_START_S
         self._watch.wait(is_patient=False)
         self._backlog.look()
-        deadline = self._clock() + _HEAD_START_S
-        while not self._backlog.is_skimmed and self._clock() < deadline:
+        while not self._backlog.is_skimmed:
             self._intake.skim()
+            if self._clock() >= deadline:
+                break
 
     def latch(self) -> None:
         """It waits for a file itself, but for the first time."""
