@@ -101,4 +101,4 @@ def test_an_engine_that_is_asked_to_stop_is_not_taken_for_silent(deployment):
 
     wait_until(lambda: states() == {"stopped"}, "the agent to see the shutdown", 20)
     assert deployment.findings() == []
-    deployment.lab.start("prefill")
+    deployment.lab.start("prefill", hooks=True)
