@@ -16,7 +16,7 @@ LIMIT = CONTEXT - 6
 def test_a_prompt_that_prefill_alone_truncates_is_a_leak_and_two_prompts_are_not(deployment):
     lab = deployment.lab
     flags = ("--allow-auto-truncate", f"--context-length={CONTEXT}")
-    lab.add({"prefill2": lab.spec.prefill_pool}, flags=flags)
+    lab.add({"prefill2": lab.spec.prefill_pool}, hooks=True, flags=flags)
     try:
         lab.route("prefill2", "decode")
         assert customers.complete(deployment.router, "Hello", 2).status == 200
