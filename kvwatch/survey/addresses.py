@@ -40,7 +40,7 @@ def base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc.decode()}{path}"
 
 
-def is_loopback(address: str) -> bool:
+def is_on_own_host(address: str) -> bool:
     """Whether it means another server on each host."""
     return httpx.URL(address).host in ("127.0.0.1", "localhost", "::1", "0.0.0.0")
 

@@ -12,7 +12,7 @@ import httpx
 from kvwatch.core.documents import whole
 from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.survey import options, server_info
-from kvwatch.survey.addresses import base_url, is_loopback, worker_url
+from kvwatch.survey.addresses import base_url, is_on_own_host, worker_url
 from kvwatch.survey.client import Client, NoAnswerError, OtherKey, UnavailableError
 from kvwatch.survey.engines import Engine, Survey
 
@@ -120,4 +120,4 @@ def _context_length(client: Client, url: str) -> int | None:
 def _name(address: str) -> str:
     url = httpx.URL(address)
     port = url.port or {"http": 80, "https": 443}[url.scheme]
-    return f"{socket.gethostname() if is_loopback(address) else url.host}:{port}"
+    return f"{socket.gethostname() if is_on_own_host(address) else url.host}:{port}"

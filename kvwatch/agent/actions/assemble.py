@@ -19,7 +19,7 @@ from kvwatch.agent.actions.router_engines import Engines
 from kvwatch.agent.actions.webhook import Webhook
 from kvwatch.agent.settings.values import Secret, revealed
 from kvwatch.survey import live
-from kvwatch.survey.addresses import is_loopback
+from kvwatch.survey.addresses import is_on_own_host
 
 if TYPE_CHECKING:
     from kvwatch.agent.service import Agent
@@ -50,7 +50,7 @@ def actions(agent: "Agent") -> Iterator[Action]:
             agent.switch,
             engines,
             agent.clocks.earliest,
-            host=socket.gethostname() if agent.fleet.is_shared and is_loopback(url) else None,
+            host=socket.gethostname() if agent.fleet.is_shared and is_on_own_host(url) else None,
             may_be_a_proxy=switch.routers is None,
             has_own_actions=bool(switch.webhooks or switch.commands),
         )

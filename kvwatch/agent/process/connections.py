@@ -65,7 +65,7 @@ def _limit(*, has_tls: bool) -> int:
     return max(_DROPPED_AT_ONCE, min(most, descriptors // 2 - 3 * _DROPPED_AT_ONCE))
 
 
-def _queued(listener: socket.socket) -> int:
+def _queue_length(listener: socket.socket) -> int:
     with contextlib.suppress(AttributeError, OSError, struct.error):  # not Linux
         info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.size)
         return int(_QUEUE_LENGTH.unpack(info)[0])
@@ -169,7 +169,9 @@ class Connections:
         self._hurry()
         kind = (self._listener.family, self._listener.type, self._listener.proto)
         most, closing = _limit(has_tls=bool(self._tls)), 0
-        is_flooded = sum(map(len, self._groups)) >= most and _queued(self._listener) > _LONG_QUEUE
+        is_flooded = (
+            sum(map(len, self._groups)) >= most and _queue_length(self._listener) > _LONG_QUEUE
+        )
         for _ in range(_ACCEPTED_AT_ONCE):
             try:
                 plain, address = self._listener.accept()
