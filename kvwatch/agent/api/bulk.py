@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 
 from fastapi.encoders import jsonable_encoder
 from fastapi.responses import StreamingResponse
@@ -25,12 +25,15 @@ class Turns:
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "reads")
         self._busy = asyncio.Lock()
-        self._next: dict[object, asyncio.Future[bytes]] = {}
+        self._next: dict[object, asyncio.Future[list[bytes]]] = {}
         self._callers = 0
         self._door = asyncio.Lock()
 
-    async def shared(self, key: object, make: Callable[[], bytes]) -> bytes:
-        """Callers with one key share an answer, but never one that was begun before they asked."""
+    async def shared(self, key: object, make: Callable[[], Iterable[bytes]]) -> list[bytes]:
+        """Callers with one key share an answer, but never one that was begun before they asked.
+
+        It stays in pieces, as no other thread runs while megabytes are joined.
+        """
         if key not in self._next:
             self._next[key] = asyncio.ensure_future(self._in_turn(key, make))
         self._callers += 1
@@ -42,10 +45,10 @@ class Turns:
         finally:
             self._callers -= 1
 
-    async def _in_turn(self, key: object, make: Callable[[], bytes]) -> bytes:
-        def politely() -> bytes:
+    async def _in_turn(self, key: object, make: Callable[[], Iterable[bytes]]) -> list[bytes]:
+        def politely() -> list[bytes]:
             give_way()
-            return make()
+            return list(make())
 
         async with self._busy:
             # Nothing is made while a crowd still waits for the last answer to be sent.
@@ -59,15 +62,15 @@ class Pieces(StreamingResponse):
 
     def __init__(
         self,
-        content: bytes | Iterator[bytes],
+        content: list[bytes] | Iterator[bytes],
         media_type: str,
         headers: Mapping[str, str] | None = None,
         done: Callable[[], object] | None = None,
     ) -> None:
         self._done = done
-        if isinstance(content, bytes):
-            headers = {**(headers or {}), "Content-Length": str(len(content))}
-        pieces = _cut(content) if isinstance(content, bytes) else content
+        if isinstance(content, list):
+            headers = {**(headers or {}), "Content-Length": str(sum(map(len, content)))}
+        pieces = _cut(content) if isinstance(content, list) else content
         super().__init__(pieces, headers=headers, media_type=media_type)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -79,10 +82,11 @@ class Pieces(StreamingResponse):
                 await asyncio.to_thread(self._done)
 
 
-async def _cut(content: bytes) -> AsyncIterator[bytes]:
-    for start in range(0, len(content), _PIECE_BYTES):
-        yield content[start : start + _PIECE_BYTES]
-        await asyncio.sleep(0)
+async def _cut(pieces: list[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), _PIECE_BYTES):
+            yield piece[start : start + _PIECE_BYTES]
+            await asyncio.sleep(0)
 
 
 def json_pieces(document: Mapping[str, object]) -> Iterator[bytes]:
@@ -102,10 +106,6 @@ def json_pieces(document: Mapping[str, object]) -> Iterator[bytes]:
                 give_way()
         texts.append("]")
     yield "".join([*texts, "}"]).encode(errors="replace")
-
-
-def as_json(document: Mapping[str, object]) -> bytes:
-    return b"".join(json_pieces(document))
 
 
 _encode = json.JSONEncoder(

@@ -5,20 +5,17 @@ import threading
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-import prometheus_client
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
 
 from kvwatch.agent.api import bulk
 from kvwatch.agent.api.access import Access
 from kvwatch.agent.api.bodies import ModelName
+from kvwatch.agent.metrics import exposition
 from kvwatch.agent.metrics.collector import AgentCollector
 from kvwatch.agent.page.render import Page
 from kvwatch.agent.paging import problems
-from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.service import Agent
 from kvwatch.agent.views import status
 from kvwatch.agent.views.incident_report import MAX_REPORTED_FINDINGS
@@ -37,23 +34,9 @@ def routes(agent: Agent, access: Access) -> APIRouter:
     return router
 
 
-class _Scrape(Collector):
-    def __init__(self, agent: Agent) -> None:
-        self._collector = AgentCollector(agent)
-
-    def collect(self) -> Iterator[Metric]:
-        for family in giving_way(self._collector.collect()):
-            # Writing them out is most of the work, and goes through them once.
-            family.samples = giving_way(family.samples, 200)  # type: ignore[assignment]
-            yield family
-
-    def text(self) -> bytes:
-        return prometheus_client.generate_latest(self)
-
-
 def _open_routes(agent: Agent) -> APIRouter:
     # Scrapes have turns of their own, as they must tell of a disk on which other reads hang.
-    router, scrape, turns = APIRouter(), _Scrape(agent), bulk.Turns()
+    router, collector, turns = APIRouter(), AgentCollector(agent), bulk.Turns()
     # Anyone may ask for them, and a thread for each caller would compete with a latch.
     runbooks = {p.stem: p.read_text(encoding="utf-8") for p in problems.RUNBOOKS.glob("*.md")}
 
@@ -80,7 +63,7 @@ def _open_routes(agent: Agent) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        content = await turns.shared("metrics", scrape.text)
+        content = await turns.shared("metrics", lambda: exposition.pieces(collector))
         return bulk.Pieces(content, "text/plain; version=0.0.4; charset=utf-8")
 
     @router.get("/runbooks/{name}", response_class=PlainTextResponse)
@@ -108,7 +91,7 @@ def _guarded_routes(agent: Agent) -> APIRouter:
 
     @router.get("/v1/status", response_model=dict[str, Any])
     async def get_status() -> Response:
-        content = await turns.shared("status", lambda: bulk.as_json(status.describe(agent)))
+        content = await turns.shared("status", lambda: bulk.json_pieces(status.describe(agent)))
         return bulk.Pieces(content, bulk.JSON)
 
     @router.get("/v1/findings", response_model=dict[str, Any])
@@ -122,13 +105,14 @@ def _guarded_routes(agent: Agent) -> APIRouter:
     ) -> Response:
         name = kind.value if kind else None
 
-        def of_the_fleet() -> bytes:
-            return bulk.as_json(agent.evidence.findings(limit, kind=name, model=model, until=until))
+        def of_the_fleet() -> list[bytes]:
+            found = agent.evidence.findings(limit, kind=name, model=model, until=until)
+            return list(bulk.json_pieces(found))
 
-        def own() -> bytes:
+        def own() -> Iterator[bytes]:
             found = agent.evidence.own_findings(limit + 1, before, name, model, until=until)
             last = found[limit - 1]["sequence"] if len(found) > limit else None
-            return bulk.as_json({"findings": found[:limit], "next": last})
+            return bulk.json_pieces({"findings": found[:limit], "next": last})
 
         if not (fleet and agent.fleet.is_shared):
             content = await turns.shared((limit, before, name, model, until), own)
@@ -151,7 +135,7 @@ def _guarded_routes(agent: Agent) -> APIRouter:
 
     @router.get("/", response_class=HTMLResponse)
     async def status_page() -> Response:
-        content = await turns.shared("page", lambda: page.render().encode())
+        content = await turns.shared("page", lambda: [page.render().encode()])
         return bulk.Pieces(content, "text/html", page.headers)
 
     return router

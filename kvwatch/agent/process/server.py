@@ -12,6 +12,8 @@ import uvicorn
 from kvwatch.agent.process.connections import MAX_CONNECTIONS, Connections
 
 _TICK_S = 1.0
+# For callers who waited for the start. The first answer is slow beside busy threads.
+_HEAD_START_S = 0.05
 
 
 class Server(uvicorn.Server):
@@ -31,7 +33,7 @@ class Server(uvicorn.Server):
         # Enables and drills hold their threads for minutes, and a disable must not queue for one.
         anyio.to_thread.current_default_thread_limiter().total_tokens = MAX_CONNECTIONS
         self._connections.start(self._protocol, self.config.ssl)
-        self._on_start()
+        asyncio.get_running_loop().call_later(_HEAD_START_S, self._on_start)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._connections.stop()

@@ -14,7 +14,7 @@ from kvwatch.core.folder_watch import FolderWatch
 # and is left to the thread that stores. Only one past the hooks' limit is listed less often.
 _LONG_LIST = 2_000
 _LISTED_A_TICK = 10_000
-_HEAD_START_S = 0.15
+_HEAD_START_S = 0.1
 
 
 class SpoolWatch:
