@@ -15,9 +15,12 @@ _PIECE_BYTES = 1 << 16
 
 
 class _Slice(Collector):
-    def __init__(self, family: Metric, first: int) -> None:
+    """It takes its samples out of the family. Freeing them all at once would stop every thread."""
+
+    def __init__(self, family: Metric) -> None:
         self._family = copy.copy(family)
-        self._family.samples = family.samples[first : first + _SAMPLES_AT_ONCE]
+        self._family.samples = family.samples[:_SAMPLES_AT_ONCE]
+        del family.samples[:_SAMPLES_AT_ONCE]
 
     def collect(self) -> list[Metric]:
         return [self._family]
@@ -27,7 +30,7 @@ def pieces(collector: Collector) -> Iterator[bytes]:
     piece = io.BytesIO()
     for family in collector.collect():
         for first in range(0, len(family.samples) or 1, _SAMPLES_AT_ONCE):
-            text = generate_latest(_Slice(family, first))
+            text = generate_latest(_Slice(family))
             # Only a family's first slice keeps its HELP and TYPE lines.
             piece.write(text.split(b"\n", 2)[2] if first else text)
             if piece.tell() >= _PIECE_BYTES:
