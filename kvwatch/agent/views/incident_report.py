@@ -71,7 +71,7 @@ class IncidentReports:
         incidents = tagged(answers, "incidents")
         known = [field.name for field in dataclasses.fields(Event)]
         distinct = {Event(*(e[name] for name in known)) for a in answers.given for e in a["events"]}
-        events = sorted(distinct, key=lambda event: (event.time, event.action, event.node))
+        events = sorted(distinct, key=lambda e: (e.time, e.action, e.node, e.actor, e.reason))
         model, name, (start, end) = _choose(anchor, incidents, events)
 
         missing, waiting = self._add_findings(rows, model, start, end)
