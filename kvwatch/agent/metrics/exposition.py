@@ -1,4 +1,4 @@
-"""Prometheus's text format, written a few samples at a time so that other threads get their turn."""
+"""Prometheus's text format, written a few samples at a time to give other threads a turn."""
 
 import copy
 import io
