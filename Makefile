@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# uv compiles nothing as it installs, and the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
 # As a wheel, this dependency of grafana-client would overwrite urllib3, and break schemathesis.
-INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/python -m pip install --quiet --no-binary urllib3-future \
-	--constraint requirements/pins.txt
+INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/uv pip install --quiet --python $(BIN)/python \
+	--no-binary urllib3-future --constraint requirements/pins.txt
 
 .PHONY: demo test newest-lab lint unit fuzz-quick fuzz spec soak scorecard own-faults \
 	services services-full manifests engine engine-all outage canary llama-cpp matrix gpu \
@@ -114,12 +116,12 @@ pins: $(VENV)/.lab
 $(VENV)/.lab: pyproject.toml requirements/pins.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "kvwatch needs Python 3.10 or later: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint requirements/pins.txt uv
 	$(INSTALL) --editable '.[lab]'
 	@touch $@
 
-# Through uv, whose cache then serves the lab's environments the same torch.
+# uv's cache then serves the lab's environments the same torch.
 $(VENV)/.dev: $(VENV)/.lab requirements/dev.in
 	@echo "Installing the test tools. torch is among them: up to 3 GB to download."
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements/pins.txt \
-		--requirement requirements/dev.in
+	$(INSTALL) --requirement requirements/dev.in
 	@touch $@

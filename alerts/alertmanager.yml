@@ -1,4 +1,4 @@
-# Set the two addresses and the two files under `receivers`. docs/alerts.md explains the routes.
+# Set the two addresses and the two files under `receivers`. docs/monitoring.md explains the routes.
 route:
   receiver: nobody
   group_by: [alertname, deployment, model, class, action, instance]

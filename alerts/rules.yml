@@ -1,4 +1,4 @@
-# Scrape the agents under the job name `kvwatch`. docs/alerts.md explains the labels.
+# Scrape the agents under the job name `kvwatch`. docs/monitoring.md explains the labels.
 groups:
   - name: kvwatch
     rules:

@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.measures import Row, duration, show
 from kvwatch.canary.prompts import Layout, Piece, Prompt, compose
-from kvwatch.core import passes
+from kvwatch.core import probe_tokens
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.process import HOST, free_port
 
@@ -131,7 +131,7 @@ def _in_the_agent() -> list[Row]:
 
 
 def main() -> None:
-    signed = _building("as signed ids", lambda p: (passes.digest(p.ids()), p.ids_json()))
+    signed = _building("as signed ids", lambda p: (probe_tokens.digest(p.ids()), p.ids_json()))
     text = _building("as text", lambda p: json.dumps({"prompt": p.text()}).encode())
     show([*signed, *text, *_in_the_agent()])
 

@@ -9,7 +9,7 @@ import torch
 from benchmarks.measures import Row, best_of, duration
 from benchmarks.pools import LAYERS, PAGE_BYTES, PAGE_SIZE, Buffers
 from kvwatch.core.stamp import PromptId
-from kvwatch.engine_hooks.pool import Pool
+from kvwatch.detectors.handoff.buffers import HandoffBuffers
 
 _LONGEST = 1_048_576
 
@@ -18,7 +18,7 @@ def _scattered(count: int, among: int) -> np.ndarray:
     return 1 + np.random.default_rng(0).permutation(among)[:count]
 
 
-def _checksum(pool: Pool, pages: np.ndarray, *, full: bool) -> int:
+def _checksum(pool: HandoffBuffers, pages: np.ndarray, *, full: bool) -> int:
     return pool.checksum([pool.kv_span(pages)], PromptId(12345, 1), full=full).wait()
 
 

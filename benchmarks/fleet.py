@@ -21,8 +21,8 @@ from kvwatch.cli import output
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder_watch import FolderWatch
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.latch import LatchWatcher, Order
-from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher, ModelControl
+from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.services.etcd import Cluster
 from tests.services.nodes import Node, eventually, start_all
 from tests.unit.samples import MODEL, facts
@@ -31,7 +31,7 @@ _SAME_NODE_MS, _ALL_NODES_MS = 100, 1000
 _IDLE_S = 10
 
 
-class Rank(LatchWatcher):
+class Rank(ControlWatcher):
     """Notes when its node's control file got the latch, and when the hooks saw it."""
 
     def __init__(self, node: Node) -> None:
@@ -45,7 +45,7 @@ class Rank(LatchWatcher):
         self.start()
         threading.Thread(target=self._watch_the_file, daemon=True).start()
 
-    def _set(self, order: Order) -> None:
+    def _set(self, order: ModelControl) -> None:
         self.seen = (self.seen or time.monotonic()) if order.disabled else None
         self.reporter.disabled = order.disabled
         super()._set(order)

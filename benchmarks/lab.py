@@ -28,15 +28,15 @@ Pair = tuple[float, float]
 def _request(client: httpx.Client, lab: Pausable, prompt: list[int]) -> tuple[float, float]:
     sampling = {"temperature": 0, "max_new_tokens": _ANSWER_TOKENS, "ignore_eos": True}
     body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
-    began, arrivals = lab.clock(), dict[int, float]()
+    began, engine_holds = lab.clock(), dict[int, float]()
     with client.stream("POST", f"{lab.url}/generate", json=body) as response:
         for line in response.iter_lines():
             if line.startswith("data: {"):
                 meta = json.loads(line.removeprefix("data: "))["meta_info"]
-                arrivals.setdefault(meta["completion_tokens"], lab.clock())
-    first = min(arrivals)
-    per_token = (arrivals[_ANSWER_TOKENS] - arrivals[first]) / (_ANSWER_TOKENS - first)
-    return arrivals[first] - began, per_token
+                engine_holds.setdefault(meta["completion_tokens"], lab.clock())
+    first = min(engine_holds)
+    per_token = (engine_holds[_ANSWER_TOKENS] - engine_holds[first]) / (_ANSWER_TOKENS - first)
+    return engine_holds[first] - began, per_token
 
 
 def _one_start(sglang: str, pairs: int, rng: random.Random) -> list[list[Pair]]:

@@ -17,14 +17,14 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from kvwatch.agent.engines.ranks import MAX_DEAD_RANKS
-from kvwatch.agent.policy import Action, Decision
-from kvwatch.agent.storage.store import Store
+from kvwatch.agent.inventory.ranks import MAX_DEAD_RANKS
+from kvwatch.agent.model.policy import Decision, Response
+from kvwatch.agent.storage.database import Database
 from kvwatch.core import records
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import ACTIVE, Check
-from kvwatch.engine_hooks.reporter import Reporter
-from kvwatch.survey import inbox
+from kvwatch.engine_hooks.runtime.reporter import Reporter
+from kvwatch.engines import hook_files
 from tests.services.crowds import HALF_A_HANDSHAKE, OPENINGS, Crowd
 from tests.services.test_endless_answers import ANSWERS, Endless
 from tests.unit.samples import MODEL, facts, finding
@@ -147,7 +147,7 @@ def crashed_pods(node, count):
             draft.write_bytes(records.encode(dataclasses.replace(sample, facts=place)))
             draft.rename(node.folder.report(place.engine, rank))
     with beside(_scrape, node.url, 1) as scraper:
-        yield _while_running(scraper, lambda: len(inbox.names_in(node.folder.engines)) > kept)
+        yield _while_running(scraper, lambda: len(hook_files.names_in(node.folder.engines)) > kept)
 
 
 @contextlib.contextmanager
@@ -199,8 +199,10 @@ def store_a_long_leak(node, count):
     """One finding is stored as the agent does it, and the rest are copies of it."""
     node.folder.private.mkdir(mode=0o700)
     path, first = node.folder.private / "kvwatch.db", finding(time=1000, request_id="first")
-    with contextlib.closing(Store(path)) as store:
-        store.add(first, Decision(Mode.OBSERVE, Action.PAGE, Action.DISABLE), time.time() + 3600)
+    with contextlib.closing(Database(path)) as store:
+        store.add(
+            first, Decision(Mode.OBSERVE, Response.PAGE, Response.DISABLE), time.time() + 3600
+        )
     with contextlib.closing(sqlite3.connect(path)) as db, db:
         db.execute(
             "WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < ?)"

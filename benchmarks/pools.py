@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import torch
 
 from benchmarks.measures import finish
-from kvwatch.engine_hooks.pool import Pool
-from kvwatch.engine_hooks.stream import side_stream
+from kvwatch.detectors.device.streams import side_stream
+from kvwatch.detectors.handoff.buffers import HandoffBuffers
+from kvwatch.engine_hooks.sglang.transports import handoff_buffers
 
 LAYERS = 78
 TOKEN_BYTES = 576 * 2
@@ -43,13 +44,13 @@ class Buffers:
     def get_contiguous_buf_infos(self) -> tuple[list[int], ...]:
         return self._columns
 
-    def registered(self) -> Pool:
+    def registered(self) -> HandoffBuffers:
         """As the hooks see it once the engine has registered it with its transport."""
         kv_args = SimpleNamespace(
             page_size=PAGE_SIZE, state_data_ptrs=[], state_data_lens=[], state_item_lens=[]
         )
         kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens = self._columns
         finish(self.memory.device)
-        pool = Pool(kv_args, self.memory.device, side_stream(self.memory.device))
+        pool = handoff_buffers(kv_args, self.memory.device, side_stream(self.memory.device))
         pool.warm_up()
         return pool

@@ -5,7 +5,7 @@ import time
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import ACTIVE, PASSED, Check, Handoff, Total
-from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.samples import facts
 
 _STEP_S = 0.02

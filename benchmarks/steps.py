@@ -12,9 +12,9 @@ import torch
 from benchmarks.measures import Row, best_of, duration, finish
 from benchmarks.pools import LAYERS, PAGE_SIZE, TOKEN_BYTES, Buffers
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.admission import Admission
-from kvwatch.engine_hooks.latch import Order
-from kvwatch.engine_hooks.ledger.agreement import Agreement
+from kvwatch.detectors.ledger.rank_vote import GroupVote
+from kvwatch.engine_hooks.runtime.control_watcher import ModelControl
+from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks
 from tests.rig import parts
 from tests.rig.scheduler import Scheduler
 
@@ -34,22 +34,21 @@ def _nothing(*_arguments: object) -> None:
 class Decoding:
     """A full batch on the rig, whose hooks are called around functions that do nothing."""
 
-    def __init__(
-        self, context: int, device: torch.device, agreement: Agreement | None = None
-    ) -> None:
+    def __init__(self, context: int, device: torch.device, ranks: GroupVote | None = None) -> None:
         width = context + 2 * _STEPS_PER_TURN * _TURNS
         pages = REQUESTS * (width // PAGE_SIZE + 1)
         buffers = Buffers(pages, device, _NARROW_PAGE_BYTES, overlaid=True)
         allocator = parts.Allocator(pages, PAGE_SIZE, buffers, device)
         allocator.free_pages = allocator.free_pages[torch.randperm(pages)]
         self.engine = engine = Scheduler(
-            allocator, rows=(REQUESTS, width), sharing=False, computes=False, agreement=agreement
+            allocator, rows=(REQUESTS, width), sharing=False, computes=False, ranks=ranks
         )
         names = ("pull", "allocate", "launch", "result", "stream")
-        self.hooks = [engine.plugin.wrapper(name) for name in names]
-        watcher = SimpleNamespace(order=Order(Mode.ENFORCE, disabled=False))
-        engine.plugin.rank.admission = Admission(watcher, None, engine.reporter)
-        engine.plugin.rank.admission._sent = watcher.order
+        self.hooks = [engine.hook(name) for name in names]
+        watcher = SimpleNamespace(control=ModelControl(Mode.ENFORCE, disabled=False))
+        admission = AdmissionHooks(watcher, None, engine.reporter)
+        admission._sent = watcher.control
+        engine.rank.dispatcher.add(admission)
         prompt = np.zeros(context, dtype=np.int64)
         # One of them turns a page on every step.
         for number in range(REQUESTS):
@@ -83,14 +82,14 @@ class Decoding:
             for req in reqs:
                 req.kv.kv_committed_len += 1
                 req.output_ids.append(0)
-        assert engine.findings == [] and not engine.warden.broken, engine.findings
+        assert engine.findings == [] and not engine.ledger.is_broken, engine.findings
         return times
 
     def every_tag(self, context: int) -> float:
         """The plain way: gather the tag of each page of each request, and compare it."""
         rows = self.engine.rows
         tags = torch.zeros(
-            self.engine.warden.books.table.pages + 1, dtype=torch.int32, device=rows.device
+            self.engine.kv.tracker.table.pages + 1, dtype=torch.int32, device=rows.device
         )
         pages = (rows[:, :context:PAGE_SIZE] // PAGE_SIZE).contiguous().long()
         expected = tags[pages]
@@ -101,10 +100,10 @@ def _on_a_rank(rank: int, store: str, results: "multiprocessing.Queue[float]") -
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    agreement = Agreement(torch.distributed.group.WORLD)
-    assert agreement.all_ready(True)
+    ranks = GroupVote(torch.distributed.group.WORLD)
+    assert ranks.all_ready(True)
     with torch.no_grad():
-        case = Decoding(CONTEXT, torch.device("cpu"), agreement)
+        case = Decoding(CONTEXT, torch.device("cpu"), ranks)
         results.put(np.median([np.mean(case.steps(_STEPS_PER_TURN)) for _ in range(_TURNS)]))
 
 
@@ -171,13 +170,13 @@ def _memory(page_size: int) -> Row:
     pages, tokens = _INCIDENT_POOL // page_size, _INCIDENT_POOL // 16
     allocator = parts.Allocator(pages, page_size, parts.Pool(pages, page_size))
     engine = Scheduler(allocator, rows=(16, tokens), sharing=False, computes=False)
-    books = engine.warden.books
+    tracker = engine.kv.tracker
     for number in range(16):
         engine.admit(
             parts.Request(f"r{number}", np.zeros(tokens - page_size, dtype=np.int64), [0] * 9)
         )
-    bindings = [holder.binding for holder in books.holders.values()]
-    size = books.table.cells.nbytes + sum(b.pages.nbytes + b.generations.nbytes for b in bindings)
+    bindings = [state.binding for state in tracker.states.values()]
+    size = tracker.table.cells.nbytes + sum(b.pages.nbytes + b.generations.nbytes for b in bindings)
     pool = _INCIDENT_POOL * LAYERS * TOKEN_BYTES
     return Row(
         f"Ledger and seals, {_INCIDENT_POOL:,} tokens, page size {page_size}",

@@ -41,10 +41,16 @@ def prometheus_rule() -> str:
     return f"{note}\n{yaml.safe_dump(head)}spec:\n{spec}"
 
 
+def reference() -> str:
+    mark = "<!-- The rest is generated from the code by `make generate`. -->\n"
+    written = (ROOT / "docs/reference.md").read_text(encoding="utf-8").partition(mark)[0]
+    return f"{written}{mark}\n{metrics_reference.section()}"
+
+
 def files() -> dict[str, str]:
     return dashboards() | {
         "deploy/kubernetes/prometheus-rule.yaml": prometheus_rule(),
-        "docs/metrics.md": metrics_reference.page(),
+        "docs/reference.md": reference(),
     }
 
 

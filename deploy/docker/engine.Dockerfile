@@ -11,5 +11,5 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /source
 FROM ${ENGINE_IMAGE}
 COPY --from=build /wheels /tmp/kvwatch-wheels
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --no-deps --no-index /tmp/kvwatch-wheels/*.whl \
-    && python3 -c "import kvwatch.engine_hooks.plugin"
+    && python3 -c "import kvwatch.engine_hooks.sglang.plugin"
 ENV KVWATCH_DIR=/var/lib/kvwatch

@@ -13,7 +13,7 @@ from kvwatch.audit.records import Record
 from kvwatch.audit.scope import Scope
 from kvwatch.audit.shapes import Shape
 from kvwatch.audit.values import Outcome
-from kvwatch.core import passes
+from kvwatch.core import probe_tokens
 from kvwatch.core.text import printable
 
 MAX_TENANTS = 10_000
@@ -165,7 +165,7 @@ class Exposure:
         tenant, request_id, model = (_name(record.labels(field)) for field in labels)
         time = at.isoformat() if at else _name([written])
         row = (time, tenant, request_id, model, tokens, record.outcome.value, *place)
-        if request_id and request_id.startswith(passes.PREFIX):
+        if request_id and request_id.startswith(probe_tokens.PREFIX):
             self._keep_probe(Response(*row), record, place)
             return
         self.count += 1
@@ -186,7 +186,7 @@ class Exposure:
         if len(self.probes) < _MAX_LISTED_PROBES:
             self.probes.append(probe)
         models = {*record.labels(fields.MODEL), *self.served_models}
-        if not any(passes.read(probe.request_id or "", self._key, m, now=0) for m in models):
+        if not any(probe_tokens.read(probe.request_id or "", self._key, m, now=0) for m in models):
             self.unproven_probes += 1
             self._explain(
                 place,

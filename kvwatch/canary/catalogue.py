@@ -3,7 +3,7 @@
 import contextlib
 
 from kvwatch.core.text import printable
-from kvwatch.survey.client import Client, RefusedError
+from kvwatch.engines.http import Client, RefusedError
 
 # The first is SGLang's and vLLM's. Gateways use the others.
 _CONTEXT_FIELDS = (

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kvwatch.survey.engines import DECODE, PREFILL, UNIFIED, Engine, RankSize
+from kvwatch.engines.api import APIS
+from kvwatch.engines.http import Client
+from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine, RankSize
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Node:
     @property
     def sizes(self) -> Sequence[RankSize]:
         engine = self.engine
-        each_its_own = engine.reach and engine.reach.dp_ranks == len(engine.ranks)
+        each_its_own = engine.direct and engine.direct.dp_ranks == len(engine.ranks)
         return [engine.ranks[self.rank]] if each_its_own and self.rank is not None else engine.ranks
 
     @property
@@ -35,10 +37,10 @@ class Node:
     def longest_started(self) -> int:
         """Decode admits a longer prompt too, up to its input limit, and then waits for ever for
         room to answer it. Every request behind it waits as well."""
-        reach = self.engine.reach
-        if not (reach and reach.reserved_tokens):
+        direct = self.engine.direct
+        if not (direct and direct.reserved_tokens):
             return self.input_limit
-        room = self.pool_tokens - reach.reserved_tokens - 2 * (self.engine.page_size or 1)
+        room = self.pool_tokens - direct.reserved_tokens - 2 * (self.engine.page_size or 1)
         return min(room, self.input_limit)
 
 
@@ -65,6 +67,13 @@ class Lane:
     def stalls(self, tokens: int) -> bool:
         return any(node.longest_started < tokens <= node.input_limit for node in self.readers)
 
+    def strain(self, client: Client) -> str | None:
+        """Why its engines have better things to do than answer probes."""
+        for node in self.nodes * self.pinned:
+            if found := APIS[node.engine.kind].strain(client, node.engine, node.rank):
+                return f"{node.name} has {found}"
+        return None
+
     @property
     def reading_pool(self) -> int | None:
         return sum(node.pool_tokens for node in self.readers) or None
@@ -83,7 +92,7 @@ def most_held(engines: Iterable[Engine]) -> int | None:
 def plan(url: str | None, engines: Sequence[Engine], *, direct: bool) -> list[Lane]:
     """Lanes that pass every node once at least. Without a way to any, there are none."""
     nodes = [node for engine in engines for node in _nodes(engine)]
-    reached = [node for node in nodes if direct and node.engine.reach]
+    reached = [node for node in nodes if direct and node.engine.direct]
     lanes = [Lane(n.name, (), (n,), pinned=True) for n in reached if n.engine.role == UNIFIED]
     lanes += _pairs(*([n for n in reached if n.engine.role == role] for role in (PREFILL, DECODE)))
     if url and (not lanes or {n.name for n in nodes} - {n.name for a in lanes for n in a.nodes}):
@@ -101,7 +110,7 @@ def breadth(lanes: Sequence[Lane]) -> int:
 
 
 def _nodes(engine: Engine) -> list[Node]:
-    ranks = engine.reach.dp_ranks if engine.reach else 1
+    ranks = engine.direct.dp_ranks if engine.direct else 1
     return [Node(engine, rank) for rank in range(ranks)] if ranks > 1 else [Node(engine)]
 
 

@@ -49,5 +49,5 @@ def _boundaries(lane: Lane) -> set[int]:
     if not lane.nodes:
         return set(_USUAL_EDGES)
     pages = {node.engine.page_size or 1 for node in lane.nodes}
-    chunks = {n.engine.reach.chunk_tokens for n in lane.writers if n.engine.reach} - {0}
+    chunks = {n.engine.direct.chunk_tokens for n in lane.writers if n.engine.direct} - {0}
     return {page * ((SHORTEST_TOKENS + 1) // page + 1) for page in pages} | chunks

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvwatch.canary.endpoints import Answer
 from kvwatch.core.documents import whole
-from kvwatch.survey.client import RefusedError, UnavailableError
+from kvwatch.engines.http import RefusedError, UnavailableError
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 

@@ -14,7 +14,7 @@ from kvwatch.canary.options import Api, Options
 from kvwatch.canary.prompts import Piece, Prompt, UsageRuler, fresh_start
 from kvwatch.canary.timer import Timer
 from kvwatch.core.errors import InputError
-from kvwatch.survey.client import RefusedError, UnavailableError
+from kvwatch.engines.http import RefusedError, UnavailableError
 
 # What a server answers to a route or a field that it does not have.
 _NOT_SPOKEN = (400, 404, 405, 422, 501)

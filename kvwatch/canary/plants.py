@@ -88,7 +88,7 @@ async def plant(session: Session, marker: Marker, probe_tokens: int) -> float | 
     pool = lane.reading_pool
     wanted = min(pool or 2 * probe_tokens, session.options.plant_tokens)
     # Where decode keeps no prefixes, a repeat is copied to new pages and costs prefill nothing.
-    repeats = all(n.engine.reach and not n.engine.reach.keeps_prefixes for n in lane.readers)
+    repeats = all(n.engine.direct and not n.engine.direct.keeps_prefixes for n in lane.readers)
     prompt = await marked(session, marker, tokens)
     count = max(1, min(-(-wanted // tokens), session.options.plant_tokens // tokens))
     for sent in range(count):

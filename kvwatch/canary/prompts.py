@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvwatch.survey.client import UnavailableError
+from kvwatch.engines.http import UnavailableError
 
 FILLER = " The day went by and nothing much was said about it."
 _PAD = " so"

@@ -11,16 +11,19 @@ from kvwatch.canary.openai_api import OpenAiEndpoint
 from kvwatch.canary.options import Options
 from kvwatch.canary.routine import Routine
 from kvwatch.canary.session import Session
-from kvwatch.canary.sglang_api import SglangEndpoint
+from kvwatch.canary.sglang_endpoint import SglangEndpoint
 from kvwatch.canary.timer import Timer
 from kvwatch.canary.verdicts import HITS, Round, Signal, Verdict
 from kvwatch.canary.wire import Wire
-from kvwatch.survey import live
-from kvwatch.survey.client import BusyError, Client, RefusedError, UnavailableError
-from kvwatch.survey.engines import Engine
+from kvwatch.engines import discovery
+from kvwatch.engines.http import BusyError, Client, RefusedError, UnavailableError
+from kvwatch.engines.model import Engine
 from kvwatch.telemetry import tracing
 
 __all__ = ["Canary", "Round", "Verdict"]
+
+# By `Engine.kind`: how to probe chosen nodes without their router.
+_NATIVE = {"sglang": SglangEndpoint}
 
 
 class Canary:
@@ -93,7 +96,8 @@ class Canary:
                 )
                 if lane.pinned:
                     prefill, reader = next(iter(lane.prefills), None), lane.readers[0]
-                    endpoint = SglangEndpoint(link, prefill, reader, self._key, self._timer)
+                    native = _NATIVE[reader.engine.kind]
+                    endpoint = native(link, prefill, reader, self._key, self._timer)
                     endpoint.on_abort = note_abort
                 return Session(endpoint, lane, result, opts, self._timer, self._progress, must_stop)
 
@@ -112,7 +116,7 @@ class Canary:
                 if result.hit or result.overloaded:
                     break
         # An engine has passed once each of its data-parallel ranks has.
-        nodes = [node for lane in chosen for node in lane.nodes if node.engine.reach]
+        nodes = [node for lane in chosen for node in lane.nodes if node.engine.direct]
         failed = {node.engine.source for node in nodes if node.name not in passed}
         result.passed = [
             s for s in dict.fromkeys(n.engine.source for n in nodes) if s not in failed
@@ -123,7 +127,7 @@ class Canary:
         """Returns what kept the lane from a verdict."""
 
         async def reread(engine: Engine) -> Engine:
-            return await asyncio.to_thread(live.describe, self._client, engine.source)
+            return await asyncio.to_thread(discovery.describe, self._client, engine.source)
 
         lane = session.lane
         try:

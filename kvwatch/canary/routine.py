@@ -16,7 +16,7 @@ from kvwatch.canary.signals import (
     timing,
 )
 from kvwatch.canary.verdicts import HITS, Signal, Verdict
-from kvwatch.survey.client import RefusedError
+from kvwatch.engines.http import RefusedError
 
 # For a deep round's answer.
 _ROOM_TOKENS = 48

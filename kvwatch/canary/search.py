@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvwatch.canary.endpoints import Ask
 from kvwatch.canary.options import LONGEST_TOKENS, NEAR_TOKENS, SHORTEST_TOKENS, USUAL_SEARCH_TOKENS
 from kvwatch.canary.session import Session
-from kvwatch.survey.client import RefusedError
+from kvwatch.engines.http import RefusedError
 
 # Enough to come within one token of a limit of 4,096, and within 0.03% of any other.
 _HALVINGS = 12

@@ -12,7 +12,7 @@ from kvwatch.canary.options import Options
 from kvwatch.canary.prompts import Layout, Prompt
 from kvwatch.canary.timer import Timer
 from kvwatch.canary.verdicts import Probe, Round, Signal, Verdict
-from kvwatch.survey.client import NoAnswerError, RefusedError, UnavailableError
+from kvwatch.engines.http import NoAnswerError, RefusedError, UnavailableError
 from kvwatch.telemetry import tracing
 
 _LEAST_DEADLINE_S, _LEAST_DOUBTFUL_DEADLINE_S, _LONGEST_DEADLINE_S = 90.0, 20.0, 3600.0

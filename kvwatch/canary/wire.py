@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from kvwatch.survey.client import NoAnswerError, RefusedError, UnavailableError, check_status
+from kvwatch.engines.http import NoAnswerError, RefusedError, UnavailableError, check_status
 from kvwatch.telemetry import tracing
 
 MAX_ANSWER_BYTES = 8 << 20

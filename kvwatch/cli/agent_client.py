@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import httpx
 import typer
 
-from kvwatch.agent import credentials
+from kvwatch.agent.config import credentials
 from kvwatch.core import documents
 from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.core.folder import Folder
-from kvwatch.survey.addresses import base_url
-from kvwatch.survey.transport import Bounded, cause
+from kvwatch.engines.addresses import base_url
+from kvwatch.engines.transport import Bounded, cause
 from kvwatch.text_files import read_secret
 
 DEFAULT_AGENT = "http://127.0.0.1:19710"

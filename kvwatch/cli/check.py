@@ -14,15 +14,16 @@ import typer
 from kvwatch.cli import output
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
+from kvwatch.engines import discovery, hook_reports, protection, protection_text, versions
+from kvwatch.engines.addresses import base_url
+from kvwatch.engines.http import Client
+from kvwatch.engines.model import DECODE, PREFILL, Engine, Survey
+from kvwatch.engines.sglang import startup_log
 from kvwatch.logs import files
 from kvwatch.preflight import build, certainty, junit, proxy_abort, suite
 from kvwatch.preflight.results import DEFAULT_LINK_GBIT, Deployment, Result, Status
-from kvwatch.survey import hooked, live, protection, protection_text, startup_log, versions
-from kvwatch.survey.addresses import base_url
-from kvwatch.survey.client import Client
-from kvwatch.survey.engines import DECODE, PREFILL, Engine, Survey
 
-_EXIT_STATUS = {suite.Verdict.SAFE: 0, suite.Verdict.UNSAFE: 1, suite.Verdict.CANNOT_TELL: 3}
+_EXIT_STATUS = {suite.Safety.SAFE: 0, suite.Safety.UNSAFE: 1, suite.Safety.CANNOT_TELL: 3}
 _Sources = Annotated[
     list[str] | None,
     typer.Option(
@@ -52,9 +53,7 @@ def check(
     ] = None,
     backport: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="FIX", help=f"A fix you applied: {', '.join(f.name for f in build.FIXES)}."
-        ),
+        typer.Option(metavar="FIX", help=f"A fix you applied: {', '.join(build.FIX_NAMES)}."),
     ] = None,
     assume_version: Annotated[
         str | None, typer.Option(help="The SGLang release of logs, and of unnumbered builds.")
@@ -113,11 +112,11 @@ def check(
 
 
 def _survey(client: Client, router: str | None, named: _Named, encoding: str) -> Survey:
-    reports = hooked.running(Folder.from_environment())
+    reports = hook_reports.running(Folder.from_environment())
     if not (router or named):
         if not reports:
             raise InputError("name the engines with --prefill and --decode, or give --router")
-        return Survey(hooked.merge([], reports))
+        return Survey(hook_reports.merge([], reports))
     urls = {base_url(source): role for source, role in named if "://" in source}
     logs: dict[str, set[str | None]] = {}
     for source, role in named:
@@ -128,14 +127,14 @@ def _survey(client: Client, router: str | None, named: _Named, encoding: str) ->
     # Standard input can be read only once, so a log of both roles is read for both at a time.
     from_logs = startup_log.survey(logs, encoding)
 
-    found = live.survey(client, router, urls, must_list=True)
+    found = discovery.survey(client, router, urls, must_list=True)
     for known in found.engines:
         if urls.get(known.source) not in (None, known.role):
             wanted = urls[known.source]
             raise InputError(f"{known.source} is a {known.role} node, not a {wanted} node")
     # Of this host's hooks, only those of the engines asked about count.
     names = {known.name for known in found.engines if known.reports}
-    engines = hooked.merge(found.engines, (r for r in reports if r.facts.engine in names))
+    engines = hook_reports.merge(found.engines, (r for r in reports if r.facts.engine in names))
     return Survey(engines, found.unreadable) | from_logs
 
 
@@ -160,6 +159,6 @@ def _show(results: list[Result], verdict: str) -> None:
     counts = collections.Counter(result.status for result in results)
     tally = ", ".join(f"{counts[s]} {s.value}" for s in reversed(Status) if counts[s])
     deciding = dict.fromkeys(result.check for result in results if result.decisive)
-    if deciding and verdict == suite.Verdict.CANNOT_TELL:
+    if deciding and verdict == suite.Safety.CANNOT_TELL:
         tally += f"; it depends on {', '.join(deciding)}"
     output.say(f"{verdict}: {tally}")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvwatch.agent import report_text, summary
+from kvwatch.agent.status import markdown, text
 from kvwatch.cli import output
 from kvwatch.cli.agent_client import DEFAULT_AGENT, AgentClient, AgentUrl, Command, TokenFile
 from kvwatch.core.findings import Kind
@@ -18,14 +18,14 @@ def status(
     if as_json:
         output.as_json(now)
         return
-    output.say(summary.headline(now))
-    for warning in summary.warnings(now):
+    output.say(text.headline(now))
+    for warning in text.warnings(now):
         output.say(f"Warning: {warning}")
-    for section in summary.sections(now):
+    for section in text.sections(now):
         show(section)
 
 
-def show(section: summary.Section) -> None:
+def show(section: text.Section) -> None:
     if section.rows:
         output.table(section.columns, section.rows)
     else:
@@ -69,7 +69,7 @@ def _finding_row(finding: dict[str, Any]) -> list[object]:
         action += f" (enforce: {finding['action_if_enforced']})"
     incident = finding["incident"] or "not stored"
     return [
-        summary.moment(finding["time"]),
+        text.moment(finding["time"]),
         f"{incident} on {finding['agent']}" if "agent" in finding else incident,
         finding["kind"],
         finding["model"],
@@ -96,7 +96,7 @@ def report(
     if as_json:
         output.as_json(found)
     else:
-        output.say(report_text.markdown(found))
+        output.say(markdown.markdown(found))
 
 
 COMMANDS: tuple[Command, ...] = (status, findings, report)

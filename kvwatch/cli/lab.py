@@ -64,7 +64,7 @@ def up(
     folder_per_role: Annotated[
         bool, typer.Option("--folder-per-role", help="Give each role its own KVWATCH_DIR.")
     ] = False,
-    fault: Annotated[Fault | None, typer.Option(help="See docs/lab.md.")] = None,
+    fault: Annotated[Fault | None, typer.Option(help="See docs/contributing.md.")] = None,
     engine_arg: Annotated[list[str] | None, typer.Option(help="A flag for both engines.")] = None,
     folder: _Folder = None,
 ) -> None:

@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 import typer
 
-from kvwatch.agent import summary
-from kvwatch.agent.fleet.members import LIVE
+from kvwatch.agent.model.members import LIVE
+from kvwatch.agent.status import text
 from kvwatch.cli import inspect, output
 from kvwatch.cli.agent_client import DEFAULT_AGENT, AgentClient, AgentUrl, Command, TokenFile
 from kvwatch.core.errors import InputError, KvwatchError
@@ -177,7 +177,7 @@ def silence(
         raise InputError("say why with --reason")
     elif duration:
         found = client.change("/v1/silences", scope | {"seconds": _seconds(duration)})
-        said = f"Silence {found['id']} lasts until {summary.moment(found['until'])}."
+        said = f"Silence {found['id']} lasts until {text.moment(found['until'])}."
     elif any(scope.values()):
         raise InputError("say how long the silence is to last, such as 30m")
     else:
@@ -187,7 +187,7 @@ def silence(
     elif said:
         output.say(said)
     else:
-        inspect.show(summary.silences(found))
+        inspect.show(text.silences(found))
     _warn(found.get("warnings", ()))
 
 

@@ -16,10 +16,10 @@ from kvwatch.canary.verdicts import Round, Signal, Verdict
 from kvwatch.cli import output
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
-from kvwatch.survey import live
-from kvwatch.survey.addresses import base_url
-from kvwatch.survey.client import Client, UnavailableError
-from kvwatch.survey.engines import Survey
+from kvwatch.engines import discovery
+from kvwatch.engines.addresses import base_url
+from kvwatch.engines.http import Client, UnavailableError
+from kvwatch.engines.model import Survey
 from kvwatch.telemetry import export
 
 _EXIT_STATUS = {Verdict.CLEAN: 0, Verdict.LEAK: 1, Verdict.ANOMALY: 1, Verdict.INCONCLUSIVE: 3}
@@ -100,7 +100,7 @@ def probe(
 def _round(
     client: Client, key: bytes, url: str, named: list[str], model: str | None, options: Options
 ) -> Round:
-    survey = live.survey(client, url, named)
+    survey = discovery.survey(client, url, named)
     unreadable = {address: why for address, why in survey.unreadable.items() if address != url}
     for address, why in unreadable.items():
         output.note(f"Cannot read the limits of {address}: {why}")

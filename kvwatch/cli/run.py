@@ -39,7 +39,7 @@ def run(
 ) -> None:
     """Run the agent on the folder KVWATCH_DIR. SIGHUP reloads its settings."""
     # Imported here so that `kvwatch disable` does not wait for the server's libraries.
-    from kvwatch.agent.config import load, mode_from_environment
+    from kvwatch.agent.config.schema import load, mode_from_environment
 
     flags = {"engines": engine, "router": router, "listen": listen, "mode": mode}
     read_config = functools.partial(load, config and config.absolute(), flags, no_canary=no_canary)

@@ -12,14 +12,14 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse(content: bytes | str) -> Any:
-    """Raises ValueError unless it is JSON. The result is `tamed`."""
+    """Raises ValueError unless it is JSON. The result is `sanitize`."""
     try:
-        return tamed(json.loads(content))
+        return sanitize(json.loads(content))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
-def tamed(value: Any, depth: int = 0) -> Any:
+def sanitize(value: Any, depth: int = 0) -> Any:
     """NaN, numbers beyond 64 bits and what lies too deep become None, and lone surrogates U+FFFD.
 
     The rest is kept, as one bad value must not cost a whole finding.
@@ -31,9 +31,9 @@ def tamed(value: Any, depth: int = 0) -> Any:
     if depth >= _MAX_DEPTH:
         return None
     if isinstance(value, dict):
-        return {tamed(key): tamed(item, depth + 1) for key, item in value.items()}
+        return {sanitize(key): sanitize(item, depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return type(value)([tamed(item, depth + 1) for item in value])
+        return type(value)([sanitize(item, depth + 1) for item in value])
     return value
 
 

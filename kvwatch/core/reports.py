@@ -60,6 +60,7 @@ Outcomes = dict[str, dict[str, int]]
 # A check's coverage is this, or else the reason why it cannot run.
 ACTIVE = "active"
 UNKNOWN_VERSION = "unknown_version"
+DEFAULT_ENGINE_KIND = "sglang"
 # A rank reports every second, and counts as gone after this long without a word.
 SILENT_AFTER_S = 30.0
 # A wall clock that moves by this much has jumped: NTP steps one that was in order by far less.

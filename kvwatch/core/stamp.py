@@ -1,4 +1,4 @@
-"""The stamp: prefill's account of a handoff, carried in spare columns of SGLang's metadata row."""
+"""The stamp: prefill's account of a handoff, in seven words that travel with its metadata."""
 
 import struct
 import zlib
@@ -16,7 +16,7 @@ _MAGIC = b"kw"
 _VERSION = 1
 _BODY = struct.Struct("<2sBBB5I" + "I6s" * 2)
 _SEAL = struct.Struct("<I")
-_FULL, _SHARED_ROOM, _REFUSED, _TRUNCATES = 1, 2, 4, 8
+_FULL, _SHARED_ID, _REFUSED, _TRUNCATES = 1, 2, 4, 8
 # The flags' top four bits number a fault among these.
 _FAULTS = (None, *CROSS_REQUEST)
 
@@ -69,8 +69,8 @@ class Stamp:
     state: Checksum | None = None
     full: bool = False
     unhashed: Unhashed | None = None
-    # Prefill saw this room number on another request too.
-    shared_room: bool = False
+    # Prefill saw this handoff id on another request too.
+    shared_id: bool = False
     # Prefill rejected the request for something other than its length.
     refused: bool = False
     # Prefill cuts prompts to its limit, and this one reached it. `prompt` may be the part left.
@@ -78,8 +78,8 @@ class Stamp:
     # What prefill's ledger found wrong with the pages.
     fault: Kind | None = None
 
-    def encode(self, room: int) -> list[int]:
-        flags = _FULL * self.full | _SHARED_ROOM * self.shared_room | _REFUSED * self.refused
+    def encode(self, handoff_id: int) -> list[int]:
+        flags = _FULL * self.full | _SHARED_ID * self.shared_id | _REFUSED * self.refused
         flags |= _TRUNCATES * self.truncates
         body = _BODY.pack(
             _MAGIC,
@@ -90,15 +90,15 @@ class Stamp:
             *_pack(self.kv),
             *_pack(self.state),
         )
-        raw = body + _seal(room, body)
+        raw = body + _seal(handoff_id, body)
         return [
             int.from_bytes(raw[at : at + _WORD_BYTES], "little")
             for at in range(0, len(raw), _WORD_BYTES)
         ]
 
 
-def decode(room: int, words: Sequence[int]) -> Stamp | NoStamp:
-    """The seal covers the room too, so another request's stamp reads as torn."""
+def decode(handoff_id: int, words: Sequence[int]) -> Stamp | NoStamp:
+    """The seal covers the id too, so another request's stamp reads as torn."""
     if not any(words):
         return NoStamp.ABSENT
     if len(words) != WORDS or not all(0 <= word < 1 << 8 * _WORD_BYTES for word in words):
@@ -108,7 +108,7 @@ def decode(room: int, words: Sequence[int]) -> Stamp | NoStamp:
     magic, version, flags, unhashed, crc, asked, start, tokens, pages, *sums = _BODY.unpack(body)
     if words[0] and (magic, version) != (_MAGIC, _VERSION):
         return NoStamp.OTHER_VERSION
-    if not words[0] or seal != _seal(room, body):
+    if not words[0] or seal != _seal(handoff_id, body):
         return NoStamp.TORN
     return Stamp(
         prompt=PromptId(crc, asked),
@@ -119,15 +119,15 @@ def decode(room: int, words: Sequence[int]) -> Stamp | NoStamp:
         state=_unpack(*sums[2:]),
         full=bool(flags & _FULL),
         unhashed=next((reason for reason in Unhashed if reason.value == unhashed), None),
-        shared_room=bool(flags & _SHARED_ROOM),
+        shared_id=bool(flags & _SHARED_ID),
         refused=bool(flags & _REFUSED),
         truncates=bool(flags & _TRUNCATES),
         fault=_FAULTS[flags >> 4] if flags >> 4 < len(_FAULTS) else Kind.FOREIGN_PAGE,
     )
 
 
-def _seal(room: int, body: bytes) -> bytes:
-    return _SEAL.pack(zlib.crc32((room % 2**64).to_bytes(8, "little") + body))
+def _seal(handoff_id: int, body: bytes) -> bytes:
+    return _SEAL.pack(zlib.crc32((handoff_id % 2**64).to_bytes(8, "little") + body))
 
 
 def _pack(checksum: Checksum | None) -> tuple[int, bytes]:

@@ -1,1 +1,1 @@
-"""Evidence in, violations out: one file a detector. No I/O, no SGLang."""
+"""Every check. It knows no engine: `interface` has what an adapter must supply."""

@@ -1,1 +1,1 @@
-"""The SGLang plugin: the only code that runs inside the engine or imports it."""
+"""What runs inside an engine. Only the adapters here touch an engine's objects."""

@@ -14,12 +14,12 @@ from types import TracebackType
 import httpx
 
 from kvwatch.core.files import write_atomically
+from kvwatch.engines.model import UNIFIED
 from kvwatch.lab import environment, models, overlay
 from kvwatch.lab.faults import VICTIM, Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
 from kvwatch.lab.tools import Progress
-from kvwatch.survey.engines import UNIFIED
 
 MODEL = "smol"
 ROLES = ("prefill", "decode")
@@ -53,7 +53,7 @@ class LabSpec:
     # With one folder the lab is one host. With a folder per role it stands for two.
     folder_per_role: bool = False
     # Engines fork their subprocesses and pause when they wait, which real ones do not.
-    thrifty: bool = False
+    saves_cpu: bool = False
     # Extra flags: for both engines, for decode alone, and for the router.
     engine_args: tuple[str, ...] = ()
     decode_args: tuple[str, ...] = ()
@@ -252,7 +252,8 @@ class Lab:
         spec = self.spec
         env = inherited_env() | {
             "PYTHONUNBUFFERED": "1",
-            "PYTHONDONTWRITEBYTECODE": "1",
+            # The first start compiles the few modules that are used, for all later ones.
+            "PYTHONDONTWRITEBYTECODE": "",
             "LD_LIBRARY_PATH": self._environment.library_path,
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HUB_OFFLINE": "1",
@@ -271,8 +272,8 @@ class Lab:
             "KVWATCH_LAB_NAME": name,
             "KVWATCH_LAB_FAULT_FILE": str(self.folder / "fault.json"),
         }
-        if spec.thrifty:
-            env["KVWATCH_LAB_THRIFTY"] = "1"
+        if spec.saves_cpu:
+            env["KVWATCH_LAB_SAVES_CPU"] = "1"
         if spec.mode:
             env["KVWATCH_MODE"] = spec.mode
         if spec.checksum:

@@ -4,7 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
-from kvwatch.agent import credentials
+from kvwatch.agent.config import credentials
 from kvwatch.core.folder import Folder
 from kvwatch.lab import customers
 from kvwatch.lab.agents import LabAgent

@@ -58,7 +58,7 @@ def build(version: str, progress: Progress) -> Environment:
     def install() -> None:
         progress(f"Installing SGLang {version} in {venv}: about 4 GB to download, 7 GB on disk")
         uv("venv", "--no-project", "--python", _interpreter(), venv)
-        uv("pip", "install", "--python", python, "--no-deps", "--compile-bytecode", "-r", pins)
+        uv("pip", "install", "--python", python, "--no-deps", "-r", pins)
 
     def download() -> None:
         progress(f"Downloading the model {MODEL_REPOSITORY}: 270 MB")

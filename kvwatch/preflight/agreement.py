@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from kvwatch.engines.model import Engine
 from kvwatch.preflight.results import Deployment, Result, Status, Subject, lacks_peers
-from kvwatch.survey.engines import Engine
 
 
 def _equal(ours: object, theirs: object) -> bool | None:

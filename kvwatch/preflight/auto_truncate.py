@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from kvwatch.engines.model import Engine
 from kvwatch.preflight.input_limit import longest_prompts
 from kvwatch.preflight.results import Deployment, Result, Status, Subject, lacks_peers
-from kvwatch.survey.engines import Engine
 
 CHECK = "auto_truncate"
 

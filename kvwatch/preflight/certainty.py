@@ -7,11 +7,11 @@ checks unmarked, as an outage must not last for want of a release's number.
 import dataclasses
 from collections.abc import Sequence
 
+from kvwatch.engines.model import Engine
+from kvwatch.engines.sglang import options
 from kvwatch.preflight import auto_truncate, build, deferred_release, proxy_abort, suite
 from kvwatch.preflight.input_limit import longest_prompts
 from kvwatch.preflight.results import Deployment, Result, Status
-from kvwatch.survey import options
-from kvwatch.survey.engines import Engine
 
 _ALWAYS = (*suite.ESSENTIAL, build.OVER_LENGTH, proxy_abort.CHECK, "model", "page_size")
 

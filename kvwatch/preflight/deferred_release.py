@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from kvwatch.core.reports import DEFERRED_RELEASE
+from kvwatch.engines.sglang import options
 from kvwatch.preflight.results import SHOW_ENVIRONMENT, Deployment, Result, Status, Subject
-from kvwatch.survey import options
 
 CHECK = "deferred_release"
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from kvwatch.core.reports import FAILED, PASSED, Check, Handoff, Total
+from kvwatch.engines import protection
+from kvwatch.engines.model import PREFILL, UNIFIED, Engine
+from kvwatch.engines.protection import Level
 from kvwatch.preflight.results import Deployment, Result, Status, Subject
-from kvwatch.survey import protection
-from kvwatch.survey.engines import PREFILL, UNIFIED, Engine
-from kvwatch.survey.protection import Level
 
 CHECK = "corruption_detection"
 _INSTALL = "install the hooks on every node: pip install --no-deps kvwatch's wheel, and restart"
-_SEE_COVERAGE = "see docs/support.md"
+_SEE_COVERAGE = "see docs/limits.md"
 _FIXES = {
     "checksum_off": "unset KVWATCH_CHECKSUM",
     "ledger_off": "unset KVWATCH_LEDGER",

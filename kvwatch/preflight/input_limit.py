@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
+from kvwatch.engines import versions
+from kvwatch.engines.model import DECODE, LIMIT_MARGIN, PREFILL, Engine
 from kvwatch.preflight.results import Deployment, Result, Status, Subject, lacks_peers
-from kvwatch.survey import versions
-from kvwatch.survey.engines import DECODE, LIMIT_MARGIN, PREFILL, Engine
 
 CHECK = "input_limit"
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from xml.etree import ElementTree
 
 from kvwatch.core.text import printable
+from kvwatch.engines.protection import Level, Protection
 from kvwatch.preflight import suite
 from kvwatch.preflight.results import Result, Status
-from kvwatch.survey.protection import Level, Protection
 
-_ELEMENTS = {suite.Verdict.UNSAFE: "failure", suite.Verdict.CANNOT_TELL: "error"}
+_ELEMENTS = {suite.Safety.UNSAFE: "failure", suite.Safety.CANNOT_TELL: "error"}
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 _LONGEST_TEXT = 10_000
 

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable
 
-from kvwatch.survey.client import UnavailableError
+from kvwatch.engines.http import UnavailableError
 
 _CALIBRATION_REPEATS = (4, 12)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from kvwatch.engines.model import UNIFIED, Engine
 from kvwatch.preflight.results import Deployment, Result, Status, Subject
-from kvwatch.survey.engines import UNIFIED, Engine
 
 CHECK = "pool"
 

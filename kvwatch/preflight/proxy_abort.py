@@ -6,15 +6,14 @@ This is the one check that sends requests: a long prompt to time, then two that 
 import time
 from collections.abc import Callable, Sequence
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from kvwatch.core.errors import KvwatchError
 from kvwatch.core.reports import Total
+from kvwatch.engines import discovery
+from kvwatch.engines.api import APIS
+from kvwatch.engines.http import Client
+from kvwatch.engines.model import DECODE, Engine
 from kvwatch.preflight.long_prompts import Sizer
 from kvwatch.preflight.results import Result, Status, Subject
-from kvwatch.survey import live
-from kvwatch.survey.client import Client, UnavailableError
-from kvwatch.survey.engines import DECODE, Engine
 
 CHECK = "proxy_abort"
 _LONGEST_PROMPT = 200_000
@@ -103,14 +102,7 @@ class Trial:
 
     def _aborts_on(self, engine: Engine) -> float:
         if engine.reports:
-            reports = live.describe(self._client, engine.source).reports
+            reports = discovery.describe(self._client, engine.source).reports
             return sum(r.counters.totals.get(Total.MID_TRANSFER_ABORTS.value, 0) for r in reports)
         # This counts every abort, but a request for one token can only have been in its handoff.
-        try:
-            metrics = self._client.get_text(f"{engine.source}/metrics")
-            samples = [s for f in text_string_to_metric_families(metrics) for s in f.samples]
-        except (KvwatchError, ValueError):
-            samples = []
-        if not any(sample.name.startswith("sglang:") for sample in samples):
-            raise UnavailableError(f"{engine.source} has neither the hooks nor --enable-metrics")
-        return sum(s.value for s in samples if s.name == "sglang:num_aborted_requests_total")
+        return APIS[engine.kind].count_aborts(self._client, engine)

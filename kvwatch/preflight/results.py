@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from kvwatch.core.text import printable
-from kvwatch.survey.engines import DECODE, PREFILL, UNIFIED, Engine
+from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine
 
 DEFAULT_LINK_GBIT = 8.0
 SHOW_ENVIRONMENT = "install the hooks or set SGLANG_EXPOSE_OWN_ENV_VARS=1, and give its address"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 
+from kvwatch.engines.protection import Protection, Watch
 from kvwatch.preflight import (
     agreement,
     auto_truncate,
@@ -14,7 +15,6 @@ from kvwatch.preflight import (
     transfer_batches,
 )
 from kvwatch.preflight.results import Deployment, Result, Status
-from kvwatch.survey.protection import Protection, Watch
 
 _CHECKS = (
     pool,
@@ -30,7 +30,7 @@ _CHECKS = (
 ESSENTIAL = (pool.CHECK, input_limit.CHECK)
 
 
-class Verdict(str, Enum):
+class Safety(str, Enum):
     SAFE = "safe"
     UNSAFE = "unsafe"
     CANNOT_TELL = "cannot tell"
@@ -44,24 +44,24 @@ def run(deployment: Deployment, unreadable: Mapping[str, str]) -> list[Result]:
     ]
 
 
-def counts_against(result: Result, *, strict: bool) -> Verdict:
+def counts_against(result: Result, *, strict: bool) -> Safety:
     if result.status is Status.FAIL or (strict and result.status is Status.WARN):
-        return Verdict.UNSAFE
+        return Safety.UNSAFE
     if result.status is Status.UNKNOWN and (strict or result.decisive or result.check in ESSENTIAL):
-        return Verdict.CANNOT_TELL
-    return Verdict.SAFE
+        return Safety.CANNOT_TELL
+    return Safety.SAFE
 
 
-def verdict(results: Sequence[Result], *, strict: bool) -> Verdict:
+def verdict(results: Sequence[Result], *, strict: bool) -> Safety:
     found = {counts_against(result, strict=strict) for result in results}
-    if Verdict.UNSAFE in found:
-        return Verdict.UNSAFE
-    return Verdict.SAFE if found == {Verdict.SAFE} else Verdict.CANNOT_TELL
+    if Safety.UNSAFE in found:
+        return Safety.UNSAFE
+    return Safety.SAFE if found == {Safety.SAFE} else Safety.CANNOT_TELL
 
 
-def in_words(found: Verdict, protections: Iterable[Protection]) -> str:
+def in_words(found: Safety, protections: Iterable[Protection]) -> str:
     """Sound settings are not called plain "safe" while a fault is known to go unseen."""
     watches = {protection.watch for protection in protections}
-    if found is not Verdict.SAFE or not watches & {Watch.PARTLY_WATCHED, Watch.UNWATCHED}:
+    if found is not Safety.SAFE or not watches & {Watch.PARTLY_WATCHED, Watch.UNWATCHED}:
         return found.value
     return "unwatched" if watches == {Watch.UNWATCHED} else "partly watched"

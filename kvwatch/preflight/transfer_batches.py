@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from kvwatch.core.reports import BATCH_BOUND, LEAST_TRANSFER_TIMEOUT_S, TRANSFER_TIMEOUT
+from kvwatch.engines import versions
+from kvwatch.engines.model import PREFILL, Engine
 from kvwatch.preflight.results import SHOW_ENVIRONMENT, Deployment, Result, Status, Subject
-from kvwatch.survey import versions
-from kvwatch.survey.engines import PREFILL, Engine
 
 CHECK = "transfer_batches"
 

@@ -17,16 +17,16 @@ import httpx
 from kvwatch.canary.options import DEFAULT_SIGNALS, Options
 from kvwatch.canary.rounds import Canary
 from kvwatch.canary.verdicts import HITS, Signal, Verdict
+from kvwatch.engines import discovery
+from kvwatch.engines.http import Client
 from kvwatch.lab import customers
 from kvwatch.lab.cluster import MODEL, Lab, LabSpec
 from kvwatch.lab.faults import Fault
-from kvwatch.survey import live
-from kvwatch.survey.client import Client
 
 # The incident in small, so that a pool's worth of plants takes a second or two.
 SMALL = LabSpec(
     hooks=False,
-    thrifty=True,
+    saves_cpu=True,
     context_length=704,
     prefill_pool=320,
     decode_pool=768,
@@ -65,7 +65,7 @@ def other_traffic(lab, pause_s=1.0):
 
 def one_round(lab, options, *, key=None):
     with contextlib.closing(Client(None)) as client:
-        survey = live.survey(client, lab.url(), [])
+        survey = discovery.survey(client, lab.url(), [])
         assert not survey.unreadable
         canary = Canary(client, key or secrets.token_bytes(32))
         return canary.run(MODEL, survey.engines, options, url=lab.url())

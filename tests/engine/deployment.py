@@ -8,17 +8,27 @@ import time
 
 import httpx
 
+from kvwatch.agent.config import credentials
 from kvwatch.canary import keys
+from kvwatch.core.folder import Folder
 from kvwatch.core.reports import Counters
+from kvwatch.engines import discovery
+from kvwatch.engines.http import Client
 from kvwatch.lab.agents import LabAgent
-from kvwatch.lab.cluster import MODEL, Lab
+from kvwatch.lab.cluster import MODEL
 from kvwatch.lab.process import wait_until
-from kvwatch.survey import live
-from kvwatch.survey.client import Client
 from tests.engine import traffic
+from tests.engine.forking import ForkingLab
 from tests.engine.setups import FROM_GIT, SETUPS
 
 SHARED_KEY = {keys.VARIABLE: "the canary key of both agents in the lab"}
+
+
+def _post(agent, route, **body):
+    """Between tests, where a command's start-up would prove nothing."""
+    token = credentials.token_path(Folder(agent.shared), credentials.ADMIN).read_text().strip()
+    options = {"headers": {"Authorization": f"Bearer {token}"}, "trust_env": False, "verify": False}
+    httpx.post(f"{agent.url}/v1/{route}", json=body, timeout=120, **options).raise_for_status()
 
 
 class Deployment:
@@ -33,7 +43,7 @@ class Deployment:
         self._baseline = None
         self._added = []
         with contextlib.ExitStack() as stack:
-            self.lab = stack.enter_context(Lab(spec, print, folder))
+            self.lab = stack.enter_context(ForkingLab(spec, print, folder))
             self.agents = {
                 role: stack.enter_context(
                     LabAgent(
@@ -62,9 +72,9 @@ class Deployment:
             self._baseline = traffic.greedy_outputs(self.lab)
         for role, agent in self.agents.items():
             if any(model["state"] == "disabled" for model in agent.status()["models"]):
-                agent.command("enable", MODEL, "--reason", "next test", "--force")
+                _post(agent, f"models/{MODEL}/enable", reason="next test", force=True)
             if agent.status()["mode"] != "enforce":
-                agent.command("mode", "enforce")
+                _post(agent, "mode", mode="enforce")
             if self._hooks[role]:
                 agent.wait_for_ranks(mode="enforce", disabled=False)
         for wanted in (False, True):
@@ -101,7 +111,7 @@ class Deployment:
 
     def set_mode(self, mode):
         for agent in self.agents.values():
-            agent.command("mode", mode)
+            _post(agent, "mode", mode=mode)
             agent.wait_for_ranks(mode=mode)
 
     def workers(self):
@@ -141,7 +151,7 @@ class Deployment:
     def counters(self, role=None):
         """The first rank's, as of now."""
         with contextlib.closing(Client(None)) as client:
-            reports = live.describe(client, self.lab.url(role or self.reader)).reports
+            reports = discovery.describe(client, self.lab.url(role or self.reader)).reports
         return reports[0].counters if reports else Counters()
 
     def _handoffs(self):

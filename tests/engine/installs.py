@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from kvwatch.lab.tools import run
+from kvwatch.lab.tools import run, uv
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -27,7 +27,7 @@ class Installs:
 
     @functools.cached_property
     def wheel(self):
-        run(sys.executable, "-m", "build", "--outdir", self._folder / "dist", self._copy)
+        uv("build", "--python", sys.executable, "--out-dir", self._folder / "dist", self._copy)
         return str(next((self._folder / "dist").glob("*.whl")))
 
     @functools.cached_property
@@ -42,7 +42,7 @@ class Installs:
         """The interpreter of a fresh environment that holds only kvwatch and its requirements."""
         if source not in self._pythons:
             venv = self._folder / f"venv-{source}"
-            run(sys.executable, "-m", "venv", venv)
-            run(venv / "bin" / "pip", "install", getattr(self, source))
+            uv("venv", "--no-project", "--python", sys.executable, venv)
+            uv("pip", "install", "--python", venv / "bin" / "python", getattr(self, source))
             self._pythons[source] = venv / "bin" / "python"
         return self._pythons[source]

@@ -13,7 +13,7 @@ from tests.engine.installs import CHECKOUT
 from tests.engine.setups import SETUPS
 
 RESULTS = CHECKOUT / "build" / "matrix"
-PAGE = CHECKOUT / "docs" / "support.md"
+PAGE = CHECKOUT / "docs" / "evidence" / "versions.md"
 _FILES = ("healthy", "bad_transfers", "harm", "ledger", "inside")
 # A row -> what the names of its tests contain. A test counts for the first row that it fits.
 ROWS = {

@@ -8,7 +8,7 @@ from kvwatch.lab.models import Model
 
 _SHORT_POOL = LabSpec(
     folder_per_role=True,
-    thrifty=True,
+    saves_cpu=True,
     engine_args=("--chunked-prefill-size=256", "--log-requests"),
     # These tests fail many requests in a row, and the breaker would then stay open for a minute.
     router_args=("--disable-circuit-breaker",),
@@ -27,7 +27,7 @@ _PAGED = replace(
 _SINGLE = replace(
     _PAGED,
     single_node=True,
-    thrifty=False,
+    saves_cpu=False,
     engine_args=("--chunked-prefill-size=256", "--enable-mixed-chunk"),
     engine_env={"KVWATCH_SCRUB": "on"},
 )
@@ -39,7 +39,7 @@ SETUPS = {
     "0.5.23": replace(_PAGED, sglang="0.5.23", checksum="full"),
     "1.0.1": _PAGED,
     "single": _SINGLE,
-    "tp3": replace(_SHORT_POOL, tp_size=3, thrifty=False, model=Model.SHALLOW),
+    "tp3": replace(_SHORT_POOL, tp_size=3, saves_cpu=False, model=Model.SHALLOW),
     "mla-nixl": replace(_PAGED, model=Model.TINY_MLA, transport="nixl"),
 }
 # Every other setup installs its hooks and agents from a built wheel.

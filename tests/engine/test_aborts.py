@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from kvwatch.engine_hooks.latch import REFUSAL
+from kvwatch.engine_hooks.runtime.control_watcher import REFUSAL
 from kvwatch.lab.cluster import MODEL
 from kvwatch.lab.faults import Fault
 from kvwatch.lab.process import wait_until

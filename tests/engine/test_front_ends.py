@@ -13,16 +13,16 @@ from kvwatch.core import records
 from kvwatch.core.control import Control, Latch
 from kvwatch.core.files import write_atomically
 from kvwatch.core.folder import Folder
-from kvwatch.engine_hooks.latch import REFUSAL
+from kvwatch.engine_hooks.runtime.control_watcher import REFUSAL
+from kvwatch.engines.model import UNIFIED
 from kvwatch.lab.cluster import MODEL, Lab, LabSpec
 from kvwatch.lab.faults import Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import HOST, free_port, wait_until
-from kvwatch.survey.engines import UNIFIED
 from tests.engine import test_aborts, traffic
 from tests.engine.setups import VERSIONS
 
-_SPEC = LabSpec(single_node=True, model=Model.TINY, thrifty=True)
+_SPEC = LabSpec(single_node=True, model=Model.TINY, saves_cpu=True)
 _LATCH = Latch(deployment="lab", scope="model", since=0, by="test", reason="test", finding_id=None)
 _CLIENTS = Path(__file__).with_name("front_end_clients.py")
 WARM_UP = {

@@ -21,6 +21,7 @@ def test_sglangs_real_allocators_pools_and_transports(setup, tmp_path):
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "PYTEST_ADDOPTS": "",
+        "PYTHONDONTWRITEBYTECODE": "",
     }
     env |= {"LD_LIBRARY_PATH": built.library_path, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]

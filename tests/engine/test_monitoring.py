@@ -3,11 +3,10 @@
 import contextlib
 import json
 
-import psutil
 import pytest
 import yaml
 
-from kvwatch.agent import credentials
+from kvwatch.agent.config import credentials
 from kvwatch.core.folder import Folder
 from kvwatch.lab import customers
 from kvwatch.lab.agents import LabAgent
@@ -26,8 +25,7 @@ class Watch:
     """Decode's agent is replaced by one that has a canary, GPUs and everything listening."""
 
     def __init__(self, deployment, folder, stack):
-        engine = psutil.Process(deployment.lab.processes["decode"].pid)
-        processes = [[child.pid, 60 * GIB] for child in engine.children(recursive=True)]
+        processes = [[rank["pid"], 60 * GIB] for rank in deployment.ranks()]
         nvml = FakeNvml(folder, gpu(0), gpu(1, ecc=[3, 0], processes=processes), xids=[[1, 31]])
         settings = {
             "router": deployment.router,

@@ -3,10 +3,10 @@
 import pytest
 
 from kvwatch.core.folder import Folder
+from kvwatch.engines import discovery
+from kvwatch.engines.http import Client
 from kvwatch.lab.cluster import Lab, LabSpec
 from kvwatch.lab.models import Model
-from kvwatch.survey import live
-from kvwatch.survey.client import Client
 from tests.engine import traffic
 
 
@@ -17,11 +17,11 @@ def test_held_chunks_are_counted_and_hashed(setup, tmp_path):
         "--chunked-prefill-size=64",
     )
     with Lab(
-        LabSpec(setup, model=Model.TINY, thrifty=True, engine_args=flags), print, tmp_path
+        LabSpec(setup, model=Model.TINY, saves_cpu=True, engine_args=flags), print, tmp_path
     ) as lab:
         for length in (5, 200, 300):
             traffic.generate(lab.url(), input_ids=traffic.tokens(length, 0)).raise_for_status()
 
-        (report,) = live.describe(Client(None), lab.url("decode")).reports
+        (report,) = discovery.describe(Client(None), lab.url("decode")).reports
         assert report.counters.checks["checksum"] == {"verified": 3}
         assert list(Folder(lab.kvwatch_dir()).spool.glob("*.json")) == []

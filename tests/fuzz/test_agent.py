@@ -12,12 +12,10 @@ import pytest
 from fastapi.testclient import TestClient
 from hypothesis import strategies as st
 
-from kvwatch.agent import credentials
-from kvwatch.agent.api import create_app
-from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.config import Config
-from kvwatch.agent.paging import problems
-from kvwatch.agent.service import Agent
+from kvwatch.agent.config import credentials
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.model import problems
+from kvwatch.agent.model.clocks import Clocks
 from kvwatch.cli.main import main
 from kvwatch.core import records
 from kvwatch.core.control import Control
@@ -26,6 +24,7 @@ from kvwatch.core.folder import Folder
 from tests.fuzz import damage
 from tests.fuzz.harness import cpu_limit, fuzz
 from tests.fuzz.samples import CONTROL, FINDING, NOW, REPORTS, TIMETABLE
+from tests.unit.agent.built import Agent
 from tests.unit.agent.node import latched, spool
 from tests.unit.samples import MODEL, Clock, finding
 from tests.unit.servers import Deployment
@@ -79,7 +78,7 @@ def running(files):
         token = credentials.token_path(folder, credentials.ADMIN).read_text().strip()
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         with contextlib.closing(agent):
-            yield agent, TestClient(create_app(agent), "http://127.0.0.1:19710", headers=headers)
+            yield agent, TestClient(agent.api(), "http://127.0.0.1:19710", headers=headers)
 
 
 def assert_readable(api):
@@ -104,9 +103,9 @@ def test_damaged_files_hold_up_no_leak_and_no_reader(files):
         (waiting,) = agent.folder.spool.glob(f"*{good.id}.json")
         waiting.rename(waiting.with_name("3.json"))
 
-        agent.look_around()
-        agent.take_findings()
-        agent.triage.step()
+        agent.monitor.step()
+        agent.intake.take_findings()
+        agent.evaluator.step()
 
         assert "another model" in latched(agent.folder)
         assert not list(agent.folder.spool.glob("*.json"))
@@ -119,7 +118,7 @@ _requests = st.one_of(st.tuples(st.just(path), damage.json_bytes(b)) for path, b
 @fuzz(cost=20, requests=st.lists(_requests, min_size=10, max_size=10))
 def test_a_damaged_body_is_taken_or_refused_with_a_reason(requests):
     with running({"engines/d.0.json": FILES["engines/d.0.json"]}) as (agent, api):
-        agent.look_around()
+        agent.monitor.step()
         for path, body in requests:
             headers = {"X-PagerDuty-Signature": signature(body)}
 
@@ -173,8 +172,8 @@ def answers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SECRET", SECRET)
         with running(FILES) as (agent, api):
-            agent.look_around()
-            agent.take_findings()
+            agent.monitor.step()
+            agent.intake.take_findings()
             disabled = api.post("/v1/models/m/disable", json={"reason": "why"})
             found = {(name,): api.get(f"/v1/{name}") for name in ("status", "findings", "report")}
             found["disable", "m", "--reason", "why"] = disabled

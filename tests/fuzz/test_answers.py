@@ -12,18 +12,18 @@ import pytest
 from hypothesis import strategies as st
 
 from kvwatch.agent.actions.base import ActionError
-from kvwatch.agent.actions.router_api import RouterApi
-from kvwatch.agent.fleet.config import FleetConfig
-from kvwatch.agent.fleet.etcd import Etcd, EtcdError
-from kvwatch.canary import catalogue, load
+from kvwatch.agent.actions.router.api import RouterApi
+from kvwatch.agent.config.fleet import FleetConfig
+from kvwatch.agent.fleet.etcd_client import Etcd, EtcdError
+from kvwatch.canary import catalogue
 from kvwatch.canary.lanes import Lane, Node
 from kvwatch.core import records
 from kvwatch.core.reports import BATCH_BOUND, DEFERRED_RELEASE, RELEASE_TIMEOUT
+from kvwatch.engines import discovery
+from kvwatch.engines.http import Client, UnavailableError
 from kvwatch.grafana.server import Grafana, GrafanaError
 from kvwatch.preflight import proxy_abort
 from kvwatch.preflight.results import Status
-from kvwatch.survey import live
-from kvwatch.survey.client import Client, UnavailableError
 from tests.fuzz import damage, gate
 from tests.fuzz.harness import fuzz, refusing
 from tests.fuzz.samples import REPORTS
@@ -78,14 +78,14 @@ def serving(**bodies):
 @fuzz(info=damage.json_bytes(INFO, INFO | {"disaggregation_mode": "prefill"}, _HOOKED))
 def test_an_engine_is_unreadable_or_can_be_judged(info):
     with refusing(UnavailableError):
-        gate.assert_usable([live.describe(Client(None, serving(server_info=info)), URL)])
+        gate.assert_usable([discovery.describe(Client(None, serving(server_info=info)), URL)])
 
 
 @fuzz(models=damage.json_bytes(MODELS))
 def test_a_list_of_models_gives_a_usable_context_length_or_none(models):
     client = Client(None, serving(server_info=INFO | {"context_length": None}, models=models))
 
-    gate.assert_usable([live.describe(client, URL)])
+    gate.assert_usable([discovery.describe(client, URL)])
     with refusing(UnavailableError):
         assert all(0 < (length or 1) < 2**64 for length in catalogue.listed(client, URL).values())
 
@@ -95,7 +95,7 @@ def test_a_routers_list_gives_engines_or_a_reason(workers):
     def info(request):
         return None if request.url.port == 1 else INFO
 
-    survey = live.survey(Client(None, serving(workers=workers, server_info=info)), URL, [])
+    survey = discovery.survey(Client(None, serving(workers=workers, server_info=info)), URL, [])
 
     assert survey.engines or survey.unreadable
     assert all(len(why.encode()) < 1000 for why in survey.unreadable.values())
@@ -120,7 +120,7 @@ _LOADS = {"loads": [{"dp_rank": 0, "token_usage": 0.5, "num_waiting_reqs": 1}]}
 def test_a_load_is_a_short_reason_or_counts_as_idle(loads):
     node = Node(dataclasses.replace(hookless("prefill"), source=URL), 0)
 
-    strain = load.strain(Client(None, serving(loads=loads)), Lane("a", (node,), (), pinned=True))
+    strain = Lane("a", (node,), (), pinned=True).strain(Client(None, serving(loads=loads)))
 
     assert strain is None or len(strain) < 100
 
@@ -228,12 +228,13 @@ def test_grafana_is_understood_or_counts_as_failed(monkeypatch, listing, reply, 
 )
 def test_an_engine_with_an_impossible_size_is_unreadable(change):
     with pytest.raises(UnavailableError, match="does not describe itself as an SGLang engine"):
-        live.describe(Client(None, serving(server_info=INFO | change)), URL)
+        discovery.describe(Client(None, serving(server_info=INFO | change)), URL)
 
 
 def test_an_endless_time_out_counts_as_unseen():
     info = INFO | {"internal_states": [{"env_vars": {RELEASE_TIMEOUT: "inf"}}]}
 
     assert (
-        live.describe(Client(None, serving(server_info=info)), URL).setup.release_timeout_s is None
+        discovery.describe(Client(None, serving(server_info=info)), URL).setup.release_timeout_s
+        is None
     )

@@ -14,11 +14,11 @@ from kvwatch.canary.lanes import Node
 from kvwatch.canary.openai_api import OpenAiEndpoint
 from kvwatch.canary.options import Options
 from kvwatch.canary.prompts import Piece, Prompt
-from kvwatch.canary.sglang_api import SglangEndpoint
+from kvwatch.canary.sglang_endpoint import SglangEndpoint
 from kvwatch.canary.signals import influence
 from kvwatch.canary.timer import Timer
 from kvwatch.canary.wire import Wire
-from kvwatch.survey.client import UnavailableError
+from kvwatch.engines.http import UnavailableError
 from tests.fuzz import damage
 from tests.fuzz.harness import cpu_limit, fuzz
 from tests.unit.preflight.engines import hookless

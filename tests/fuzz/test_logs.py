@@ -4,9 +4,9 @@ import pytest
 from hypothesis import strategies as st
 
 from kvwatch.core.errors import InputError
+from kvwatch.engines.sglang import startup_log
 from kvwatch.preflight import suite
 from kvwatch.preflight.results import Deployment
-from kvwatch.survey import startup_log
 from tests.fuzz import damage, gate
 from tests.fuzz.harness import cpu_limit, fuzz, refusing
 from tests.unit.preflight.engines import start_up
@@ -91,5 +91,5 @@ def test_an_unknown_role_is_never_called_safe(save):
 
     results = suite.run(Deployment(engines=found.engines), {})
 
-    assert suite.verdict(results, strict=False) is suite.Verdict.CANNOT_TELL
+    assert suite.verdict(results, strict=False) is suite.Safety.CANNOT_TELL
     assert "its role, 'encode', is neither prefill nor decode" in {r.detail for r in results}

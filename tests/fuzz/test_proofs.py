@@ -1,4 +1,4 @@
-"""The stamp, passes and markers: nothing damaged is taken for valid."""
+"""The stamp, probe tokens and markers: nothing damaged is taken for valid."""
 
 import json
 import struct
@@ -8,11 +8,12 @@ from types import SimpleNamespace
 from hypothesis import example
 from hypothesis import strategies as st
 
-from kvwatch.core import markers, passes
+from kvwatch.core import markers, probe_tokens
 from kvwatch.core import stamp as wire
 from kvwatch.core.page_maps import MAX_RUNS, PageMap
 from kvwatch.core.text import printable
-from kvwatch.engine_hooks.front_door import FrontDoor
+from kvwatch.engine_hooks.runtime.http_middleware import DisabledModelMiddleware
+from kvwatch.engine_hooks.sglang.front_ends import ROUTES
 from tests.fuzz import damage
 from tests.fuzz.harness import fuzz
 from tests.fuzz.samples import NOW
@@ -20,8 +21,8 @@ from tests.unit.core.test_stamp import rooms, stamps
 from tests.unit.samples import MODEL
 
 KEY = bytes(range(32))
-DIGEST = passes.digest([1, 2, 3])
-PASS = passes.sign(KEY, MODEL, DIGEST, 2 * NOW)
+DIGEST = probe_tokens.digest([1, 2, 3])
+TOKEN = probe_tokens.sign(KEY, MODEL, DIGEST, 2 * NOW)
 MARKER = markers.Marker.make(KEY, int(NOW), 7)
 _words = st.integers(0, wire.WORDS - 1)
 
@@ -58,37 +59,41 @@ def test_a_sealed_row_is_a_stamp_only_at_this_version(head, rest):
         assert wire.decode(0, read.encode(0)) == read
 
 
-@fuzz(request_id=damage.spliced(PASS) | damage.texts)
-def test_only_the_signed_text_is_a_pass(request_id):
-    assert (passes.read(request_id, KEY, MODEL, NOW) is not None) == (request_id == PASS)
+@fuzz(request_id=damage.spliced(TOKEN) | damage.texts)
+def test_only_the_signed_text_is_a_token(request_id):
+    assert (probe_tokens.read(request_id, KEY, MODEL, NOW) is not None) == (request_id == TOKEN)
 
 
-@fuzz(at=st.sampled_from(range(len(PASS))), digit=st.sampled_from("0123456789abcdef"))
-def test_a_pass_with_another_digit_is_no_pass(at, digit):
-    read = passes.read(PASS[:at] + digit + PASS[at + 1 :], KEY, MODEL, NOW)
+@fuzz(at=st.sampled_from(range(len(TOKEN))), digit=st.sampled_from("0123456789abcdef"))
+def test_a_token_with_another_digit_is_no_token(at, digit):
+    read = probe_tokens.read(TOKEN[:at] + digit + TOKEN[at + 1 :], KEY, MODEL, NOW)
 
-    assert (read is not None) == (PASS[at] == digit)
-
-
-@fuzz(model=damage.texts, key=st.binary(min_size=1), age_s=st.integers(0, 2 * passes.VALID_FOR_S))
-def test_a_pass_holds_for_its_model_and_key_until_it_expires(model, key, age_s):
-    signed = passes.sign(key, model, DIGEST, NOW)
-
-    read = passes.read(signed, key, model, NOW + age_s)
-
-    valid = passes.Pass(NOW + passes.VALID_FOR_S, DIGEST)
-    assert read == (valid if age_s <= passes.VALID_FOR_S else None)
-    assert passes.read(signed, key, f"{model} ", NOW) is None
-    assert passes.read(signed, key + b"\1", model, NOW) is None
+    assert (read is not None) == (TOKEN[at] == digit)
 
 
-@fuzz(body=damage.json_bytes({"rid": PASS, "text": "a prompt", "input_ids": [1]}))
-@example(body=json.dumps({"rid": PASS}).encode())
-def test_the_front_door_opens_only_to_a_body_with_the_pass(body):
-    door = FrontDoor(None, SimpleNamespace(keys=SimpleNamespace(key=KEY), model=MODEL))
+@fuzz(
+    model=damage.texts,
+    key=st.binary(min_size=1),
+    age_s=st.integers(0, 2 * probe_tokens.VALID_FOR_S),
+)
+def test_a_token_holds_for_its_model_and_key_until_it_expires(model, key, age_s):
+    signed = probe_tokens.sign(key, model, DIGEST, NOW)
 
-    as_written = [f'"rid":{space}"{PASS}"'.encode() for space in ("", " ")]
-    assert door._has_pass(body) == any(field in body for field in as_written)
+    read = probe_tokens.read(signed, key, model, NOW + age_s)
+
+    valid = probe_tokens.ProbeToken(NOW + probe_tokens.VALID_FOR_S, DIGEST)
+    assert read == (valid if age_s <= probe_tokens.VALID_FOR_S else None)
+    assert probe_tokens.read(signed, key, f"{model} ", NOW) is None
+    assert probe_tokens.read(signed, key + b"\1", model, NOW) is None
+
+
+@fuzz(body=damage.json_bytes({"rid": TOKEN, "text": "a prompt", "input_ids": [1]}))
+@example(body=json.dumps({"rid": TOKEN}).encode())
+def test_the_middleware_opens_only_to_a_body_with_the_token(body):
+    middleware = DisabledModelMiddleware(None, SimpleNamespace(key=KEY, model=MODEL), ROUTES)
+
+    as_written = [f'"rid":{space}"{TOKEN}"'.encode() for space in ("", " ")]
+    assert middleware._has_probe_token(body) == any(field in body for field in as_written)
 
 
 @fuzz(text=damage.spliced(f"The code is {MARKER.text}. So {' '.join(MARKER.words[::-1])}"))

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import example
 from hypothesis import strategies as st
 
-from kvwatch.agent import wire
-from kvwatch.agent.canary.config import CanaryConfig
-from kvwatch.agent.canary.timetable import Size, Timetable
-from kvwatch.agent.fleet import questions
-from kvwatch.agent.fleet.members import Member
-from kvwatch.agent.state import ModelState, Replica
+from kvwatch.agent.checks.canary.timetable import Size, Timetable
+from kvwatch.agent.config.canary import CanaryConfig
+from kvwatch.agent.fleet import rpc
+from kvwatch.agent.model import wire
+from kvwatch.agent.model.members import Member
+from kvwatch.agent.model.state import ModelState, Replica
 from kvwatch.canary.verdicts import Round
 from kvwatch.core import records
 from kvwatch.core.canary_key import CanaryKey
@@ -23,7 +23,7 @@ from kvwatch.core.control import Control
 from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding
 from kvwatch.core.reports import EngineReport, Shutdown
-from kvwatch.survey import hooked, inbox
+from kvwatch.engines import hook_files, hook_reports
 from tests.fuzz import damage, gate
 from tests.fuzz.harness import fuzz, refusing
 from tests.fuzz.samples import CONTROL, FINDING, NOW, REPORTS, TIMETABLE
@@ -91,20 +91,20 @@ def test_a_record_of_the_hooks_is_refused_or_can_be_stored(sample, data):
     content = data.draw(damage.json_bytes(records.encode(sample)))
 
     with refusing(FormatError):
-        record = inbox.parse(content, type(sample))
+        record = hook_files.parse(content, type(sample))
 
         assert_storable(record)
-        assert inbox.parse(records.encode(record), type(sample)) == record
+        assert hook_files.parse(records.encode(record), type(sample)) == record
 
 
 @fuzz(content=damage.json_bytes(*map(records.encode, REPORTS.values())))
 def test_a_report_is_refused_or_can_be_judged(content):
     with refusing(FormatError):
-        report = inbox.parse(content, EngineReport)
+        report = hook_files.parse(content, EngineReport)
 
         assert_storable(report)
-        assert inbox.parse(records.encode(report), EngineReport) == report
-        gate.assert_usable([hooked.engine([report])])
+        assert hook_files.parse(records.encode(report), EngineReport) == report
+        gate.assert_usable([hook_reports.engine([report])])
 
 
 @fuzz(content=damage.json_bytes(REPLICA.encode()))
@@ -133,7 +133,7 @@ def test_a_member_is_refused_or_can_be_shown(content):
 @example(content=b'{"format": 1, "lanes": {"a": {"first_seen": 0, "slots": {}}}, "paid": {}}')
 def test_a_timetable_is_refused_or_can_be_followed(content):
     with refusing(FormatError):
-        timetable, config = inbox.parse(content, Timetable), CanaryConfig()
+        timetable, config = hook_files.parse(content, Timetable), CanaryConfig()
 
         for name, size in itertools.product(timetable.lanes, Size):
             timetable.note(config, name, size, Round("m"), 1, NOW)
@@ -148,7 +148,7 @@ _ANSWER = b'{"format": 1, "findings": [{"id": "f", "time": 1.5}]}'
     content=damage.json_bytes(_ANSWER).map(zlib.compress) | damage.spliced(zlib.compress(_ANSWER))
 )
 def test_another_nodes_answer_is_always_a_message_that_can_be_passed_on(content):
-    message = questions._unpack(content)
+    message = rpc._unpack(content)
 
     assert isinstance(message, dict)
     json.dumps(message, ensure_ascii=False, allow_nan=False).encode()
@@ -177,20 +177,20 @@ def test_a_wrong_envelope_is_named(content, cause):
 )
 def test_a_number_that_cannot_be_stored_is_named(field, value):
     with pytest.raises(FormatError, match=f"^{field}"):
-        inbox.parse(records.encode(dataclasses.replace(FINDING, **{field: value})), Finding)
+        hook_files.parse(records.encode(dataclasses.replace(FINDING, **{field: value})), Finding)
 
 
 def test_a_lone_surrogate_costs_a_finding_only_that_character():
     content = records.encode(dataclasses.replace(FINDING, detail="a\ud800😀"))
 
-    assert inbox.parse(content, Finding) == dataclasses.replace(FINDING, detail="a\ufffd😀")
+    assert hook_files.parse(content, Finding) == dataclasses.replace(FINDING, detail="a\ufffd😀")
 
 
 def test_an_endless_time_out_counts_as_unseen_and_keeps_its_report():
     setup = dataclasses.replace(REPORTS["decode"].setup, release_timeout_s=float("inf"))
     content = records.encode(dataclasses.replace(REPORTS["decode"], setup=setup))
 
-    assert inbox.parse(content, EngineReport).setup.release_timeout_s is None
+    assert hook_files.parse(content, EngineReport).setup.release_timeout_s is None
 
 
 def test_an_empty_key_is_no_key():

@@ -9,18 +9,18 @@ import yaml
 from hypothesis import example
 from hypothesis import strategies as st
 
-from kvwatch.agent import config
-from kvwatch.agent.settings.values import split_address
+from kvwatch.agent.config import schema
+from kvwatch.agent.config.values import split_address
 from kvwatch.canary import keys
 from kvwatch.cli import operate
 from kvwatch.cli.agent_client import AgentClient
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
-from kvwatch.engine_hooks.compat.targets import is_known
-from kvwatch.engine_hooks.settings import Settings
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang.versions import is_known
+from kvwatch.engines import versions
+from kvwatch.engines.addresses import base_url
 from kvwatch.grafana.server import Grafana
-from kvwatch.survey import versions
-from kvwatch.survey.addresses import base_url
 from kvwatch.telemetry import export
 from tests.fuzz import damage
 from tests.fuzz.harness import cpu_limit, fuzz, refusing
@@ -59,7 +59,7 @@ def load(tmp_path, monkeypatch):
 
     def load(content):
         (tmp_path / "config.yaml").write_bytes(content)
-        return config.load(tmp_path / "config.yaml", {})
+        return schema.load(tmp_path / "config.yaml", {})
 
     return load
 

@@ -16,14 +16,14 @@ import typer
 from fastapi.testclient import TestClient
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from kvwatch.agent import credentials, summary
-from kvwatch.agent.api import create_app
-from kvwatch.agent.config import Config
+from kvwatch.agent.config import credentials
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.status import text
 from kvwatch.cli.main import _app
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.compat import targets
+from kvwatch.engine_hooks.sglang import targets
 from kvwatch.telemetry import tracing
 from kvwatch.telemetry.providers import Providers
 from tests.unit.agent.fleet import Fleet
@@ -68,7 +68,10 @@ def _hooks():
     nodes = Nodes(state="mamba")
     Transfer(nodes, 18, cached=4).deliver().final_vote()
     return {
-        "targets": targets.TARGETS | dict.fromkeys(targets.LATE),
+        "targets": {
+            name: hook.target if isinstance(hook.target, str) else None
+            for name, hook in targets.HOOKS.items()
+        },
         "stamped row": nodes.metadata.bootstrap_room[ROW].tolist(),
         "counters": vars(nodes.reporter.counters()),
     }
@@ -96,7 +99,7 @@ def _stored(fleet, node):
 def _incident(fleet):
     """A leak on a fleet of three, from the finding to the enable."""
     node, answers, files = fleet.nodes[0], {}, {}
-    api = TestClient(create_app(node.agent), base_url="http://127.0.0.1:19710")
+    api = TestClient(node.agent.api(), base_url="http://127.0.0.1:19710")
     token = credentials.token_path(node.folder, credentials.ADMIN).read_text().strip()
 
     def call(moment, path, **body):
@@ -106,7 +109,7 @@ def _incident(fleet):
         return answer.json()
 
     for each in fleet.nodes:
-        each.agent.run_canary()
+        each.agent.canary.step()
     fleet.run()
     call("1 before", "/v1/status")
     call("1 before", "/v1/silences", reason="racks", seconds=600, problem="blind")
@@ -122,7 +125,7 @@ def _incident(fleet):
     lines = api.get("/metrics").text.splitlines(keepends=True)
     files["metrics.txt"] = "".join(line for line in lines if "kvwatch_" in line)
     files["status-page.txt"] = re.sub(r"(?s)<(style|script)\b.*?</\1>", "", api.get("/").text)
-    files["status-tables.json"] = _json([vars(part) for part in summary.sections(status)])
+    files["status-tables.json"] = _json([vars(part) for part in text.sections(status)])
     files["stored.json"] = _json(_stored(fleet, node))
     call("3 mended", f"/v1/models/{MODEL}/enable", reason="mended")
     fleet.run(1, 1, 40, 1)
@@ -165,9 +168,9 @@ def files():
         found = _agent(Path(root)) | {"hooks.json": _json(_hooks())}
     found["commands.json"] = _json(_command(typer.main.get_command(_app(""))))
     found["settings.json"] = _json(_settings())
-    return {name: text.replace(root, "ROOT") for name, text in found.items()}
+    return {name: content.replace(root, "ROOT") for name, content in found.items()}
 
 
 if __name__ == "__main__":
-    for name, text in files().items():
-        (HERE / name).write_text(text, encoding="utf-8")
+    for name, content in files().items():
+        (HERE / name).write_text(content, encoding="utf-8")

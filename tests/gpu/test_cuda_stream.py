@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvwatch.core.stamp import PromptId
-from kvwatch.engine_hooks.stream import CudaStream
+from kvwatch.detectors.device.streams import CudaStream
 from tests.unit.hooks.devices import Memory
 
 PROMPT = PromptId(0x12345678, 20)
@@ -16,12 +16,12 @@ USED = [9, 3, 40, 41, 63]
 def on_gpu(page_bytes=(64, 64, 48)):
     memory = Memory(page_bytes, stream=CudaStream(torch.device("cuda:0")), device="cuda:0")
     torch.cuda.synchronize()
-    memory.pool.warm_up()
+    memory.buffers.warm_up()
     return memory
 
 
 def start(memory, full):
-    return memory.pool.checksum([memory.pool.kv_span(USED)], PROMPT, full=full)
+    return memory.buffers.checksum([memory.buffers.kv_span(USED)], PROMPT, full=full)
 
 
 @pytest.mark.parametrize("full", [False, True])
@@ -46,7 +46,7 @@ def test_polling_a_checksum_synchronises_nothing():
 def test_zeroing_reaches_the_named_pages_alone():
     memory = on_gpu()
 
-    memory.pool.kv.zero(USED)
+    memory.buffers.kv.zero(USED)
 
     for buffer in memory.kv:
         assert (buffer == 0).all(dim=1).nonzero().flatten().tolist() == sorted(USED)

@@ -6,19 +6,21 @@ import multiprocessing
 import torch
 
 from kvwatch.core.stamp import PromptId
-from kvwatch.engine_hooks.stream import CudaStream
+from kvwatch.detectors.device.streams import CudaStream
 from tests.unit.hooks.devices import Memory
 
 
 def checksum(memory):
-    return memory.pool.checksum([memory.pool.kv_span([9, 3])], PromptId(1, 8), full=True).wait()
+    return memory.buffers.checksum(
+        [memory.buffers.kv_span([9, 3])], PromptId(1, 8), full=True
+    ).wait()
 
 
 def hash_on_a_worker_of_the_second_gpu():
     torch.cuda.set_device(1)
     memory = Memory(stream=CudaStream(torch.device("cuda:1")), device="cuda:1")
     torch.cuda.synchronize()
-    memory.pool.warm_up()
+    memory.buffers.warm_up()
     with concurrent.futures.ThreadPoolExecutor() as worker:
         total = worker.submit(checksum, memory).result()
     return total, [torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)]

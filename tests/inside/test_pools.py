@@ -11,9 +11,9 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from kvwatch.core.stamp import PromptId
-from kvwatch.engine_hooks.compat import paging
-from kvwatch.engine_hooks.pool import Pool
-from kvwatch.engine_hooks.stream import InlineStream
+from kvwatch.detectors.device.streams import InlineStream
+from kvwatch.engine_hooks.sglang import memory
+from kvwatch.engine_hooks.sglang.transports import handoff_buffers
 from tests.rig.parts import Request
 from tests.rig.scheduler import Scheduler
 
@@ -87,7 +87,7 @@ class Node:
         kv_args.state_data_ptrs, kv_args.state_data_lens, kv_args.state_item_lens = (
             [c] for c in side
         )
-        self.pool = Pool(kv_args, torch.device("cpu"), InlineStream())
+        self.pool = handoff_buffers(kv_args, torch.device("cpu"), InlineStream())
         self.matrices = [
             matrix.view(torch.uint8)
             for span in self.spans([0])
@@ -132,7 +132,7 @@ def ledger_on(name):
         allocator = PagedTokenToKVPoolAllocator(SIZE, PAGE, BF16, "cpu", node.real, False)
     engine = Scheduler(allocator, rows=(4, 512), sharing=False, computes=False)
     engine.enable_hisparse = False
-    assert paging.is_known_pool(engine)
+    assert memory.is_known_pool(engine)
     victim, bystander = (Request(rid, [1] * 150, [2] * 60) for rid in ("victim", "bystander"))
     for req in (victim, bystander):
         engine.admit(req, chunk=128)
@@ -169,7 +169,7 @@ def test_a_write_through_the_pools_own_tensor_breaks_the_seal(name):
 def test_a_freed_page_fails_its_reader(name):
     _, engine, slots = ledger_on(name)
 
-    paging.page_allocator(engine.allocator).free(slots)
+    memory.page_allocator(engine.allocator).free(slots)
 
     assert findings_by_the_end(engine) == [("foreign_page", "victim", True)]
-    assert len(paging.free_pages(paging.page_allocator(engine.allocator))) == SIZE // PAGE
+    assert len(memory.free_pages(memory.page_allocator(engine.allocator))) == SIZE // PAGE

@@ -14,9 +14,8 @@ from sglang.srt.runtime_context import get_context
 
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.compat import paging, targets, transports
-from kvwatch.engine_hooks.plugin import Plugin
-from kvwatch.engine_hooks.settings import Settings
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang import memory, plugin, targets, transports
 from tests.rig.scheduler import Recorder
 from tests.unit.samples import facts
 
@@ -49,8 +48,8 @@ def test_each_transports_calls_give_the_peer_the_pages_and_the_row(transport, mo
 def hooked(hook):
     reporter = Recorder(Mode.ENFORCE)
     reporter.facts = facts(version=sglang.__version__)
-    wrapper = Plugin(Settings(Folder.from_environment()), reporter).wrapper(hook)
-    return reporter, wrapper, pkgutil.resolve_name(targets.TARGETS[hook])
+    wrapper = plugin.build(Settings(Folder.from_environment()), reporter).dispatcher.wrapper(hook)
+    return reporter, wrapper, pkgutil.resolve_name(targets.HOOKS[hook].target)
 
 
 def test_a_violation_of_the_engines_canary_is_passed_on_without_its_tokens(monkeypatch):
@@ -75,13 +74,13 @@ def test_a_violation_of_the_engines_canary_is_passed_on_without_its_tokens(monke
 
 def test_a_mismatch_of_the_engines_checksum_is_passed_on_where_it_has_one(monkeypatch):
     if sglang.__version__ in ("0.5.19", "0.5.20"):
-        assert targets._target("engine_checksum") is None
+        assert targets.named_target(targets.HOOKS["engine_checksum"]) is None
         return
     from sglang.srt.disaggregation import decode
 
     monkeypatch.setattr(decode, "release_kv_cache", mock.Mock(), raising=False)
     reporter, wrapper, original = hooked("engine_checksum")
-    req = mock.Mock(rid="bad", _kvwatch_arrival=None, _kvwatch_violation=None)
+    req = mock.Mock(rid="bad")
 
     wrapper(original, mock.Mock(), req, "KV checksum mismatch")
 
@@ -108,4 +107,4 @@ def test_options_that_the_ledger_cannot_follow_go_by_the_engines_own_names(optio
     scheduler = mock.Mock(model_config=mock.Mock(is_encoder_decoder=False))
 
     assert option in options
-    assert paging.obstacle(scheduler, options | {option: value}) == reason
+    assert memory.obstacle(scheduler, options | {option: value}) == reason

@@ -13,17 +13,18 @@ import httpx
 from kvwatch.core.files import write_atomically
 from kvwatch.core.reports import BATCH_BOUND, DEFERRED_RELEASE
 from kvwatch.lab.agents import LabAgent
-from kvwatch.lab.cluster import ROLES, Lab, LabSpec
+from kvwatch.lab.cluster import ROLES, LabSpec
 from kvwatch.lab.faults import VICTIM, Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import wait_until
 from tests.engine import scenarios, traffic
+from tests.engine.forking import ForkingLab
 from tests.services.disks import SmallDisk
 from tests.services.wall_clock import WallClock
 
 _SPEC = LabSpec(
     model=Model.TINY,
-    thrifty=True,
+    saves_cpu=True,
     context_length=512,
     prefill_pool=768,
     decode_pool=768,
@@ -55,7 +56,7 @@ class Site:
                 **self.clocks["engine"].env,
             }
             spec = replace(_SPEC, sglang=version, engine_env=_SPEC.engine_env | env)
-            self.lab = stack.enter_context(Lab(spec, print, folder))
+            self.lab = stack.enter_context(ForkingLab(spec, print, folder))
             options = ("--no-canary", "--config", str(config))
             self.agent = stack.enter_context(
                 LabAgent(disk.path, *options, python=disk.wrap(), env=self.clocks["agent"].env)

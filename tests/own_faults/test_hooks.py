@@ -2,21 +2,19 @@
 
 import pytest
 
-from kvwatch.engine_hooks.compat import targets
-from kvwatch.engine_hooks.front_end_hooks import FrontEndHooks
-from kvwatch.engine_hooks.ledger.hooks import LedgerHooks
-from kvwatch.engine_hooks.rank_hooks import RankHooks
+from kvwatch.engine_hooks.sglang import targets
+from tests.unit.hooks.handlers import PARTS
 
 HANDLERS = {
     f"{part.__name__}.{name}": name.split("_", 1)[1]
-    for part in (FrontEndHooks, RankHooks, LedgerHooks)
+    for part in PARTS
     for name in vars(part)
     if name.startswith(("before_", "after_"))
 }
 _AT_START = ("start", "ready", "http", "warm_up", "rust")
 _AT_STOP = ("sigterm", "shutdown")
 # These run only when one of SGLang's own GPU detectors fires, or KV is restored from a host pool.
-# tests/unit/hooks/test_reporter.py makes them raise.
+# tests/unit/hooks/test_reporter.py makes a hook raise.
 _OUT_OF_REACH = ("engine_checksum", "engine_canary", "start_restore")
 # These need a memory saver, another front end, or the abort of a request that waits in a queue.
 _OUT_OF_REACH += ("unmap", "map", "workers", "stock_warm_up", "named_warm_ups", "grpc", "kill")
@@ -68,7 +66,7 @@ def test_a_hook_raises_as_the_engine_stops(site, handler):
     site.assert_only_blind(f"hook {HANDLERS[handler]} failed", error)
 
 
-@pytest.mark.parametrize("hook", [*(h for h in targets.TARGETS if h != "grpc"), *targets.LATE])
+@pytest.mark.parametrize("hook", [hook for hook in targets.HOOKS if hook != "grpc"])
 def test_a_hooks_target_is_gone(site, hook):
     """1.0 has no gRPC server to lose."""
     site.sabotage(removed=hook)

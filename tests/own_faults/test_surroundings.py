@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from kvwatch.agent.blindness import CLOCK_JUMPED, FOLDER_FAILS, FROZEN
+from kvwatch.agent.checks.self_check import CLOCK_JUMPED, FOLDER_FAILS, FROZEN
 from kvwatch.lab.process import wait_until
 from tests.own_faults.site import FROZEN_AFTER_S
 from tests.services.wall_clock import HOUR_S, YEAR_S

@@ -11,15 +11,15 @@ import tempfile
 from pathlib import Path
 
 import httpx
-
-from kvwatch.agent.actions.router import Router
 from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.config import Config
-from kvwatch.agent.fleet import shared
 from kvwatch.agent.paging.sender import DeliveryError
 from kvwatch.agent.service import Agent
 from kvwatch.agent.state import Settings, Silence
 from kvwatch.agent.views import status
+
+from kvwatch.agent.actions.router import Router
+from kvwatch.agent.config import Config
+from kvwatch.agent.fleet import shared
 from kvwatch.canary.verdicts import Round, Verdict
 from kvwatch.core import records
 from kvwatch.core.findings import Kind

@@ -4,7 +4,7 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvwatch.engine_hooks.compat import paging
+from kvwatch.engine_hooks.sglang import memory
 from tests.rig.parts import Pool, Request
 from tests.rig.scheduler import Scheduler
 
@@ -83,7 +83,7 @@ class Histories(RuleBasedStateMachine):
         self.allocator.clear()
 
     def may_strike(self):
-        return self.fault is None and self.engine.warden.step >= self.healthy_steps
+        return self.fault is None and self.engine.ledger.step >= self.healthy_steps
 
     @precondition(lambda self: self.may_strike() and self.engine.running)
     @rule(pick=_PICK, page=_PICK)
@@ -103,7 +103,7 @@ class Histories(RuleBasedStateMachine):
     def free_a_page_twice(self):
         self.required = "double_free"
         self.strike(
-            "twice", int(paging.free_pages(self.allocator)[0]), {"double_free", "foreign_page"}
+            "twice", int(memory.free_pages(self.allocator)[0]), {"double_free", "foreign_page"}
         )
 
     @precondition(may_strike)
@@ -156,4 +156,4 @@ class Histories(RuleBasedStateMachine):
         assert self.required in (None, *(finding.kind for finding in self.engine.findings))
         named = {finding.request_id for finding in self.engine.findings if finding.blocked}
         assert {req.rid for req in self.requests if req.to_finish} == named
-        assert sorted(paging.free_pages(self.allocator).tolist()) == list(range(1, PAGES + 1))
+        assert sorted(memory.free_pages(self.allocator).tolist()) == list(range(1, PAGES + 1))

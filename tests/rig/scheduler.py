@@ -9,12 +9,12 @@ import torch
 
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode as RolloutMode
-from kvwatch.engine_hooks.compat import paging
-from kvwatch.engine_hooks.ledger.agreement import Agreement
-from kvwatch.engine_hooks.ledger.opening import open_ledger
-from kvwatch.engine_hooks.plugin import Plugin
-from kvwatch.engine_hooks.reporter import Reporter
-from kvwatch.engine_hooks.settings import Settings
+from kvwatch.core.reports import Check
+from kvwatch.detectors.ledger.ledger import Ledger
+from kvwatch.detectors.ledger.rank_vote import GroupVote
+from kvwatch.engine_hooks.runtime.reporter import Reporter
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang import memory, plugin
 from tests.rig.parts import Mode, PrefixCache
 from tests.unit.samples import facts
 
@@ -47,7 +47,7 @@ class Scheduler:
         overlap=False,
         mode=RolloutMode.ENFORCE,
         role="null",
-        agreement=None,
+        ranks=None,
         computes=True,
         **settings,
     ):
@@ -68,15 +68,16 @@ class Scheduler:
         self.reporter = Recorder(mode)
         self.findings = self.reporter.findings
         settings = Settings(Folder.from_environment(), **settings)
-        self.plugin = Plugin(settings, self.reporter)
-        for late in paging.methods(paging.page_allocator(allocator), self.tree_cache):
-            assert self.plugin.attach(*late)
-        self.warden, self.coverage = open_ledger(
-            self, settings, agreement or Agreement(None), self.reporter
-        )
-        self.plugin.ledger.use(self.warden)
+        self.rank = plugin.build(settings, self.reporter)
+        self.rank.attach_late(self, "unified", Check.OWNERSHIP)
+        assert all(self.reporter.hooks.values())
+        self.kv, self.coverage = memory.open_pool(self, settings, self.reporter)
+        ranks = ranks or GroupVote(None)
+        self.ledger = Ledger([self.kv], ranks, self.reporter, hands_off=role == "prefill")
+        self.rank.use_ledger(self.ledger)
+        self.hook = self.rank.dispatcher.wrapper
         names = ("arrive", "launch", "result", "stream", "release", "idle", "reserve", "restore")
-        self.hooks = {name: self.plugin.wrapper(name) for name in names}
+        self.hooks = {name: self.hook(name) for name in names}
 
     def has_room(self, tokens):
         needed = tokens + (len(self.running) + 2) * self.allocator.page_size
@@ -155,7 +156,7 @@ class Scheduler:
         self.hooks["release"](self._release, req, insert)
 
     def _upload(self, tensor):
-        return self.warden.books.bridge.upload(tensor.numpy())
+        return self.kv.tracker.bridge.upload(tensor.numpy())
 
     def _give_row(self, req):
         identity = {name: getattr(req, name) for name in ("cache_salt", "extra_key", "lora_id")}

@@ -10,7 +10,7 @@ from kvwatch.lab.process import HOST, free_port
 from tests.services.nodes import eventually
 from tests.services.programs import debian
 
-_MANUAL = Path(__file__).parents[2] / "docs" / "switch.md"
+_MANUAL = Path(__file__).parents[2] / "docs" / "operations.md"
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import httpx
 import yaml
 
-from kvwatch.agent import credentials
+from kvwatch.agent.config import credentials
 from kvwatch.core import records
 from kvwatch.core.control import Control
 from kvwatch.core.files import write_atomically

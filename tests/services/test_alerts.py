@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from kvwatch.agent.paging import problems
+from kvwatch.agent.model import problems
 from tests.services import monitoring
 from tests.services.monitoring import ROOT, ROUTES, RULES, Alertmanager, Prometheus, promtool
 from tests.services.nodes import Node, eventually, start_all
@@ -39,7 +39,7 @@ def test_each_alert_has_a_runbook():
 
 
 def test_rules_and_dashboards_name_only_metrics_that_exist():
-    exported = set(re.findall(r"`(kvwatch_\w+)`", (ROOT / "docs/metrics.md").read_text()))
+    exported = set(re.findall(r"`(kvwatch_\w+)`", (ROOT / "docs/reference.md").read_text()))
     queries = [rule["expr"] for rule in _GROUP["rules"]] + [q for _, q in monitoring.queries()]
 
     assert set(re.findall(r"(?<![:\w])kvwatch_\w+", " ".join(queries))) - exported == set()

@@ -2,7 +2,7 @@
 
 from kvwatch.core import records
 from kvwatch.core.findings import Kind
-from kvwatch.engine_hooks.reporter import MAX_SPOOLED_FINDINGS
+from kvwatch.engine_hooks.runtime.reporter import MAX_SPOOLED_FINDINGS
 from tests.services.nodes import Node, eventually, start_all
 from tests.unit.samples import finding
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import yaml
 
-from kvwatch.agent import config
+from kvwatch.agent.config import schema
 from kvwatch.lab.process import Process, inherited_env
 from tests.services.monitoring import ROOT, promtool
 from tests.services.nodes import eventually
@@ -59,12 +59,12 @@ def test_systemd_accepts_the_units_and_finds_the_agents_well_confined(tmp_path):
 # Both import all that they need before they give up root, as Python may lie in root's home.
 _AS_USER = """
 import os, sys
-from kvwatch.agent.config import Config
-from kvwatch.agent.service import Agent
+from kvwatch.agent.config.schema import Config
+from tests.unit.agent.built import Agent
 from kvwatch.core.control import Control
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder import Folder
-from kvwatch.survey.client import Client
+from kvwatch.engines.http import Client
 from tests.unit.agent.node import rank
 from tests.unit.samples import MODEL
 import httpx
@@ -86,9 +86,9 @@ def leak():
 
 def act():
     agent = Agent(Config(), folder, client, transport=transport)
-    agent.look_around()
-    agent.take_findings()
-    assert len(agent.ranks.live()) == 1 and not list(folder.spool.iterdir())
+    agent.monitor.step()
+    agent.intake.take_findings()
+    assert len(agent.reader.inventory.ranks.live()) == 1 and not list(folder.spool.iterdir())
 
 def obey():
     assert Control.decode(folder.control.read_bytes()).disables(MODEL)
@@ -174,7 +174,7 @@ def test_the_agent_accepts_the_example_settings(tmp_path, kind):
         (tmp_path / name).write_text(ROUTING_KEY if "routing" in name else name * 4)
     (tmp_path / "config.yaml").write_text(text)
 
-    loaded = config.load(tmp_path / "config.yaml", {})
+    loaded = schema.load(tmp_path / "config.yaml", {})
 
     assert {credential.role for credential in loaded.credentials} >= {"admin", "disable"}
 

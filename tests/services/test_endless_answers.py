@@ -9,9 +9,9 @@ import threading
 import httpx
 import pytest
 
+from kvwatch.engines import discovery, http
+from kvwatch.engines.transport import Bounded, fresh_connections
 from kvwatch.lab.process import HOST
-from kvwatch.survey import client, live
-from kvwatch.survey.transport import Bounded, fresh_connections
 from tests.services.certificates import Certificates
 
 _OK = b"HTTP/1.1 200 OK\r\n"
@@ -71,7 +71,7 @@ class Endless(socketserver.ThreadingTCPServer):
 def endless(name, monkeypatch):
     *answer, cause = ANSWERS[name]
     if cause == _LATE:
-        monkeypatch.setattr(client, "_LOOKUP_TIMEOUT_S", 0.2)
+        monkeypatch.setattr(http, "_LOOKUP_TIMEOUT_S", 0.2)
     with Endless(*answer) as server:
         yield server, cause
         assert server.hung_up.wait(10)
@@ -101,13 +101,13 @@ def test_the_deadline_holds_under_tls(tmp_path):
 
 
 def test_a_survey_of_many_slow_engines_ends_and_names_each(monkeypatch):
-    monkeypatch.setattr(live, "_DEADLINE_S", 0.3)
+    monkeypatch.setattr(discovery, "_DEADLINE_S", 0.3)
     with (
         endless("a body that drips", monkeypatch) as (server, _),
-        contextlib.closing(client.Client(None)) as reader,
+        contextlib.closing(http.Client(None)) as reader,
     ):
         urls = [f"{server.url}/{number}" for number in range(300)]
-        found = live.survey(reader, None, urls)
+        found = discovery.survey(reader, None, urls)
 
     assert list(found.unreadable) == urls
     assert "it was not asked" in found.unreadable[urls[-1]]

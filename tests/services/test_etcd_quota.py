@@ -5,13 +5,13 @@ import contextlib
 import httpx
 import pytest
 
-from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.config import Config
-from kvwatch.agent.service import Agent
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.model.clocks import Clocks
 from kvwatch.core.folder import Folder
-from kvwatch.survey.client import Client
+from kvwatch.engines.http import Client
 from tests.services.etcd import Cluster
 from tests.services.nodes import Node, eventually
+from tests.unit.agent.built import Agent
 
 QUOTA_BYTES = 4 << 20
 
@@ -39,7 +39,7 @@ def test_the_agent_is_blind_before_etcd_is_full_and_until_it_has_room(etcd, tmp_
             agent.fleet.check_room()
             return agent.fleet.lack_of_room
 
-        agent.fleet.follow()
+        agent.follow_fleet()
         revision = etcd.put("/another", "")
         assert lack() is None
         assert etcd.put("/another", "") == revision + 1, "the check must add nothing to etcd"

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.agent.fleet.config import FleetConfig
-from kvwatch.agent.fleet.etcd import Etcd
-from kvwatch.agent.fleet.mirror import Mirror
+from kvwatch.agent.config.fleet import FleetConfig
+from kvwatch.agent.fleet.cache import EtcdCache
+from kvwatch.agent.fleet.etcd_client import Etcd
 from tests.services.cable import Cable
 from tests.services.etcd import Cluster
 from tests.services.nodes import Node, eventually, start_all
@@ -258,36 +258,36 @@ def test_an_unreadable_record_clears_no_latch_and_is_mended(fleet):
 def quiet_mirror(fleet, name):
     config = FleetConfig(**fleet.etcd.settings(**QUICK))
     with contextlib.closing(Etcd(config)) as etcd:
-        mirror = Mirror(etcd, f"/kvwatch/{name}/", lambda _name: None)
-        mirror.follow()
-        yield mirror
+        cache = EtcdCache(etcd, f"/kvwatch/{name}/", lambda _name: None)
+        cache.follow()
+        yield cache
 
 
 def test_quiet_watches_share_a_connection(fleet, monkeypatch):
     connect, connections = socket.create_connection, []
 
-    with quiet_mirror(fleet, "quiet") as mirror:
+    with quiet_mirror(fleet, "quiet") as cache:
         monkeypatch.setattr(
             socket, "create_connection", lambda *a, **k: connections.append(a) or connect(*a, **k)
         )
         for _ in range(3):
-            mirror.follow()
+            cache.follow()
 
-    assert mirror.problem is None
+    assert cache.problem is None
     # On a busy machine etcd may be late to end one.
     assert len(connections) < 2
 
 
 def test_a_compaction_while_the_fleet_is_quiet_is_no_outage(fleet):
-    with quiet_mirror(fleet, "compacted") as mirror:
+    with quiet_mirror(fleet, "compacted") as cache:
         fleet.etcd.put("/kvwatch/compacted/key", "missed")
         fleet.etcd.compact(max(fleet.etcd.put("/elsewhere", "busy") for _ in range(2)))
 
         for _ in range(2):
-            mirror.follow()
-            assert mirror.problem is None
+            cache.follow()
+            assert cache.problem is None
 
-    assert mirror.entry("key").value == b"missed"
+    assert cache.entry("key").value == b"missed"
 
 
 def test_an_etcd_that_has_lost_everything_is_filled_again(fleet, stack, tmp_path):

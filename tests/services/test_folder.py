@@ -2,7 +2,7 @@
 
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.services.nodes import Node, eventually
 from tests.services.programs import debian
 from tests.unit.samples import MODEL, facts

@@ -7,8 +7,8 @@ import psutil
 import pynvml
 import pytest
 
-from kvwatch.agent.gpu.health import Gpus
-from kvwatch.agent.gpu.watch import GpuWatch
+from kvwatch.agent.inventory.gpu.health import Gpus
+from kvwatch.agent.inventory.gpu.watch import GpuWatch
 from kvwatch.core.findings import Kind
 from tests.services.gpus import GIB, FakeNvml, gpu
 from tests.services.monitoring import lint_metrics

@@ -8,13 +8,14 @@ import re
 
 import pytest
 
-from kvwatch.agent.config import Config
-from kvwatch.agent.service import Agent
-from kvwatch.agent.state import ModelState
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.model.state import ModelState
+from kvwatch.agent.status.grafana import Annotator
 from kvwatch.core.folder import Folder
-from kvwatch.survey.client import Client
+from kvwatch.engines.http import Client
 from tests.services import monitoring
 from tests.services.grafana import TOKEN, Grafana
+from tests.unit.agent.built import Agent
 
 
 @pytest.fixture
@@ -83,20 +84,22 @@ def test_each_change_is_annotated_once_through_an_outage_and_a_restart(grafana):
         return contextlib.closing(Agent(config, Folder.from_environment(), Client(None)))
 
     with start() as agent:
+        annotator = Annotator(agent.db, "here", agent.config)
         agent.switch.disable("m", "alice", "<script>why</script>")
         grafana.mishap = (503, {})
-        agent.annotator.step()
-        assert "answered 503" in agent.annotator.problem
+        annotator.step()
+        assert "answered 503" in annotator.problem
         grafana.mishap = None
-        agent.annotator.step()
-        agent.comeback.enable("m", "bob", "mended", forced=True)
+        annotator.step()
+        agent.reader.enable.enable("m", "bob", "mended", forced=True)
         # Another node's, which that node annotates.
         agent.switch.disable("other", "carol", "first")
         (trip,) = agent.switch.state.model("other").trips.values()
         theirs = trip.model_copy(update={"node": "there"})
         agent.switch.merge(ModelState(name="theirs", trips={"origin": theirs}))
     with start() as agent:
-        agent.annotator.step()
+        annotator = Annotator(agent.db, "here", agent.config)
+        annotator.step()
 
     assert [(note["tags"], note["text"]) for note in grafana.annotations] == [
         (

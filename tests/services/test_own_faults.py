@@ -8,11 +8,11 @@ import time
 
 import pytest
 
-from kvwatch.agent.blindness import CLOCK_JUMPED, FOLDER_FAILS, FROZEN
+from kvwatch.agent.checks.self_check import CLOCK_JUMPED, FOLDER_FAILS, FROZEN
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.services.disks import SmallDisk
 from tests.services.monitoring import Prometheus
 from tests.services.nodes import Node, eventually, start_all

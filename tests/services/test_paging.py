@@ -8,7 +8,7 @@ import socket
 import httpx
 import pytest
 
-from kvwatch.agent.api.access import MAX_BODY_BYTES
+from kvwatch.agent.api.auth import MAX_BODY_BYTES
 from kvwatch.core.findings import Kind
 from tests.services.nodes import Node, eventually, start_all
 from tests.services.pagerduty import HANG, ROUTING_KEY, TAKE_AND_HANG

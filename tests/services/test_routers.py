@@ -11,18 +11,17 @@ import time
 import pytest
 import trustme
 
-from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.config import Config
-from kvwatch.agent.engines import finder
-from kvwatch.agent.service import Agent
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.model.clocks import Clocks
 from kvwatch.core.folder import Folder
+from kvwatch.engines.http import Client
 from kvwatch.lab import environment
 from kvwatch.lab.process import HOST, free_port
-from kvwatch.survey.client import Client
 from tests.services import programs
 from tests.services.nodes import eventually
 from tests.services.routers import PINS, SGLANG, SMG, RealRouter
 from tests.services.workers import GrpcWorker, HttpWorker
+from tests.unit.agent.built import Agent
 from tests.unit.samples import MODEL
 
 NAME = "routers.test"
@@ -36,7 +35,6 @@ class Driven(Agent):
             lambda: time.time() + self.skipped_s, lambda: time.monotonic() + self.skipped_s
         )
         super().__init__(Config(**settings), Folder(folder), Client(None), clocks=clocks)
-        self.actions.spawn = lambda work: work()
 
     def step(self, skip_s=2):
         """Returns the router's job after one more attempt."""
@@ -50,10 +48,10 @@ class Driven(Agent):
 
     def enable(self):
         """Forced, as the stand-ins would fail the canary."""
-        return self.comeback.enable(MODEL, "me", "mended", forced=True)
+        return self.reader.enable.enable(MODEL, "me", "mended", forced=True)
 
-    def drill(self):
-        steps = self.drills.answer({"model": MODEL, "id": "1"})["steps"]
+    def try_drill(self):
+        steps = self.answerers["drill"]({"model": MODEL, "id": "1"})["steps"]
         return next((step["state"], step["detail"]) for step in steps if step["step"] == "router")
 
 
@@ -110,7 +108,7 @@ def test_every_replica_behind_a_name_is_told_under_that_tls_name(
     for replica in replicas:
         replica.wait_for(worker)
     agent = start(router=f"https://{NAME}:{port}")
-    drill = agent.drill()
+    drill = agent.try_drill()
 
     job = agent.disable()
     assert (job.state, [r.serves(MODEL) for r in replicas]) == ("confirmed", [False, False])
@@ -129,7 +127,7 @@ def test_a_replica_that_cannot_be_reached_is_named_and_the_other_is_told(
     router.wait_for(worker)
     agent = start(router=f"http://{NAME}:{router.address[1]}")
 
-    assert agent.drill()[0] == "failed"
+    assert agent.try_drill()[0] == "failed"
     job = agent.disable()
 
     assert (job.state, router.serves(MODEL)) == ("pending", False)
@@ -151,7 +149,7 @@ def test_replicas_behind_a_balancer_are_emptied_but_never_confirmed(
     for replica in replicas:
         replica.wait_for(worker)
     agent = start(router=f"http://{HOST}:{port}")
-    eventually(lambda: "several routers answer" in agent.drill()[1], "the drill to notice")
+    eventually(lambda: "several routers answer" in agent.try_drill()[1], "the drill to notice")
 
     assert agent.disable().state == "pending"
     assert [replica.serves(MODEL) for replica in replicas] == [False, False]
@@ -173,7 +171,7 @@ def test_it_is_not_confirmed_until_discovery_stops_putting_workers_back(
     router = run(SMG, [], *discovery, "--discovery-check-interval-secs", 1)
     router.wait_for(worker)
     agent = start(router=router.url)
-    assert agent.drill()[0] == "failed"
+    assert agent.try_drill()[0] == "failed"
 
     assert (agent.disable().state, router.serves(MODEL)) == ("pending", False)
     router.wait_for(worker)
@@ -219,10 +217,13 @@ def test_a_router_with_a_key_and_a_grpc_worker_is_read_whole(
     router.wait_for(worker, over_grpc)
     agent = start(router=router.url, switch={"router_key": {"env": "ROUTER_KEY"}})
 
-    survey = agent.lookout.refresh()
+    survey = agent.discovery.refresh()
     assert [engine.source for engine in survey.engines] == [worker.url]
     assert "gRPC" in survey.unreadable[over_grpc.url]
-    assert [engine.source for engine in finder.find(agent, MODEL).engines] == [worker.url]
+    assert [
+        engine.source
+        for engine in agent.discovery.find(agent.switch.state.model(MODEL), []).engines
+    ] == [worker.url]
     assert agent.canary.models() == [MODEL]
     assert (agent.disable().state, router.routed()) == ("confirmed", set())
 

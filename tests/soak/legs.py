@@ -17,7 +17,7 @@ from tests.soak.results import Result
 
 _PAIR = LabSpec(
     model=Model.TINY,
-    thrifty=True,
+    saves_cpu=True,
     context_length=512,
     prefill_pool=1024,
     # Five long answers fill it.

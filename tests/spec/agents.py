@@ -12,20 +12,19 @@ from unittest import mock
 
 import httpx
 
-from kvwatch.agent import wire
-from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.comeback import RefusalError
-from kvwatch.agent.config import Config
-from kvwatch.agent.engines import finder as engine_finder
-from kvwatch.agent.fleet import shared
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.fleet import etcd_fleet
 from kvwatch.agent.fleet.base import Answers
-from kvwatch.agent.fleet.etcd import EtcdError
-from kvwatch.agent.service import Agent
-from kvwatch.agent.state import ModelState
+from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.model import wire
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.model.state import ModelState
+from kvwatch.agent.workflows.enable import RefusalError
 from kvwatch.core.control import Control
 from kvwatch.core.folder import Folder
-from kvwatch.survey.engines import Survey
+from kvwatch.engines.model import Survey
 from tests.spec.etcd import Link, Server
+from tests.unit.agent.built import Agent
 from tests.unit.samples import MODEL, finding
 from tests.unit.servers import Deployment
 
@@ -54,8 +53,10 @@ class _Enable:
     def __init__(self, agent):
         self._paused, self._may_go_on = queue.Queue(), queue.Queue()
         pool = concurrent.futures.ThreadPoolExecutor(1)
-        with mock.patch.object(engine_finder, "find", self._look_for_engines):
-            self._outcome = pool.submit(agent.comeback.enable, MODEL, "a person", "", forced=True)
+        with mock.patch.object(agent.discovery, "find", self._look_for_engines):
+            self._outcome = pool.submit(
+                agent.reader.enable.enable, MODEL, "a person", "", forced=True
+            )
             self._outcome.add_done_callback(self._paused.put)
             self._paused.get(timeout=_PATIENCE_S)
         pool.shutdown(wait=False)
@@ -83,7 +84,7 @@ class Node:
     def start(self):
         self.link, nothing = Link(self._etcd), Deployment()
         config = Config(node=self._folder.root.name, fleet={"endpoints": ["http://127.0.0.1:9"]})
-        with mock.patch.object(shared, "Etcd", lambda _config: self.link):
+        with mock.patch.object(etcd_fleet, "Etcd", lambda _config: self.link):
             self.agent = Agent(
                 config,
                 self._folder,
@@ -126,7 +127,7 @@ class Agents(contextlib.AbstractContextManager):
 
     def hit(self, n, _):
         node = self.nodes[n]
-        node.agent.report(finding())
+        node.agent.intake.report(finding())
         for origin in node.state.trips:
             self._origins.setdefault(origin, node.origin)
 
@@ -134,19 +135,21 @@ class Agents(contextlib.AbstractContextManager):
         self.nodes[n].agent.fleet.publish()
 
     def watch(self, n, _):
-        self.nodes[n].agent.fleet.follow()
+        self.nodes[n].agent.follow_fleet()
 
     def begin(self, n, answered):
         node = self.nodes[n]
         asked = [other for other in self.nodes if other is node or (answered and other.link.is_up)]
-        node.agent.fleet.ask = lambda topic, question, _timeout_s: Answers(
-            [other.agent.fleet.answerers[topic](question) for other in asked]
+        node.agent.fleet.ask = lambda topic, question, *_: Answers(
+            [other.agent.answerers[topic](question) for other in asked]
         )
         node.end_enable()  # one that was refused at once
         node.enable = _Enable(node.agent)
 
     def commit(self, n, _):
+        agent = self.nodes[n].agent
         self.commits.append(self.nodes[n].end_enable())
+        agent.fleet.take_heard(agent.answerers)  # what a failed swap has read
 
     def cut(self, n, _):
         self.nodes[n].link.is_up = False
@@ -156,7 +159,7 @@ class Agents(contextlib.AbstractContextManager):
         node = self.nodes[n]
         node.link.is_up = True
         self.watch(n, 0)
-        node.agent.fleet.announce(node.agent.member())
+        node.agent.fleet.announce(node.agent.member.describe())
 
     def restart(self, n, _):
         node = self.nodes[n]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Total
-from kvwatch.engine_hooks.gate import VOTE_FAILED, VOTE_SUCCESS
-from kvwatch.engine_hooks.inspection import GRACE_S
+from kvwatch.detectors.interface import GRACE_S
+from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_FAILED, VOTE_SUCCESS
 from spec.handoff import SWEEP_ROUNDS
 from tests.rig.parts import Request
 from tests.spec.nodes import PAGE_SIZE, SWEEP_PAGES, Decode, Prefill, request
@@ -80,7 +80,7 @@ class Engines:
         self.handoffs = [Handoff(customer, **prefill) for customer in (1, 2)]
         # The other traffic, on a page that the model does not have.
         self._bystander = Request("bystander", [5], [1] * PAGE_SIZE)
-        self._bystander.bootstrap_room = None
+        self._bystander.bootstrap_room = self._bystander.bootstrap_host = None
         self.decode.give_next([self._round])
         self.decode.receive(self._bystander)
 
@@ -122,7 +122,7 @@ class Engines:
         self.decode.offer(handoff, handoff.pages, row)
 
     def poll(self, r, _):
-        # The gate doubles its pause between reads. A trace's polls together stay inside the grace.
+        # Decode doubles its pause between reads. A trace's polls together stay inside the grace.
         self._clock.now += self._pause
         self._pause *= 2
         handoff = self.handoffs[r]
@@ -180,6 +180,8 @@ class Engines:
 
     def observe(self):
         nodes = [self.decode, *(handoff.prefill for handoff in self.handoffs)]
+        blind = [f.detail for node in nodes for f in node.reporter.findings if f.kind == "blind"]
+        assert not blind, blind
         assert not any(node.reporter.counters().hook_errors for node in nodes)
         named = {finding.request_id for finding in self.decode.findings}
         assert named <= {handoff.req.rid for handoff in self.handoffs}

@@ -2,7 +2,7 @@
 
 import itertools
 
-from kvwatch.agent.fleet.etcd import Entry, EtcdError
+from kvwatch.agent.fleet.etcd_client import Entry, EtcdError
 
 
 class Server:

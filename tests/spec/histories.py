@@ -8,10 +8,10 @@ import contextlib
 import random
 from dataclasses import dataclass
 
-from kvwatch.agent.comeback import RefusalError
-from kvwatch.agent.fleet.etcd import EtcdError
-from kvwatch.agent.state import Settings, Silence
-from kvwatch.agent.storage.store import STORAGE_ERRORS
+from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.model.state import SharedSettings, Silence
+from kvwatch.agent.storage.database import STORAGE_ERRORS
+from kvwatch.agent.workflows.enable import RefusalError
 from kvwatch.core.modes import Mode
 from tests.unit.agent.fleet import Fleet, Node
 
@@ -115,15 +115,17 @@ class History:
         self.log[-1] += f" {mode.value}"
         with contextlib.suppress(EtcdError):
             if node.agent:
-                node.agent.set_mode(mode, "me")
-                self._require(node.agent.mode_of() is mode, "the mode that was set holds")
+                node.agent.settings.set_mode(mode, "me")
+                self._require(
+                    node.agent.reader.inventory.mode_of() is mode, "the mode that was set holds"
+                )
 
     def silence(self, node):
         if node.agent:
-            now, self._is_silenced = node.agent.clock(), True
+            now, self._is_silenced = node.agent.clocks.wall(), True
             scope = {"model": None, "problem": None, "node": self._chance.choice([None, *"abc"])}
             quiet = Silence(**scope, since=now, until=now + 7 * 86_400, by="me", reason="racks")
-            node.agent.switch.merge_settings(Settings(silences={str(len(self.log)): quiet}))
+            node.agent.switch.merge_settings(SharedSettings(silences={str(len(self.log)): quiet}))
             self.seen["silence"] += 1
 
     def restart(self, node):
@@ -186,7 +188,7 @@ class History:
             self.step(300)
             fleet.survey()
             for node in fleet.running:
-                node.agent.run_canary()
+                node.agent.canary.step()
         unlucky.passes_probes = passed
         told = " ".join(detail for key, detail in self._blindness().items() if key not in known)
         for node in serving:
@@ -199,7 +201,7 @@ class History:
         return {
             found["id"]: found["detail"]
             for node in self._fleet.running
-            for found in node.agent.evidence.own_findings(1000, kind="blind")
+            for found in node.agent.lists.own_findings(1000, kind="blind")
             if "canary round" in found["detail"]
         }
 
@@ -244,7 +246,7 @@ class History:
             node.stop()
         elif part == "agent" and not node.agent:
             node.start()
-            node.agent.lookout.refresh()
+            node.agent.reader.open_incidents.refresh()
         elif part == "etcd" and not works:
             node.cut_off()
         elif part == "etcd":

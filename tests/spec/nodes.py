@@ -8,15 +8,16 @@ from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Setup
 from kvwatch.core.stamp import Unhashed
-from kvwatch.engine_hooks.arrivals import Arrivals
-from kvwatch.engine_hooks.fake_transfers import FakeTransfers
-from kvwatch.engine_hooks.gate import Gate, GateSetup
-from kvwatch.engine_hooks.plugin import Plugin
-from kvwatch.engine_hooks.pool import Pool
-from kvwatch.engine_hooks.releases import Releases
-from kvwatch.engine_hooks.sender import Sender, SenderSetup
-from kvwatch.engine_hooks.settings import Settings
-from kvwatch.engine_hooks.stream import InlineStream
+from kvwatch.detectors.device.streams import InlineStream
+from kvwatch.detectors.handoff.receiver import HandoffReceiver
+from kvwatch.detectors.handoff.sender import HandoffSender
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang import plugin
+from kvwatch.engine_hooks.sglang.decode_hooks import DecodeHooks
+from kvwatch.engine_hooks.sglang.fake_transfers import FakeTransfers
+from kvwatch.engine_hooks.sglang.prefill_hooks import PrefillHooks
+from kvwatch.engine_hooks.sglang.request_hooks import PromptHooks
+from kvwatch.engine_hooks.sglang.transports import handoff_buffers
 from tests.rig import parts
 from tests.rig.scheduler import Recorder, Scheduler
 
@@ -51,7 +52,7 @@ def _hashed(memory):
         state_data_lens=[],
         state_item_lens=[],
     )
-    return Pool(kv_args, memory.layers.device, InlineStream())
+    return handoff_buffers(kv_args, memory.layers.device, InlineStream())
 
 
 def _filled(memory, customer):
@@ -70,8 +71,8 @@ class Prefill:
         self._memory, self.rows = parts.Pool(2, PAGE_SIZE), torch.zeros((1, 8), dtype=torch.int64)
         self.pages = _filled(self._memory, customer)[:, 1:]
         self.reporter = Recorder(Mode.ENFORCE)
-        self._plugin = Plugin(Settings(Folder.from_environment()), self.reporter)
-        self._plugin.rank.arrivals = Arrivals() if hooked else None
+        self._hooks = plugin.build(Settings(Folder.from_environment()), self.reporter).dispatcher
+        self._hooks.add(*[PromptHooks()] * hooked)
         self._hooked, self._checksum, self._input_limit = hooked, checksum, PROMPT_TOKENS + 1
         self._req = request(customer)
         self._hook("arrive", self._req)
@@ -90,7 +91,7 @@ class Prefill:
     def send(self, destination, row):
         req, room = self._req, self._req.bootstrap_room
         if self._hooked:
-            self._plugin.rank.sender = Sender(self._setup(), self.reporter)
+            self._hooks.add(PrefillHooks(self._sender(), self.rows, follows_worker=True))
         peer = SimpleNamespace(
             mooncake_session_id=_SESSION, dst_aux_index=row, required_dst_info_num=1
         )
@@ -107,21 +108,19 @@ class Prefill:
         self._hook("send_pages", self, _SESSION, [1, 2][:count], destination[:count])
         self._hook("send_row", self, peer, 0)
 
-    def _setup(self):
-        hashes = self._checksum != "off"
-        return SenderSetup(
-            rows=self.rows,
+    def _sender(self):
+        return HandoffSender(
             page_size=PAGE_SIZE,
             input_limit=self._input_limit,
             auto_truncate=False,
-            follows_worker=True,
-            pool=_hashed(self._memory) if hashes else None,
-            unhashed=None if hashes else Unhashed.CHECKSUM_OFF,
+            buffers=Unhashed.CHECKSUM_OFF if self._checksum == "off" else _hashed(self._memory),
             full=self._checksum == "full",
+            ledger=None,
+            sink=self.reporter,
         )
 
     def _hook(self, name, *arguments, result=None):
-        self._plugin.wrapper(name)(lambda *_: result, *arguments)
+        self._hooks.wrapper(name)(lambda *_: result, *arguments)
 
 
 class Decode(Scheduler):
@@ -142,25 +141,27 @@ class Decode(Scheduler):
             sweep_pages=SWEEP_PAGES,
         )
         self.metadata = SimpleNamespace(bootstrap_room=torch.zeros((2, 8), dtype=torch.int64))
-        self.hooks |= {name: self.plugin.wrapper(name) for name in ("offer", "gate")}
+        self.hooks |= {name: self.hook(name) for name in ("offer", "gate")}
         self.reporter.setup = Setup(deferred_release=deferred_release)
         # The model has no limit on how often a finding is repeated.
         self.reporter.is_due = lambda *_: True
-        for part in filter(None, (self.warden, self.warden._seals)):
+        for part in filter(None, (self.ledger, self.kv, self.kv.seals)):
             part._clock = clock
         if mode is None:
-            self.plugin.ledger.use(None)
+            self.rank.dispatcher.remove(*self.rank._parts)
             return
-        setup = GateSetup(
+        receiver = HandoffReceiver(
             page_size=PAGE_SIZE,
-            pool="checksum_off" if checksum == "off" else _hashed(memory),
-            may_vote=True,
-            is_fake=lambda _req: False,
-            warden=self.warden,
+            buffers="checksum_off" if checksum == "off" else _hashed(memory),
+            may_block=True,
+            ledger=self.kv,
+            sink=self.reporter,
+            clock=clock,
         )
-        rank, fakes = self.plugin.rank, FakeTransfers(None, self.metadata, _nothing)
-        rank.arrivals, rank.releases = Arrivals(), Releases(self.reporter)
-        rank.gate = Gate(setup, fakes, self.reporter, clock)
+        fakes = FakeTransfers(None, self.metadata, _nothing)
+        self.rank.dispatcher.add(
+            PromptHooks(), DecodeHooks(receiver, fakes, self.reporter, self.rank.end_ledger)
+        )
 
     def give_next(self, pages):
         free = self.allocator.free_pages.tolist()

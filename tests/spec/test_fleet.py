@@ -6,10 +6,11 @@ import os
 
 import pytest
 
-from kvwatch.agent import comeback, switch
-from kvwatch.agent.fleet.shared import SharedFleet
-from kvwatch.agent.state import ModelState
-from kvwatch.agent.storage.store import Store
+from kvwatch.agent.fleet.etcd_fleet import EtcdFleet
+from kvwatch.agent.model.state import ModelState
+from kvwatch.agent.storage.database import Database
+from kvwatch.agent.switch import switch
+from kvwatch.agent.workflows import enable
 from spec.fleet import DEFAULTS
 from tests.spec.agents import Agents, Copy
 from tests.spec.replay import DriftError, replay
@@ -77,7 +78,7 @@ def test_random_runs_agree_at_every_event(fleet, run):
 
 def _clear_all(monkeypatch):
     enabled = ModelState.enabled
-    monkeypatch.setattr(comeback, "_unless_overtaken", lambda *_: None)
+    monkeypatch.setattr(enable, "_unless_overtaken", lambda *_: None)
     monkeypatch.setattr(ModelState, "enabled", lambda now, _, enable: enabled(now, now, enable))
 
 
@@ -92,12 +93,12 @@ def _keep_the_origin(monkeypatch):
 
 
 def _forget(monkeypatch):
-    monkeypatch.setattr(Store, "state", lambda _: None)
+    monkeypatch.setattr(Database, "state", lambda _: None)
     monkeypatch.setattr(switch.ControlFile, "read", lambda _: switch.Control())
 
 
 def _publish_nothing_again(monkeypatch):
-    published, has_published = set(), SharedFleet.has_published
+    published, has_published = set(), EtcdFleet.has_published
 
     def once(self, model):
         state = (id(self), self._switch.state.model(model).encode())
@@ -105,7 +106,7 @@ def _publish_nothing_again(monkeypatch):
         published.add(state)
         return is_old or has_published(self, model)
 
-    monkeypatch.setattr(SharedFleet, "has_published", once)
+    monkeypatch.setattr(EtcdFleet, "has_published", once)
 
 
 @pytest.mark.parametrize(

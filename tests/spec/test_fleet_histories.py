@@ -9,10 +9,10 @@ import os
 
 import pytest
 
-from kvwatch.agent.canary.schedule import CanarySchedule
-from kvwatch.agent.comeback import Comeback
-from kvwatch.agent.engines.local import LocalEngines
-from kvwatch.agent.paging.pager import Pager
+from kvwatch.agent.alerting.manager import AlertManager
+from kvwatch.agent.checks.canary.scheduler import CanaryScheduler
+from kvwatch.agent.inventory.local import LocalEngines
+from kvwatch.agent.workflows.enable import EnableWorkflow
 from tests.spec import histories
 
 SEEDS = range(int(os.environ.get("FLEET_HISTORIES", "20")))
@@ -41,9 +41,9 @@ def test_three_agents_keep_their_promises_whatever_fails(tmp_path):
     ("owner", "name", "flawed", "promise"),
     [
         (LocalEngines, "are_verified", lambda *_: True, "no unverified engine"),
-        (Comeback, "_flush", lambda *_: {}, "no unverified engine"),
-        (Pager, "_stand_in", lambda *_: None, "is paged"),
-        (CanarySchedule, "watch", lambda *_: None, "is probed or overdue"),
+        (EnableWorkflow, "_flush", lambda *_: {}, "no unverified engine"),
+        (AlertManager, "_stand_in", lambda *_: None, "is paged"),
+        (CanaryScheduler, "watch", lambda *_: None, "is probed or overdue"),
     ],
 )
 def test_the_histories_notice_a_flaw(tmp_path, monkeypatch, owner, name, flawed, promise):

@@ -6,12 +6,13 @@ import random
 import pytest
 
 from kvwatch.core.reports import Gauge
-from kvwatch.detectors import checksum_mismatch, late_write, unsafe_release, unwritten_pages
-from kvwatch.engine_hooks import gate
-from kvwatch.engine_hooks.ledger import seals, warden
+from kvwatch.detectors.handoff import receiver
+from kvwatch.detectors.handoff import rules as handoff_rules
+from kvwatch.detectors.ledger import pool_ledger, rules, seals
 from spec.handoff import DEFAULTS, SWEEP_EVERY_STEPS
 from tests.spec.engines import KINDS, Engines
 from tests.spec.replay import DriftError, replay
+from tests.unit.hooks.handoffs import fakes_by_host
 
 RUNS = int(os.environ.get("SIMULATIONS", "100"))
 _STATEMENTS = 4000
@@ -28,7 +29,11 @@ _CHOICES = {
     "every": [1, 2],
 }
 
-pytestmark = pytest.mark.usefixtures("without_sglang")
+
+@pytest.fixture(autouse=True)
+def _no_engine(without_sglang):
+    with fakes_by_host():
+        yield
 
 
 @pytest.fixture
@@ -119,6 +124,9 @@ def test_the_bound_that_the_hooks_export_is_the_one_proved_and_is_reached(handof
     assert (victim.leaks, victim.stage) == (bound, "FAILED")
 
 
+_SEALS_HOLD = rules.Rule(None, "", "owner", lambda check: check.ids < 0)
+
+
 def _blind(*_arguments, **_named):
     return None
 
@@ -126,13 +134,13 @@ def _blind(*_arguments, **_named):
 @pytest.mark.parametrize(
     ("owner", "name", "mutant"),
     [
-        (unwritten_pages, "detect", _blind),
-        (checksum_mismatch, "detect", _blind),
-        (late_write, "detect", _blind),
-        (unsafe_release, "detect", _blind),
-        (gate, "GRACE_S", 0),
-        (warden, "GRACE_S", 0),
-        (seals.Seals, "arrived", _blind),
+        (handoff_rules, "STAMP_RULES", (handoff_rules.other_prompt,)),
+        (handoff_rules, "other_bytes", _blind),
+        (rules, "RULES", rules.RULES | {rules.SealCheck: [_SEALS_HOLD]}),
+        (handoff_rules, "unsafe_release", _blind),
+        (receiver, "GRACE_S", 0),
+        (pool_ledger, "GRACE_S", 0),
+        (seals.Seals, "verified", _blind),
         (seals.Seals, "ending", _blind),
     ],
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kvwatch.engine_hooks.ledger import seals
+from kvwatch.detectors.ledger import seals
 from spec import __main__ as command
 from spec import fleet as fleet_cases
 from spec.handoff import SWEEP_EVERY_STEPS
@@ -13,7 +13,7 @@ from spec.report import Report
 from spec.spin import SpinError
 from spec.verdicts import judge
 
-_PAGE = Path(__file__).parents[2] / "docs" / "model.md"
+_PAGE = Path(__file__).parents[2] / "docs" / "evidence" / "models.md"
 # No case has these, so their searches are not remembered.
 _LARGE = {**fleet_cases.DEFAULTS, "nodes": 3, "hits": 3, "enables": 3}
 

@@ -2,7 +2,7 @@
 
 import httpx
 
-from kvwatch.survey.client import Client
+from kvwatch.engines.http import Client
 from tests.unit.samples import MODEL
 
 ROUTER = "http://127.0.0.1:1"

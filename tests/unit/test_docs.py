@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its indexes leave nothing out."""
 
 import functools
+import json
 import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -8,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
-from kvwatch.agent.paging.problems import RUNBOOKS
+from kvwatch.agent.model.problems import RUNBOOKS
 from kvwatch.core.findings import Kind
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -57,7 +58,7 @@ def in_tables(page):
 
 
 def test_every_link_and_anchor_resolves():
-    pages = [README, ROOT / "CHANGELOG.md", *DOCS.glob("*.md"), *RUNBOOKS.glob("*.md")]
+    pages = [README, ROOT / "CHANGELOG.md", *DOCS.rglob("*.md"), *RUNBOOKS.glob("*.md")]
 
     assert {page.name: found for page in pages if (found := broken(page))} == {}
 
@@ -79,7 +80,7 @@ def test_a_broken_link_is_told_from_a_sound_one(tmp_path, text, expected):
 
 
 def test_every_page_is_in_the_readmes_table():
-    assert {page.name for page in DOCS.glob("*.md")} - in_tables(README) == set()
+    assert set(DOCS.rglob("*.md")) - {file for _, file, _ in links(README, within="td")} == set()
 
 
 def test_every_runbook_is_indexed_beside_the_alerts_that_link_to_it():
@@ -98,3 +99,29 @@ def test_every_kind_of_finding_has_a_row():
     text = (DOCS / "configuration.md").read_text(encoding="utf-8")
 
     assert {kind.value for kind in Kind} - set(re.findall(r"(?m)^\| `(\w+)` \|", text)) == set()
+
+
+def _settings(schema, path=()):
+    for form in schema.get("anyOf", [schema]):
+        fields = form.get("items", form).get("properties", {})
+        for name, inner in () if set(fields) == {"env", "file"} else fields.items():
+            yield from _settings(inner, (*path, name))
+    yield path
+
+
+def test_every_setting_is_on_one_page():
+    schema = json.loads((ROOT / "tests/golden/settings.json").read_text())
+    above, *sections = re.split(r"(?m)^### `(\w+)`", (DOCS / "configuration.md").read_text())
+    own = dict(zip(sections[::2], sections[1::2], strict=True))
+    paths = [path for path in _settings(schema) if path and path[-1] not in own]
+
+    assert len(paths) > 70
+    assert [p for p in paths if not re.search(rf"[`.]{p[-1]}[`.]", own.get(p[0], above))] == []
+
+
+def test_the_files_that_the_manual_names_exist():
+    text = "".join(page.read_text() for page in DOCS.rglob("*.md"))
+    named = set(re.findall(r"`((?:kvwatch|tests|tools|spec|deploy)/[a-z_/.]+)`", text))
+
+    assert len(named) > 20
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvwatch.engine_hooks.compat import targets
+from kvwatch.engine_hooks.sglang import versions
 from kvwatch.lab import environment, system_libraries
 from kvwatch.lab.process import Process, inherited_env, wait_until
 from kvwatch.lab.tools import LabError
@@ -103,4 +103,4 @@ def test_each_pinned_version_is_known_to_the_hooks_and_has_its_real_engine_tests
     pinned = {path.stem for path in Path(environment.__file__).with_name("pins").glob("*.txt")}
 
     assert pinned == set(VERSIONS)
-    assert all(map(targets.is_known, pinned))
+    assert all(map(versions.is_known, pinned))

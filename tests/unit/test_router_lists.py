@@ -3,8 +3,8 @@
 import httpx
 import pytest
 
-from kvwatch.survey import live
-from kvwatch.survey.client import Client, OtherKey
+from kvwatch.engines import discovery
+from kvwatch.engines.http import Client, OtherKey
 from tests.unit.servers import ENGINES, ROUTER, Deployment
 
 
@@ -18,7 +18,7 @@ def survey(*urls, key=None):
         return deployment.handle(request)
 
     client = Client("engines", httpx.MockTransport(handle))
-    return live.survey(client, ROUTER, [], router_key=key), keys
+    return discovery.survey(client, ROUTER, [], router_key=key), keys
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,6 @@ def test_the_routers_key_goes_to_the_router_alone(value, sent):
 
 
 def test_too_many_workers_are_refused_unread():
-    found, keys = survey(*[ENGINES["decode"]] * (live.MAX_WORKERS + 1))
+    found, keys = survey(*[ENGINES["decode"]] * (discovery.MAX_WORKERS + 1))
 
     assert ("limit of 10000" in found.unreadable[ROUTER], list(keys)) == (True, [1])

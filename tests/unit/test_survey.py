@@ -3,14 +3,14 @@ import ssl
 import pytest
 
 from kvwatch.core.errors import InputError
-from kvwatch.survey import live
-from kvwatch.survey.addresses import base_url
-from kvwatch.survey.client import Client
+from kvwatch.engines import discovery
+from kvwatch.engines.addresses import base_url
+from kvwatch.engines.http import Client
 from tests.unit.servers import ENGINE_KEY, ENGINES, ROUTER, Deployment
 
 
 def test_a_survey_keeps_none_of_the_engines_secrets():
-    survey = live.survey(Deployment().client(), ROUTER, [ENGINES["decode"]])
+    survey = discovery.survey(Deployment().client(), ROUTER, [ENGINES["decode"]])
 
     assert sorted(engine.role for engine in survey.engines) == ["decode", "prefill"]
     assert ENGINE_KEY not in repr(survey)

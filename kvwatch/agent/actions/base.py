@@ -4,8 +4,8 @@ import abc
 from dataclasses import dataclass
 from typing import Any
 
-from kvwatch.agent.identity import Node
-from kvwatch.agent.state import ModelState
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.state import ModelState
 from kvwatch.core import records
 from kvwatch.core.errors import KvwatchError
 
@@ -44,13 +44,13 @@ class Action(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def take_out(self, state: ModelState) -> Outcome: ...
+    def disable(self, state: ModelState) -> Outcome: ...
 
-    def bring_back(self, state: ModelState) -> Outcome:
+    def enable(self, state: ModelState) -> Outcome:
         return Outcome("there is nothing to undo", SKIPPED)
 
     @abc.abstractmethod
-    def rehearse(self, model: str, drill: str) -> Outcome:
+    def dry_run(self, model: str, drill: str) -> Outcome:
         """Go as far as is possible without taking anything out."""
 
     def _notice(self, event: str, state: ModelState) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import subprocess
 from typing import Any
 
 from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
-from kvwatch.agent.actions.config import CommandConfig
-from kvwatch.agent.identity import Node
-from kvwatch.agent.state import ModelState
+from kvwatch.agent.config.actions import CommandConfig
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.state import ModelState
 
 
 class Command(Action):
@@ -28,7 +28,7 @@ class Command(Action):
     def covers(self, state: ModelState) -> bool:
         return super().covers(state) if self._config.scope == "node" else state.is_out_everywhere
 
-    def take_out(self, state: ModelState) -> Outcome:
+    def disable(self, state: ModelState) -> Outcome:
         check, notice = self._config.check, self._notice("disable", state)
         if check:
             with contextlib.suppress(ActionError):
@@ -36,12 +36,12 @@ class Command(Action):
         outcome = self._run(self._config.disable, notice)
         return self._run(check, notice) if check else outcome
 
-    def bring_back(self, state: ModelState) -> Outcome:
+    def enable(self, state: ModelState) -> Outcome:
         if self._config.enable is None:
-            return super().bring_back(state)
+            return super().enable(state)
         return self._run(self._config.enable, self._notice("enable", state))
 
-    def rehearse(self, model: str, drill: str) -> Outcome:
+    def dry_run(self, model: str, drill: str) -> Outcome:
         config = self._config
         for command in (config.disable, config.enable, config.check):
             if command and not shutil.which(command[0]):

@@ -2,9 +2,9 @@
 
 from kvwatch.agent.actions.base import Action, ActionError, Outcome
 from kvwatch.agent.fleet.base import Fleet
-from kvwatch.agent.fleet.members import LIVE, LOST
-from kvwatch.agent.identity import Node
-from kvwatch.agent.state import ModelState
+from kvwatch.agent.model.members import LIVE, LOST
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.state import ModelState
 
 NAME = "fleet"
 
@@ -17,7 +17,7 @@ class FleetLatch(Action):
     def covers(self, state: ModelState) -> bool:
         return state.is_out_everywhere
 
-    def take_out(self, state: ModelState) -> Outcome:
+    def disable(self, state: ModelState) -> Outcome:
         fleet = self._fleet
         if not fleet.has_published(state.name):
             raise ActionError(f"the latch is not in etcd: {fleet.problem or 'not written yet'}")
@@ -31,7 +31,7 @@ class FleetLatch(Action):
             raise ActionError(f"{len(late)} nodes have not confirmed: {', '.join(late[:10])}")
         return Outcome(f"{len(peers)} other nodes have the latch")
 
-    def rehearse(self, model: str, drill: str) -> Outcome:
+    def dry_run(self, model: str, drill: str) -> Outcome:
         if problem := self._fleet.problem:
             raise ActionError(f"etcd is unreachable: {problem}")
         return Outcome("etcd is connected")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from kvwatch.agent import model_names
 from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
-from kvwatch.agent.identity import Node
-from kvwatch.agent.state import ModelState
+from kvwatch.agent.model import model_names
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.state import ModelState
 
 _RECENT_S = 60.0
 _MAX_MODELS = 1000
@@ -15,7 +15,7 @@ _SHOWN_S = 600.0
 _MAX_SHOWN = 10
 
 
-class Checks:
+class ReadinessChecks:
     """The last answer that `/readyz` gave for each model."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -45,19 +45,23 @@ class Checks:
 
 class LoadBalancer(Action):
     def __init__(
-        self, deployment: str, node: Node, checks: Checks, is_expected: Callable[[str], bool]
+        self,
+        deployment: str,
+        node: Node,
+        checks: ReadinessChecks,
+        is_expected: Callable[[str], bool],
     ) -> None:
         super().__init__("load_balancer", deployment, node)
         self._checks = checks
         # One stray request for /readyz must not make a page of the silence after it.
         self._is_expected = is_expected
 
-    def take_out(self, state: ModelState) -> Outcome:
+    def disable(self, state: ModelState) -> Outcome:
         if self._checks.recent(state.name) is False:
             return Outcome("a check of /readyz has been refused")
         return self._unasked(state.name)
 
-    def rehearse(self, model: str, drill: str) -> Outcome:
+    def dry_run(self, model: str, drill: str) -> Outcome:
         if self._checks.recent(model) is None:
             return self._unasked(model)
         return Outcome("/readyz was checked within the last minute")

@@ -8,26 +8,26 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from kvwatch.agent import spans, wire
 from kvwatch.agent.actions.base import CONFIRMED, FAILED, PENDING, Action, ActionError
-from kvwatch.agent.actions.lanes import Lane
-from kvwatch.agent.history import Event
+from kvwatch.agent.actions.jobs import BACK, NOT_TRIED, OUT, Job, JobBoard
+from kvwatch.agent.actions.lanes import Lane, Work
+from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.model import spans, wire
+from kvwatch.agent.model.history import Event
+from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.process.urgency import giving_way
-from kvwatch.agent.state import ModelState
-from kvwatch.agent.storage.store import STORAGE_ERRORS, Store
-from kvwatch.agent.switch import Switch
+from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
+from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.text import printable
 from kvwatch.telemetry import tracing
 
 log = logging.getLogger("kvwatch")
 
-OUT, BACK = "out", "back"
 _LONGEST_PAUSE_S = 5.0
 _RECHECK_BACK_S = 10.0
-_SHELF = "actions"
-_NOT_TRIED = "not tried yet"
+_NAMESPACE = "actions"
 _TRACED_FAILURES = 20
 ATTEMPTS_AT_ONCE = 8
 # These look only at this agent. More threads would gain them nothing, and crowd the interpreter.
@@ -41,62 +41,45 @@ class _Done(wire.Record):
     model: str
 
 
-@dataclass
-class Job:
-    action: str
-    model: str
-    goal: str
-    # Since when it has been unconfirmed.
-    since: float
-    state: str = PENDING
-    detail: str = _NOT_TRIED
-    attempts: int = 0
-    failures: int = 0
-    was_confirmed: bool = False
-    due: float = float("-inf")
-    # What is to be out: the model, or certain nodes. A change makes the job due at once.
-    extent: object = None
-
-
-def _in_a_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, daemon=True).start()
-
-
-class Runner:
+class ActionRunner:
     def __init__(
-        self, switch: Switch, store: Store, node: str, clock: Callable[[], float] = time.monotonic
+        self,
+        config: LiveConfig,
+        actions: Callable[[], Sequence[Action]],
+        board: JobBoard,
+        switch: Switch,
+        db: Database,
+        node: str,
+        spawn: Callable[[Work], None],
+        clock: Callable[[], float],
     ) -> None:
-        self.actions: Sequence[Action] = ()
-        self.page_after_s = 30.0
-        self.spawn = _in_a_thread
+        self.actions = actions
+        self.jobs = board.jobs
+        self.spawn = spawn
+        self._config = config
+        self._board = board
         self.wake = threading.Event()
         switch.listeners.append(self.wake)
         self._switch = switch
-        self._store = store
+        self._db = db
         self._node = node
         self._clock = clock
         self._lock = threading.RLock()
-        # By model and action. It is replaced whole, so readers need no lock.
-        self._jobs: dict[str, dict[str, Job]] = {}
         self._lanes: dict[tuple[str, bool], Lane] = {}
         self._history = Lane(lambda work: self.spawn(work))
         self._running: set[tuple[str, str]] = set()
-        done = (wire.decode(_Done, content) for content in store.records(_SHELF).values())
+        done = (wire.decode(_Done, content) for content in db.records(_NAMESPACE).values())
         self._owing = {(entry.action, entry.model) for entry in done}
-
-    def jobs(self, model: str | None = None) -> list[Job]:
-        models = self._jobs.values() if model is None else [self._jobs.get(model, {})]
-        return [job for jobs in models for job in jobs.values()]
 
     def step(self) -> None:
         with self._lock:
-            jobs: dict[str, dict[str, Job]] = {}
+            jobs, actions = dict[str, dict[str, Job]](), self.actions()
             for model, state in giving_way(self._switch.on_disk().models.items(), 50):
-                for action in self.actions:
+                for action in actions:
                     if job := self._job(action, state):
                         jobs.setdefault(model, {})[action.name] = job
                         self._advance(action, job)
-            self._jobs = jobs
+            self._board.by_model = jobs
 
     def settle(self, model: str, timeout_s: float) -> None:
         """Wait until each of the model's actions has had one attempt at its present goal."""
@@ -114,7 +97,7 @@ class Runner:
             goal = BACK
         else:
             return None
-        job = self._jobs.get(state.name, {}).get(action.name)
+        job = self._board.by_model.get(state.name, {}).get(action.name)
         if job is None or job.goal != goal:
             job = Job(action.name, state.name, goal, self._clock())
         nodes = {trip.node_id for trip in state.trips.values() if trip.scope == "node"}
@@ -123,12 +106,12 @@ class Runner:
             # A copy, so that an attempt which is under way confirms only what it was given.
             job = replace(job, extent=extent, due=float("-inf"), attempts=0)
             if job.state not in (PENDING, FAILED):
-                job.state, job.detail, job.since = PENDING, _NOT_TRIED, self._clock()
+                job.state, job.detail, job.since = PENDING, NOT_TRIED, self._clock()
         return job
 
     def _advance(self, action: Action, job: Job) -> None:
         key, now = (job.action, job.model), self._clock()
-        if job.state == PENDING and now - job.since >= self.page_after_s:
+        if job.state == PENDING and now - job.since >= self._config.current.switch.page_after_s:
             job.state = FAILED
             log.error("The action %s has failed for %r: %s", job.action, job.model, job.detail)
             self._history.add(lambda: self._record(job), 1)
@@ -168,7 +151,7 @@ class Runner:
         try:
             if job.goal == OUT and action.has_undo:
                 self._save_debt(key, owes=True)
-            outcome = action.take_out(state) if job.goal == OUT else action.bring_back(state)
+            outcome = action.disable(state) if job.goal == OUT else action.enable(state)
             if job.goal == BACK and key in self._owing:
                 self._owing.discard(key)
                 self._save_debt(key, owes=False)
@@ -199,11 +182,8 @@ class Runner:
     def _save_debt(self, key: tuple[str, str], *, owes: bool) -> None:
         with contextlib.suppress(*STORAGE_ERRORS):
             done = _Done(action=key[0], model=key[1]) if owes else None
-            self._store.save_record(_SHELF, ascii(key), done)
+            self._db.save_record(_NAMESPACE, ascii(key), done)
 
     def _record(self, job: Job) -> None:
         what = f"action_{job.state}"
-        with contextlib.suppress(*STORAGE_ERRORS):
-            self._store.add_event(
-                Event(time.time(), what, job.model, self._node, job.action, job.detail)
-            )
+        self._db.note(Event(time.time(), what, job.model, self._node, job.action, job.detail))

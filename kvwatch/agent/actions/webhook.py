@@ -9,11 +9,11 @@ from typing import Any
 import httpx
 
 from kvwatch.agent.actions.base import Action, ActionError, Outcome
-from kvwatch.agent.actions.config import WebhookConfig
-from kvwatch.agent.identity import Node
-from kvwatch.agent.settings.values import tls_context
-from kvwatch.agent.state import ModelState
-from kvwatch.survey.transport import Bounded
+from kvwatch.agent.config.actions import WebhookConfig
+from kvwatch.agent.config.values import tls_context
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.state import ModelState
+from kvwatch.engines.transport import Bounded
 from kvwatch.telemetry import tracing
 
 
@@ -35,13 +35,13 @@ class Webhook(Action):
     def covers(self, state: ModelState) -> bool:
         return super().covers(state) if self._config.scope == "node" else state.is_out_everywhere
 
-    def take_out(self, state: ModelState) -> Outcome:
+    def disable(self, state: ModelState) -> Outcome:
         return self._post(self._notice("disable", state))
 
-    def bring_back(self, state: ModelState) -> Outcome:
+    def enable(self, state: ModelState) -> Outcome:
         return self._post(self._notice("enable", state))
 
-    def rehearse(self, model: str, drill: str) -> Outcome:
+    def dry_run(self, model: str, drill: str) -> Outcome:
         return self._post(self._notice("drill", ModelState(name=model)) | {"id": drill})
 
     def _post(self, notice: dict[str, Any]) -> Outcome:

@@ -1,17 +1,16 @@
 """Puts the routes together, and turns errors into answers."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import kvwatch
-from kvwatch.agent.api import access, changing, reading, webhooks
-from kvwatch.agent.comeback import RefusalError
-from kvwatch.agent.fleet.etcd import EtcdError
-from kvwatch.agent.service import Agent
-from kvwatch.agent.storage.store import STORAGE_ERRORS
-from kvwatch.agent.views.incident_report import NothingToReportError
+from kvwatch.agent.api import auth
+from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.status.incident_report import NothingToReportError
+from kvwatch.agent.storage.database import STORAGE_ERRORS
+from kvwatch.agent.workflows.enable import RefusalError
 from kvwatch.core.errors import InputError
 from kvwatch.core.text import printable
 
@@ -25,12 +24,11 @@ _ANSWERS: dict[type[Exception], tuple[int, str]] = {
 }
 
 
-def create_app(agent: Agent) -> FastAPI:
+def create_app(*routers: APIRouter) -> FastAPI:
     # The interactive docs would load scripts from another host.
     app = FastAPI(title="kvwatch", version=kvwatch.__version__, docs_url=None, redoc_url=None)
-    guard = access.Access(agent)
-    for module in (reading, changing, webhooks):
-        app.include_router(module.routes(agent, guard))
+    for router in routers:
+        app.include_router(router)
     app.add_middleware(_screened)
 
     @app.exception_handler(RequestValidationError)
@@ -52,7 +50,7 @@ def _screened(app: ASGIApp) -> ASGIApp:
     """FastAPI's own kind of middleware would pass each answer through a task and a queue."""
 
     async def screen(scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = access.refusal(Request(scope)) if scope["type"] == "http" else None
+        refusal = auth.refusal(Request(scope)) if scope["type"] == "http" else None
         serve = JSONResponse({"detail": refusal[1]}, refusal[0]) if refusal else app
         await serve(scope, receive, send)
 

@@ -14,12 +14,12 @@ from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import AwareDatetime, BaseModel, Field
 
-from kvwatch.agent import drill
-from kvwatch.agent.api.access import Access
-from kvwatch.agent.api.triggers import Outcome, Trigger, Triggers
-from kvwatch.agent.credentials import Credential
-from kvwatch.agent.service import Agent
-from kvwatch.agent.settings.values import revealed
+from kvwatch.agent.api.auth import Auth
+from kvwatch.agent.config.credentials import Credential
+from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.config.values import revealed
+from kvwatch.agent.workflows import drill
+from kvwatch.agent.workflows.triggers import Trigger, TriggerResult, Triggers
 from kvwatch.core import documents
 from kvwatch.core.text import printable
 
@@ -73,14 +73,13 @@ class _Press(BaseModel):
     log_entries: list[_LogEntry] | None = None
 
 
-def routes(agent: Agent, access: Access) -> APIRouter:
-    router, triggers = APIRouter(prefix="/v1"), Triggers(agent)
-    disabler = Depends(access.disabler)
+def routes(auth: Auth, config: LiveConfig, triggers: Triggers) -> APIRouter:
+    router, disabler = APIRouter(prefix="/v1"), Depends(auth.disabler)
 
     @router.post("/alertmanager/webhook")
     def alertmanager(body: _Alerts, who: Annotated[Credential, disabler]) -> Answer:
         outcomes = []
-        for model, alert in _newest_firing(agent, body.alerts).items():
+        for model, alert in _newest_firing(triggers, body.alerts).items():
             at, reason = alert.starts_at.timestamp(), f"alert {alert.labels.get('alertname', '')}"
             identity = ascii((sorted(alert.labels.items()), at))
             trigger = Trigger(identity, at, f"{who.name} (Alertmanager)")
@@ -100,9 +99,9 @@ def routes(agent: Agent, access: Access) -> APIRouter:
 
     @router.post("/pagerduty/webhook")
     async def note(request: Request) -> Answer:
-        body, secret = await request.body(), revealed(agent.config.pagerduty.webhook_secret)
+        body, secret = await request.body(), revealed(config.current.pagerduty.webhook_secret)
         if not _is_signed(body, request.headers.get("x-pagerduty-signature", ""), secret):
-            access.turn_away(request, "the signature does not match pagerduty.webhook_secret")
+            auth.turn_away(request, "the signature does not match pagerduty.webhook_secret")
         if not (event := _event(_NoteEvent, _field(body, "event"), "event_type", _NOTE)):
             return _answer([])
         by = f"PagerDuty ({printable(_summary(event.agent) or 'a responder')})"
@@ -114,13 +113,13 @@ def routes(agent: Agent, access: Access) -> APIRouter:
     return router
 
 
-def _newest_firing(agent: Agent, alerts: list[_Alert]) -> dict[str, _Alert]:
-    newest, deployment = {}, agent.config.deployment
+def _newest_firing(triggers: Triggers, alerts: list[_Alert]) -> dict[str, _Alert]:
+    newest, deployment = {}, triggers.switch.state.deployment
     for alert in sorted(alerts, key=lambda alert: alert.starts_at.timestamp()):
         if alert.status != "firing" or alert.labels.get("deployment", deployment) != deployment:
             continue
         if number := alert.labels.get(drill.ALERT_LABEL):
-            agent.drills.hear(printable(number), drill.ALERT)
+            triggers.drills.hear(printable(number), drill.ALERT)
         else:
             newest[alert.labels.get("model", "")] = alert
     return newest
@@ -162,7 +161,7 @@ def _summary(reference: _Summary | None) -> str:
     return (reference.summary if reference else None) or ""
 
 
-def _answer(outcomes: list[Outcome]) -> Answer:
+def _answer(outcomes: list[TriggerResult]) -> Answer:
     told = [
         {"model": o.model, "result": o.result, "detail": printable(o.detail, 2000)}
         for o in outcomes

@@ -1,13 +1,13 @@
 """What the agent asks of a fleet. This class is the fleet of one node, which needs no etcd."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvwatch.agent.fleet.members import LIVE, Member, Peer
-from kvwatch.agent.identity import Node
-from kvwatch.agent.state import ModelState, Settings
-from kvwatch.agent.switch import Switch
+from kvwatch.agent.model.members import LIVE, Member, Peer
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.state import ModelState, SharedSettings
+from kvwatch.agent.switch.switch import Switch
 
 Message = dict[str, Any]
 Answerer = Callable[[Message], Message]
@@ -25,8 +25,6 @@ class Fleet:
     is_shared = False
 
     def __init__(self, switch: Switch, node: Node) -> None:
-        # Topic -> how this node answers a question about it.
-        self.answerers: Mapping[str, Answerer] = {}
         # Why a latch might not be written to the fleet's store, although it answers.
         self.lack_of_room: str | None = None
         self._switch = switch
@@ -56,13 +54,12 @@ class Fleet:
         """Apply `change` to the fleet's latest state, or raise. It may be called several times."""
         self._switch.merge(change(self._switch.state.model(model)))
 
-    def update_settings(self, change: Callable[[Settings], Settings]) -> None:
+    def update_settings(self, change: Callable[[SharedSettings], SharedSettings]) -> None:
         self._switch.merge_settings(change(self._switch.state.settings))
 
-    def ask(self, topic: str, question: Message, timeout_s: float) -> Answers:
-        """Put a question to every node, this one included."""
-        own = self.answerers[topic](question)
-        return Answers([own | {"node_id": self._node.id, "node": self._node.name}])
+    def ask(self, topic: str, question: Message, timeout_s: float, own: Answerer) -> Answers:
+        """Put a question to every node. `own` answers for this one."""
+        return Answers([own(question) | {"node_id": self._node.id, "node": self._node.name}])
 
     def claim_canary(self, model: str, *, displace: bool = False) -> bool:
         return True

@@ -7,11 +7,11 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from kvwatch.agent import wire
-from kvwatch.agent.storage.store import Store
+from kvwatch.agent.model import wire
+from kvwatch.agent.storage.database import Database
 from kvwatch.core.errors import FormatError
 
-_SHELF, _KEY = "retention", "ages"
+_NAMESPACE, _KEY = "retention", "ages"
 # A finding outlives its time by one such part of it at most.
 _PARTS = 100
 
@@ -22,16 +22,16 @@ class _Ages(wire.Record):
 
 
 class Retention:
-    def __init__(self, store: Store, clock: Callable[[], float]) -> None:
-        self._store = store
+    def __init__(self, db: Database, clock: Callable[[], float]) -> None:
+        self._db = db
         self._clock = clock
         self._last_step = clock()
         self._ages = _Ages()
         with contextlib.suppress(KeyError, FormatError):
-            self._ages = wire.decode(_Ages, store.records(_SHELF)[_KEY])
+            self._ages = wire.decode(_Ages, db.records(_NAMESPACE)[_KEY])
 
     def step(self, keep: int, keep_s: float) -> None:
-        newest, now = self._store.last_sequence(), self._clock()
+        newest, now = self._db.last_sequence(), self._clock()
         marks = [(last, age_s + now - self._last_step) for last, age_s in self._ages.marks]
         expired = [mark for mark in marks if mark[1] >= keep_s][-1:]
         marks = expired + [mark for mark in marks if mark[1] < keep_s]
@@ -39,7 +39,7 @@ class Retention:
         if newest > last and age_s >= keep_s / _PARTS:
             marks.append((newest, 0.0))
         self._ages, self._last_step = _Ages(marks=tuple(marks)), now
-        while self._store.prune(keep, expired[0][0] if expired else 0):
+        while self._db.prune(keep, expired[0][0] if expired else 0):
             time.sleep(0.01)  # lets a finding have the database
         if marks != expired:
-            self._store.save_record(_SHELF, _KEY, self._ages)
+            self._db.save_record(_NAMESPACE, _KEY, self._ages)

@@ -13,7 +13,7 @@ from kvwatch.canary.session import Session
 from kvwatch.canary.signals import echo
 from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core.markers import Marker
-from kvwatch.survey.client import RefusedError
+from kvwatch.engines.http import RefusedError
 
 _ATTEMPTS, _WITNESSES = 4, 3
 _ANSWER_TOKENS = 3 * echo.ANSWER_TOKENS

@@ -6,8 +6,8 @@ from kvwatch.canary import lanes
 from kvwatch.canary.endpoints import Ask
 from kvwatch.canary.session import NotSentError, Session
 from kvwatch.canary.verdicts import HITS, Signal, Verdict
-from kvwatch.survey.client import RefusedError
-from kvwatch.survey.engines import Engine
+from kvwatch.engines.http import RefusedError
+from kvwatch.engines.model import Engine
 
 # The second token is the first that decode computes.
 _ANSWER_TOKENS = 2

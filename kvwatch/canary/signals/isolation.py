@@ -9,7 +9,7 @@ from kvwatch.canary.prompts import Layout, Prompt
 from kvwatch.canary.session import Session
 from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core.markers import WORDS
-from kvwatch.survey.client import RefusedError
+from kvwatch.engines.http import RefusedError
 
 # A request that is retried or restarted can hit what it cached itself, so one hit is no proof.
 _HITS_NEEDED = 3

@@ -21,7 +21,7 @@ from kvwatch.canary.prompts import Layout, Prompt
 from kvwatch.canary.session import Session
 from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core.markers import WORDS, letters
-from kvwatch.survey.client import RefusedError
+from kvwatch.engines.http import RefusedError
 
 DEPTHS = (0.1, 0.5, 0.9)
 MOST_PAIRS = 72

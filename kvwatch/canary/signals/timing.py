@@ -11,7 +11,7 @@ from kvwatch.canary import odds
 from kvwatch.canary.endpoints import Ask
 from kvwatch.canary.session import Sample, Session
 from kvwatch.canary.verdicts import Signal, Verdict
-from kvwatch.survey.client import RefusedError
+from kvwatch.engines.http import RefusedError
 
 MOST_PAIRS = 64
 # The control must take this many times as long, and this much longer, to start the pairs and to

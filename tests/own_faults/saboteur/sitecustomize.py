@@ -2,13 +2,14 @@
 
 The file holds any of:
 
-    raises   a handler, such as "RankHooks.after_gate", that raises `error` before it does anything
+    raises   a handler, such as "DecodeHooks.after_gate", that raises `error` at once
     every    ... on its next call, and then on every so many
     removed  a hook whose target the engine lacks. It counts from the engine's next start.
     revival  when it changes, the next `/server_info` sets the rank's checks up afresh
 """
 
 import collections
+import dataclasses
 import itertools
 import json
 import os
@@ -39,28 +40,33 @@ def _reviving(describe):
     def revive(hooks, result, scheduler, *args, **kwargs):
         if (revival := _setting().get("revival")) not in revivals:
             revivals.add(revival)
-            hooks._rank.start(scheduler)
+            hooks.start(scheduler)
         return describe(hooks, result, scheduler, *args, **kwargs)
 
     return revive
 
 
 def _install():
-    from kvwatch.engine_hooks.compat import targets
-    from kvwatch.engine_hooks.plugin import FrontEndHooks, LedgerHooks, Plugin, RankHooks
+    from kvwatch.engine_hooks.sglang import plugin, rank, targets
 
-    RankHooks.after_describe = _reviving(RankHooks.after_describe)
-    for part in (FrontEndHooks, RankHooks, LedgerHooks):
+    rank.Rank.after_describe = _reviving(rank.Rank.after_describe)
+    for part in {
+        value
+        for module in (plugin, rank)
+        for value in vars(module).values()
+        if isinstance(value, type)
+    }:
         for name, handler in list(vars(part).items()):
             if name.startswith(("before_", "after_")):
                 setattr(part, name, _raising(handler, f"{part.__name__}.{name}"))
 
-    removed, attach = _setting().get("removed"), Plugin.attach
-    if removed in targets.TARGETS:
-        targets.TARGETS[removed] += _GONE
-    Plugin.attach = lambda plugin, hook, owner, method: attach(
-        plugin, hook, owner, method + _GONE * (hook == removed)
-    )
+    if hook := targets.HOOKS.get(_setting().get("removed")):
+
+        def renamed(scheduler):
+            return [(owner, method + _GONE) for owner, method in hook.target(scheduler)]
+
+        target = hook.target + _GONE if isinstance(hook.target, str) else renamed
+        targets.HOOKS[hook.name] = dataclasses.replace(hook, target=target)
 
 
 if os.environ.get("KVWATCH_LAB_NAME") in ("prefill", "decode"):

@@ -83,7 +83,7 @@ class Library:
             _set(result, value)
 
     @_of_a_gpu
-    def nvmlDeviceGetRetiredPages(gpu, cause, count, _pages):
+    def nvmlDeviceGetRetiredPages(gpu, cause, count, _entries):
         _set(count, gpu["retired"][cause.value])
 
     @_of_a_gpu

@@ -5,12 +5,11 @@ import httpx
 import pytest
 from fastapi.testclient import TestClient
 
-from kvwatch.agent import credentials
-from kvwatch.agent.actions.router import Router
-from kvwatch.agent.api import create_app
-from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.config import Config
-from kvwatch.agent.service import Agent
+from kvwatch.agent.actions.router.action import Router
+from kvwatch.agent.config import credentials
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.model.clocks import Clocks
+from tests.unit.agent.built import Agent
 from tests.unit.agent.node import PAGERDUTY_SECRET, ROUTING_KEY, WallClock
 from tests.unit.agent.site import Pages, Site
 from tests.unit.servers import Deployment
@@ -60,10 +59,9 @@ def start(folder, pages, wall_clock, monkeypatch):
             deployment.client(),
             transport=httpx.MockTransport(deployment.handle),
             clocks=Clocks(clock, lambda: clock.now),
+            enqueue=pages,
         )
-        agent.actions.spawn = lambda work: work()
-        agent.sender.enqueue = pages
-        agent.store._db.execute("PRAGMA synchronous = OFF")
+        agent.db._db.execute("PRAGMA synchronous = OFF")
         running.append(agent)
         return agent
 
@@ -79,7 +77,7 @@ def agent(start):
 
 @pytest.fixture
 def connect():
-    return lambda agent: TestClient(create_app(agent), base_url="http://127.0.0.1:19710")
+    return lambda agent: TestClient(agent.api(), base_url="http://127.0.0.1:19710")
 
 
 @pytest.fixture

@@ -14,17 +14,16 @@ from unittest import mock
 
 import httpx
 
-from kvwatch.agent import comeback
-from kvwatch.agent.actions.router import Router
-from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.config import Config
-from kvwatch.agent.engines import finder
-from kvwatch.agent.fleet import shared
+from kvwatch.agent.actions.router.action import Router
+from kvwatch.agent.alerting.pagerduty import DeliveryError
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.fleet import etcd_fleet
 from kvwatch.agent.fleet.base import Answers
-from kvwatch.agent.fleet.etcd import Entry, EtcdError
-from kvwatch.agent.paging.sender import DeliveryError
-from kvwatch.agent.service import Agent
-from kvwatch.agent.storage.store import STORAGE_ERRORS
+from kvwatch.agent.fleet.etcd_client import Entry, EtcdError
+from kvwatch.agent.inventory import locate
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.storage.database import STORAGE_ERRORS
+from kvwatch.agent.workflows import enable
 from kvwatch.canary import keys
 from kvwatch.canary.rounds import Canary
 from kvwatch.canary.verdicts import Round, Verdict
@@ -32,8 +31,9 @@ from kvwatch.core import records
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.latch import LatchWatcher
-from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher
+from kvwatch.engine_hooks.runtime.reporter import Reporter
+from tests.unit.agent.built import Agent
 from tests.unit.agent.node import ROUTING_KEY
 from tests.unit.agent.site import Site
 from tests.unit.samples import MODEL, Clock, facts
@@ -150,7 +150,7 @@ class Node:
             engine=f"{name}:{port}", node=name, role="unified", version=fleet.version
         )
         self.hooks.coverage = dict.fromkeys(["latch", "ownership", "seals"], "active")
-        self._watcher = LatchWatcher(self.folder, MODEL, fleet.mode, self.hooks)
+        self._watcher = ControlWatcher(self.folder, MODEL, fleet.mode, self.hooks)
         self.folder.create()
         self.folder.private.mkdir(mode=0o700)
         # So that the nodes lead in the order of their names.
@@ -158,7 +158,7 @@ class Node:
 
     @property
     def serves(self):
-        return not self._watcher.order.disabled
+        return not self._watcher.control.disabled
 
     @property
     def state(self):
@@ -173,15 +173,15 @@ class Node:
             pagerduty={"url": "https://127.0.0.1:9", "routing_key": {"env": "ROUTING_KEY"}},
             **own,
         )
-        with mock.patch.object(shared, "Etcd", lambda _config: self.link):
+        with mock.patch.object(etcd_fleet, "Etcd", lambda _config: self.link):
             agent = self.agent = Agent(
                 config,
                 self.folder,
                 fleet.client(),
                 transport=httpx.MockTransport(fleet.handle),
                 clocks=Clocks(lambda: clock.now + self.skew_s, clock),
+                enqueue=self._alert,
             )
-        agent.actions.spawn, agent.sender.enqueue = lambda work: work(), self._page
         agent.fleet.ask = self._ask
 
     def stop(self):
@@ -202,41 +202,41 @@ class Node:
             self.finds(Kind.CHECKSUM_MISMATCH, prompt_key=prompt)
 
     def enable(self, *, forced=False, seen=None):
-        return self.agent.comeback.enable(MODEL, "me", "mended", forced=forced, seen=seen)
+        return self.agent.reader.enable.enable(MODEL, "me", "mended", forced=forced, seen=seen)
 
     def run_engine(self):
         self._watcher.refresh()
-        self.hooks.mode, self.hooks.disabled = self._watcher.order.mode, not self.serves
+        self.hooks.mode, self.hooks.disabled = self._watcher.control.mode, not self.serves
         self.hooks.flush()
 
     def run_agent(self):
         """Each of the daemon's loops once, but for the canary's."""
         agent = self.agent
         for step in (
-            agent.tend_disk,
-            agent.look_around,
-            agent.take_findings,
-            agent.fleet.follow,
-            lambda: agent.fleet.announce(agent.member()),
+            agent.monitor.tend_disk,
+            agent.monitor.step,
+            agent.intake.take_findings,
+            agent.follow_fleet,
+            lambda: agent.fleet.announce(agent.member.describe()),
             agent.fleet.publish,
             agent.actions.step,
-            agent.triage.step,
+            agent.evaluator.step,
             lambda: agent.sender.step(leaks=True),
             lambda: agent.sender.step(leaks=False),
         ):
             with contextlib.suppress(*STORAGE_ERRORS):
                 step()
 
-    def _page(self, _config, action, key, properties):
+    def _alert(self, _config, action, key, properties):
         if not self.reaches_pagerduty:
             raise DeliveryError("no route")
         self._fleet.pagerduty.take(action, key, properties)
 
-    def _ask(self, topic, question, _timeout_s):
+    def _ask(self, topic, question, _timeout_s, _own):
         asked = [n for n in self._fleet.running if n is self or not n.link.is_cut]
         return Answers(
             [
-                n.agent.fleet.answerers[topic](question) | {"node": n.name, "node_id": n.name}
+                n.agent.answerers[topic](question) | {"node": n.name, "node_id": n.name}
                 for n in asked
             ]
         )
@@ -282,8 +282,8 @@ class Fleet(Site, contextlib.AbstractContextManager):
             mock.patch.object(tempfile, "mkstemp", unless_full),
             mock.patch.object(sqlite3, "connect", open_database),
             mock.patch.object(Router, "sleep", lambda *_: None),
-            mock.patch.object(comeback, "time", mock.Mock(sleep=self._wait)),
-            mock.patch.object(finder, "own_addresses", lambda _config: ()),
+            mock.patch.object(enable, "time", mock.Mock(sleep=self._wait)),
+            mock.patch.object(locate, "own_addresses", lambda _config: ()),
             mock.patch.object(Canary, "run", self._probe),
         ):
             self._patches.enter_context(patch)
@@ -320,7 +320,7 @@ class Fleet(Site, contextlib.AbstractContextManager):
 
     def survey(self):
         for node in self.running:
-            node.agent.lookout.refresh()
+            node.agent.discovery.refresh()
 
     def handle(self, request):
         base, path = f"http://{request.url.netloc.decode()}", request.url.path

@@ -1,10 +1,12 @@
 """What the hooks leave in the shared folder, and what they read from it."""
 
+from kvwatch.agent.status.web.offenders import Offenders
+from kvwatch.agent.status.web.render import StatusPage
 from kvwatch.core import records
 from kvwatch.core.control import Control
 from kvwatch.core.files import write_atomically
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.samples import MODEL, Clock, facts
 
 PAGERDUTY_SECRET = "signing secret"
@@ -38,24 +40,29 @@ def latched(folder):
 
 
 def stored(agent):
-    return agent.store.findings(1000)[::-1]
+    return agent.db.findings(1000)[::-1]
 
 
 def force(agent, model=MODEL):
-    agent.take_findings()
-    return agent.comeback.enable(model, "me", "mended", forced=True)
+    agent.intake.take_findings()
+    return agent.reader.enable.enable(model, "me", "mended", forced=True)
 
 
 def tick(agent, seconds=0):
     """Let time pass, then run each of the daemon's loops once."""
-    agent.clock.now += seconds
-    agent.look_around()
-    agent.take_findings()
+    agent.clocks.wall.now += seconds
+    agent.monitor.step()
+    agent.intake.take_findings()
     agent.actions.step()
-    agent.triage.step()
+    agent.evaluator.step()
     for leaks in (True, False):
         agent.sender.step(leaks=leaks)
 
 
 def disk_error(*_, **__):
     raise OSError(28, "No space left on device")
+
+
+def status_page(agent):
+    offenders = Offenders(agent.db, agent.lists, agent.actions.spawn, agent.clocks)
+    return StatusPage(agent.reader, offenders)

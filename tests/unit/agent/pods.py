@@ -7,16 +7,16 @@ import socket
 
 import httpx
 
-from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.config import Config
-from kvwatch.agent.engines import finder
-from kvwatch.agent.fleet import shared
-from kvwatch.agent.fleet.etcd import Entry, EtcdError
-from kvwatch.agent.service import Agent
-from kvwatch.agent.wire import changed
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.fleet import etcd_fleet
+from kvwatch.agent.fleet.etcd_client import Entry, EtcdError
+from kvwatch.agent.inventory import locate
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.model.wire import changed
 from kvwatch.core import records
 from kvwatch.core.folder import Folder
-from kvwatch.survey.client import Client
+from kvwatch.engines.http import Client
+from tests.unit.agent.built import Agent
 from tests.unit.agent.node import rank
 from tests.unit.canary.toy import DECODE_LIMIT, Toy
 from tests.unit.samples import Clock
@@ -125,8 +125,8 @@ class Pod:
                 transport=transport,
                 clocks=Clocks(clock, clock),
             )
-        agent.actions.spawn = lambda work: work()
-        agent.canary.timer, agent.report = self.toy.timer, self.found.append
+        agent.canary.timer = self.toy.timer
+        agent.canary._report = agent.canary._overdue.report = self.found.append
         return self
 
     def stop(self):
@@ -145,8 +145,8 @@ class Pod:
         with self.inside() as agent:
             if not agent.fleet.is_shared:
                 return
-            agent.fleet.follow()
-            member = agent.member()
+            agent.follow_fleet()
+            member = agent.member.describe()
             agent.fleet.announce(
                 member if self.tells else changed(member, canary=None, addresses=())
             )
@@ -156,10 +156,10 @@ class Pod:
         if self.hooks:
             self.hooks.flush()
         with self.inside() as agent:
-            agent.ranks.refresh()
-            agent.lookout.refresh()
+            agent.reader.inventory.ranks.refresh()
+            agent.discovery.refresh()
             if self.tells:
-                agent.run_canary()
+                agent.canary.step()
 
     def serve(self, request):
         toy_role = "prefill" if self.role == "prefill" else "decode"
@@ -189,8 +189,8 @@ class Cluster:
         self.root, self.etcd, self.clock = root, Etcd(), Clock(1.8e9)
         self.toy, self.pods, self.current = Toy(clock=self.clock), [], None
         monkeypatch.setattr(socket, "gethostname", lambda: getattr(self.current, "name", "none"))
-        monkeypatch.setattr(finder, "own_addresses", lambda _: (self.current.address,))
-        monkeypatch.setattr(shared, "Etcd", lambda _: self.current.link)
+        monkeypatch.setattr(locate, "own_addresses", lambda _: (self.current.address,))
+        monkeypatch.setattr(etcd_fleet, "Etcd", lambda _: self.current.link)
 
     def add(self, role="unified", *, hooked=False, **settings):
         """With no settings, its agent knows what that of the shipped manifest does."""

@@ -2,7 +2,6 @@
 
 import pytest
 
-from kvwatch.agent.api import create_app
 from tests.unit.agent.node import latched
 
 TOKENS = {role: f"the token that may {role}" for role in ("read", "disable", "admin")}
@@ -21,7 +20,7 @@ def using(role):
 
 
 def test_no_route_changes_anything_without_a_credential(agent, api):
-    paths = create_app(agent).openapi()["paths"]
+    paths = agent.api().openapi()["paths"]
     changing = [path.format(model="m", key="k") for path, ways in paths.items() if "post" in ways]
 
     assert len(changing) >= 10
@@ -42,7 +41,7 @@ def test_each_role_does_only_its_part_and_is_recorded_by_name(start, connect, na
         assert statuses("GET", path) == [401, 200, 403, 200]
     for path in ("/healthz", "/readyz/m", "/metrics", "/runbooks/leak"):
         assert statuses("GET", path) == [200] * 4
-    assert agent.store.events(1, actions=["enable"])[0]["actor"] == "a-admin (Kim)"
+    assert agent.db.events(1, actions=["enable"])[0]["actor"] == "a-admin (Kim)"
     assert api.get("/", auth=("", TOKENS["read"])).status_code == 200
     assert api.post(DISABLE[0], json=DISABLE[1], auth=("", TOKENS["admin"])).status_code == 401
 
@@ -65,5 +64,5 @@ def test_guessing_is_limited_and_does_not_lock_out_a_disable(agent, api, bearer)
     assert [guess.status_code for guess in guesses[-2:]] == [401, 429]
     assert "5 a second" in guesses[-1].json()["detail"]
     assert api.post(DISABLE[0], json=DISABLE[1], headers=bearer()).status_code == 200
-    agent.clock.now += 1
+    agent.clocks.wall.now += 1
     assert api.post(DISABLE[0], json=DISABLE[1]).status_code == 401

@@ -99,7 +99,7 @@ def test_taking_one_node_out_spares_actions_that_are_for_the_whole_model(start, 
     own = WEBHOOK | {"name": "own", "scope": "node"}
     agent = start(site, switch={"webhooks": [WEBHOOK, own]})
     for prompt in "abc":
-        agent.report(finding(Kind.CHECKSUM_MISMATCH, prompt_key=prompt))
+        agent.intake.report(finding(Kind.CHECKSUM_MISMATCH, prompt_key=prompt))
     tick(agent)
 
     assert [json.loads(request.content)["scope"] for request in site.notices] == ["node"]
@@ -144,7 +144,7 @@ def test_a_rehearsal_finds_what_would_fail_and_takes_nothing_out(start, site):
     site.broken[HOOK] = 403
     agent = start(site, router=ROUTER, switch={"webhooks": [WEBHOOK]})
 
-    steps = {s["step"]: s for s in agent.drills.answer({"model": MODEL, "id": "1"})["steps"]}
+    steps = {s["step"]: s for s in agent.drill.answer({"model": MODEL, "id": "1"})["steps"]}
 
     assert "would give up 2 workers" in steps["router"]["detail"]
     assert (steps["hook"]["state"], steps["hook"]["detail"]) == ("failed", "127.0.0.1 answered 403")

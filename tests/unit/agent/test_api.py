@@ -64,9 +64,9 @@ def test_a_bad_request_names_its_cause_and_changes_nothing(
 
 def test_findings_come_in_pages_that_new_ones_do_not_shift(api, agent):
     for number in range(5):
-        agent.report(finding(Kind.BLIND, id=str(number)))
+        agent.intake.report(finding(Kind.BLIND, id=str(number)))
     first = api.get("/v1/findings", params={"limit": 3}).json()
-    agent.report(finding(id="new"))
+    agent.intake.report(finding(id="new"))
 
     second = api.get("/v1/findings", params={"limit": 3, "before": first["next"]}).json()
 
@@ -86,7 +86,7 @@ def test_requests_are_counted_once_and_checksums_on_every_rank(api, agent, folde
         reporter.count_handoff(Handoff.LENGTH_ONLY, {Check.CHECKSUM: "layout_differs"})
         reporter.flush()
 
-    agent.look_around()
+    agent.monitor.step()
 
     assert samples(api, "kv_pool_tokens") == [2560] * 2
     assert samples(api, "context_length_tokens") == [2048] * 2
@@ -99,7 +99,7 @@ def test_requests_are_counted_once_and_checksums_on_every_rank(api, agent, folde
 
 
 def test_every_kind_is_exported_from_zero_and_counts_survive_a_restart(api, agent, start):
-    agent.report(finding())
+    agent.intake.report(finding())
 
     counts = dict(samples(api, "findings_total", "kind"))
 

@@ -1,5 +1,6 @@
 """What must not wait for the findings in the spool, and what they must not undo."""
 
+import dataclasses
 import errno
 import os
 import resource
@@ -7,13 +8,13 @@ import threading
 
 import pytest
 
-from kvwatch.agent import backlog, intake
-from kvwatch.agent.process import spool_watch
-from kvwatch.agent.process.loops import TICK_S
-from kvwatch.agent.process.spool_watch import SpoolWatch
+from kvwatch.agent.intake import intake, spool_watch
+from kvwatch.agent.intake.spool_watch import SpoolWatch
+from kvwatch.agent.loops import TICK_S
+from kvwatch.agent.storage import backlog
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
-from kvwatch.survey import inbox
+from kvwatch.engines import hook_files
 from tests.unit.agent.node import disk_error, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, finding
 
@@ -35,7 +36,7 @@ def calls(monkeypatch, owner, name):
 
 
 def enable(agent):
-    return agent.comeback.enable(MODEL, "me", "mended", forced=True)
+    return agent.reader.enable.enable(MODEL, "me", "mended", forced=True)
 
 
 @pytest.mark.parametrize("kind", [Kind.UNSAFE_RELEASE, Kind.UNWRITTEN_PAGES])
@@ -45,7 +46,7 @@ def test_a_leak_in_a_backlog_latches_before_the_rest_is_read_in_full(
 ):
     pile(folder, kind, model="noisy")
     spool(folder, finding(time=at))
-    parsed = calls(monkeypatch, inbox, "parse")
+    parsed = calls(monkeypatch, hook_files, "parse")
 
     watch(agent).latch()
 
@@ -60,7 +61,7 @@ def test_a_new_leak_is_read_first_whatever_its_name_and_needs_no_listing(
     watching.latch()
     pile(folder, Kind.UNSAFE_RELEASE)
     spool(folder, leak := finding(time=0))
-    read, listed = calls(monkeypatch, intake, "_read"), calls(monkeypatch, inbox, "names_in")
+    read, listed = calls(monkeypatch, intake, "_read"), calls(monkeypatch, hook_files, "names_in")
 
     watching.latch()
 
@@ -71,14 +72,14 @@ def test_a_leak_latches_while_the_database_and_the_intake_are_busy(agent, folder
     spool(folder, finding())
     latching = threading.Thread(target=watch(agent).latch)
 
-    with agent.intake.lock, agent.switch.without_enables(), agent.store.transaction():
+    with agent.intake.lock, agent.switch.without_enables(), agent.db.transaction():
         latching.start()
         latching.join(30)
         assert latched(folder) == {MODEL}
 
 
 def test_a_leak_latches_when_no_descriptor_is_free(agent, folder):
-    agent.tend_disk()
+    agent.monitor.tend_disk()
     spool(folder, finding())
     watching, taken = watch(agent), []
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -99,9 +100,9 @@ def test_a_leak_latches_when_no_descriptor_is_free(agent, folder):
 def test_a_backlog_is_stored_whole_and_in_few_commits(agent, folder):
     pile(folder)
     statements = []
-    agent.store._db.set_trace_callback(statements.append)
+    agent.db._db.set_trace_callback(statements.append)
 
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert len(stored(agent)) == agent.intake.counts["unwritten_pages"] == MANY
     assert statements.count("COMMIT") <= 10
@@ -112,7 +113,7 @@ def test_many_leaking_models_share_writes_of_the_control_file(agent, folder, mon
     spool(folder, *(finding(model=f"model-{number}") for number in range(MANY)))
     writes = calls(monkeypatch, agent.switch.file, "write")
 
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert (len(latched(folder)), len(writes)) == (MANY, MANY // intake.BATCH)
 
@@ -128,11 +129,11 @@ def test_a_change_of_mode_reads_no_finding_and_each_keeps_its_mode(
     pile(folder)
     read = calls(monkeypatch, intake, "_read")
 
-    agent.set_mode(new, "me")
-    assert (agent.mode_of(), read) == (new, [])
+    agent.settings.set_mode(new, "me")
+    assert (agent.reader.inventory.mode_of(), read) == (new, [])
     agent = start() if restarts else agent
     spool(folder, finding(model="later", time=0))
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert {(f["model"], f["mode"]) for f in stored(agent)} == {(MODEL, old), ("later", new)}
     assert latched(folder) == {MODEL if old is Mode.ENFORCE else "later"}
@@ -140,11 +141,11 @@ def test_a_change_of_mode_reads_no_finding_and_each_keeps_its_mode(
 
 def test_the_first_choice_of_a_mode_leaves_a_backlog_in_its_engines(agent, folder):
     rank(folder, Mode.OBSERVE)
-    agent.look_around()
+    agent.monitor.step()
     pile(folder)
 
-    agent.set_mode(Mode.ENFORCE, "me")
-    agent.take_findings()
+    agent.settings.set_mode(Mode.ENFORCE, "me")
+    agent.intake.take_findings()
 
     assert latched(folder) == set()
 
@@ -166,7 +167,7 @@ def test_a_backlog_of_leaks_neither_defeats_nor_undoes_an_enable(
     tick(agent)
 
     assert (latched(folder), pages.classes()) == (set(), [])
-    assert [(i["findings"], bool(i["closed"])) for i in agent.store.incidents(9)] == [(MANY, True)]
+    assert [(i["findings"], bool(i["closed"])) for i in agent.db.incidents(9)] == [(MANY, True)]
 
 
 def test_a_new_leak_behind_an_enabled_backlog_latches_again(agent, folder, pages):
@@ -178,7 +179,7 @@ def test_a_new_leak_behind_an_enabled_backlog_latches_again(agent, folder, pages
     tick(agent)
 
     assert (latched(folder), pages.classes()) == ({MODEL}, ["leak"])
-    assert [incident["findings"] for incident in agent.store.open_incidents()] == [1]
+    assert [incident["findings"] for incident in agent.db.open_incidents()] == [1]
 
 
 @pytest.mark.parametrize(
@@ -191,12 +192,12 @@ def test_a_leak_that_waited_in_the_hooks_for_room_undoes_no_enable(
 ):
     monkeypatch.setattr(backlog, "FULL", 10)
     pile(folder, count=10 if was_full else 9)
-    agent.take_findings()
+    agent.intake.take_findings()
     enable(agent)
 
-    spool(folder, finding(time=agent.clock() - age_s))
-    agent.clock.lead_s += jump_s
-    agent.take_findings()
+    spool(folder, finding(time=agent.clocks.wall() - age_s))
+    agent.clocks.wall.lead_s += jump_s
+    agent.intake.take_findings()
 
     assert bool(latched(folder)) == latches
 
@@ -207,10 +208,10 @@ def test_a_page_that_opens_during_a_review_is_not_ended_by_it(agent, folder, mon
         watch(agent).latch()
         return set()
 
-    monkeypatch.setattr(agent.drills, "page_keys", leak_meanwhile)
-    agent.triage.step()
+    sources = (*agent.evaluator.sources, leak_meanwhile)
+    dataclasses.replace(agent.evaluator, sources=sources).step()
 
-    assert [page.is_open for page in agent.outbox.pages()] == [True]
+    assert [page.is_open for page in agent.sender.outbox.entries()] == [True]
 
 
 def test_a_leak_whose_trip_a_crash_lost_latches_again(start, folder, monkeypatch):
@@ -220,7 +221,7 @@ def test_a_leak_whose_trip_a_crash_lost_latches_again(start, folder, monkeypatch
     watch(agent).latch()
     agent.backlog.save()
 
-    start().take_findings()
+    start().intake.take_findings()
 
     assert latched(folder) == {MODEL}
 
@@ -239,12 +240,12 @@ def test_leaks_that_waited_in_the_hooks_undo_no_enable_however_late_they_are_rea
     agent = start()
     enable_behind_a_full_spool(agent, monkeypatch)
     agent.intake.store_some()
-    spool(folder, *(finding(time=agent.clock() - 5 - at) for at in range(5)))
+    spool(folder, *(finding(time=agent.clocks.wall() - 5 - at) for at in range(5)))
     agent = start() if restarts else agent
     watch(agent).latch()
 
-    agent.clock.now += 600
-    agent.take_findings()
+    agent.clocks.wall.now += 600
+    agent.intake.take_findings()
 
     assert (latched(folder), len(stored(agent))) == (set(), MANY + 5)
 
@@ -252,11 +253,11 @@ def test_leaks_that_waited_in_the_hooks_undo_no_enable_however_late_they_are_rea
 def test_a_clock_set_back_between_two_runs_hides_no_new_leak(start, folder, monkeypatch):
     agent = start()
     enable_behind_a_full_spool(agent, monkeypatch)
-    agent.clock.lead_s -= 3600
+    agent.clocks.wall.lead_s -= 3600
     agent = start()
 
-    spool(folder, finding(time=agent.clock()))
-    agent.take_findings()
+    spool(folder, finding(time=agent.clocks.wall()))
+    agent.intake.take_findings()
 
     assert latched(folder) == {MODEL}
 
@@ -264,11 +265,11 @@ def test_a_clock_set_back_between_two_runs_hides_no_new_leak(start, folder, monk
 def test_storage_is_not_called_failing_once_it_works_again(agent, folder, monkeypatch):
     (folder.spool / "a folder.json").mkdir()
     with monkeypatch.context() as full:
-        full.setattr(agent.store, "add", disk_error)
+        full.setattr(agent.db, "add", disk_error)
         with pytest.raises(OSError, match="No space"):
-            agent.take_findings()
+            agent.intake.take_findings()
 
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert agent.intake.failure is None
 
@@ -276,9 +277,9 @@ def test_storage_is_not_called_failing_once_it_works_again(agent, folder, monkey
 def test_what_a_full_disk_held_up_is_stored_without_pauses(agent, folder, monkeypatch):
     pile(folder)
     with monkeypatch.context() as full:
-        full.setattr(agent.store, "add", disk_error)
+        full.setattr(agent.db, "add", disk_error)
         with pytest.raises(OSError, match="No space"):
-            agent.take_findings()
+            agent.intake.take_findings()
         assert not agent.intake.store_some()
 
     assert [agent.intake.store_some() for _ in range(4)] == [True, True, True, False]
@@ -292,15 +293,15 @@ def test_a_leak_that_the_kernel_does_not_tell_of_waits_for_no_backlog(agent, fol
     watching.latch()
     spool(folder, finding(time=9000))
 
-    agent.clock.now += TICK_S
+    agent.clocks.wall.now += TICK_S
     watching.store()
 
     assert latched(folder) == {MODEL}
 
 
 def test_a_leak_latches_while_the_sender_asks_what_other_nodes_have_open(agent, folder):
-    agent.outbox.open(problem := agent.pager.problem("blind", "another"))
-    agent.outbox.end(problem.key)
+    agent.sender.outbox.open(problem := agent.reader.alerts.alert("blind", "another"))
+    agent.sender.outbox.end(problem.key)
     spool(folder, finding())
     latching, seen = threading.Thread(target=watch(agent).latch), []
 
@@ -309,8 +310,8 @@ def test_a_leak_latches_while_the_sender_asks_what_other_nodes_have_open(agent, 
         latching.join(5)
         seen.append(latched(folder))
 
-    agent.outbox.is_open_elsewhere = slowly
-    agent.outbox.next(leaks=False)
+    agent.sender.outbox.is_open_elsewhere = slowly
+    agent.sender.outbox.next(leaks=False)
     latching.join()
 
     assert seen == [{MODEL}]

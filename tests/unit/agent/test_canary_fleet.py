@@ -139,7 +139,7 @@ def test_a_holder_whose_rounds_hang_is_reported_by_itself_and_by_the_others(clus
     hung, other = cluster.add(**ROUTED), cluster.add(**ROUTED)
     cluster.run(900)
 
-    hung.agent.run_canary = hung.agent.look_around
+    hung.agent.canary.step = hung.agent.monitor.step
     cluster.run(HOUR)
 
     assert "has run none" in hung.overdue()[0]
@@ -293,9 +293,11 @@ def test_a_named_engine_that_is_still_loading_is_not_overdue(cluster):
 def test_a_reload_that_adds_an_engine_starts_the_canary(cluster):
     pod = cluster.add(**NO_ADDRESS)
     cluster.run(300)
-    pod.agent.read_config = lambda: pod.agent.config.model_copy(update={"engines": [OWN_ENGINE]})
+    pod.agent.config.read = lambda: pod.agent.config.current.model_copy(
+        update={"engines": [OWN_ENGINE]}
+    )
 
-    pod.agent.reload()
+    pod.agent.settings.reload()
     cluster.run(300)
 
     assert (cluster.probers(), pod.agent.canary.idle_because) == ([{"pod-0"}], None)
@@ -307,7 +309,7 @@ def enable(cluster, pod):
     pod.agent.fleet.ask = lambda *_: Answers()
     with pod.inside() as agent:
         agent.actions.settle = lambda *_: None
-        result = agent.comeback.enable(MODEL, "me", "mended", forced=False)
+        result = agent.reader.enable.enable(MODEL, "me", "mended", forced=False)
     cluster.sync()
     return result
 
@@ -379,6 +381,6 @@ def test_an_enable_does_not_flush_right_after_the_canarys_own_aborts(
 
     with prefill.inside() as agent:
         agent.fleet.ask, agent.actions.settle = lambda *_: Answers(), lambda *_: None
-        agent.comeback.enable(MODEL, "me", "mended", forced=False)
+        agent.reader.enable.enable(MODEL, "me", "mended", forced=False)
 
     assert (slept, decode.flushes) == (waits, 1)

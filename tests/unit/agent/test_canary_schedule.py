@@ -1,16 +1,17 @@
 import shutil
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
-from kvwatch.agent.canary import metrics as canary_metrics
-from kvwatch.agent.canary.config import CanaryConfig
-from kvwatch.agent.canary.timetable import Size, Timetable
-from kvwatch.agent.clocks import Clocks
-from kvwatch.agent.config import Config
-from kvwatch.agent.service import Agent
+from kvwatch.agent.checks.canary.timetable import Size, Timetable
+from kvwatch.agent.config.canary import CanaryConfig
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.status.metrics import canary as canary_metrics
 from kvwatch.canary.lanes import Lane
 from kvwatch.canary.verdicts import Round, Verdict
+from tests.unit.agent.built import Agent
 from tests.unit.agent.node import latched, rank, stored
 from tests.unit.canary.gateway import Gateway
 from tests.unit.canary.toy import Toy
@@ -24,13 +25,13 @@ TIMING = {"signals": ["timing"]}
 class Watch:
     def __init__(self, folder, toy, clocks=None, **canary):
         self.toy, self.found = toy, []
-        config = Config(router=ROUTER, canary=TIMING | canary)
+        config = self.config = Config(router=ROUTER, canary=TIMING | canary)
         self.clocks = clocks or Clocks(toy.timer.wall, toy.timer.monotonic)
         client = toy.client()
         client.close = lambda: None
         agent = Agent(config, folder, client, clocks=self.clocks)
-        agent.report = self.found.append
-        self._lookout, self.schedule = agent.lookout, agent.canary
+        agent.canary._report = agent.canary._overdue.report = self.found.append
+        self._discovery, self.schedule = agent.discovery, agent.canary
         self.schedule.timer = toy.timer
         # The canary needs none of what an agent keeps open, and another may take its place.
         agent.close()
@@ -39,7 +40,7 @@ class Watch:
         """Returns the sizes of the rounds in that time."""
         before, end = len(self.schedule.history), self.toy.clock.now + seconds
         while self.toy.clock.now < end:
-            self._lookout.refresh()
+            self._discovery.refresh()
             self.schedule.step()
             self.toy.clock.now += every
         return [finished.size.value for finished in self.schedule.history][before:]
@@ -47,7 +48,9 @@ class Watch:
     def metric(self, name, **labels):
         return [
             sample.value
-            for family in canary_metrics.collect(self.schedule)
+            for family in canary_metrics.collect(
+                SimpleNamespace(canary=self.schedule.tally(), config=self.config)
+            )
             for sample in family.samples
             if sample.name == f"kvwatch_canary_{name}" and labels.items() <= sample.labels.items()
         ]
@@ -183,7 +186,7 @@ def test_a_hit_is_acted_on_and_its_model_then_left_alone(start, folder, canary, 
     for _ in range(2):
         toy.requests.clear()
         agent = start(toy, router=ROUTER, canary=canary)
-        agent.lookout.step()
+        agent.discovery.step()
         agent.canary.step()
 
     assert [(f["kind"], f["action"]) for f in stored(agent)] == [finding]
@@ -195,7 +198,7 @@ def test_a_round_ends_when_its_model_is_disabled(start):
     toy = Toy()
     agent = start(toy, router=ROUTER, canary={"direct": False})
     toy.intercept = lambda *_: agent.switch.disable(MODEL, "me", "a test") and None
-    agent.lookout.step()
+    agent.discovery.step()
 
     agent.canary.step()
 
@@ -241,9 +244,9 @@ def test_a_reload_reads_the_keys_file_again(start, folder, tmp_path, new, change
     agent = start(canary={"key_file": file})
     old = folder.canary_key.read_bytes()
     file.write_text(new)
-    agent.read_config = agent.config.model_copy
+    agent.config.read = agent.config.current.model_copy
 
-    agent.reload()
+    agent.settings.reload()
     agent.canary.step()
 
     assert (folder.canary_key.read_bytes() != old) == changes
@@ -256,8 +259,8 @@ def test_an_endpoint_is_probed_to_a_verdict_beside_a_lone_decode_node(start, fol
     rank(folder)
     agent = start(toy, router=ROUTER, canary=TIMING)
     agent.canary.timer = toy.timer
-    agent.look_around()
-    agent.lookout.step()
+    agent.monitor.step()
+    agent.discovery.step()
 
     agent.canary.step()
 

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from kvwatch.agent.comeback import RefusalError
-from kvwatch.agent.state import Enable
+from kvwatch.agent.model.state import Enable
+from kvwatch.agent.workflows.enable import RefusalError
 from kvwatch.canary.verdicts import Round, Verdict
-from kvwatch.survey import live
+from kvwatch.engines.model import Engine
 from tests.unit.agent.node import latched, rank, tick
 from tests.unit.samples import MODEL, finding
 from tests.unit.servers import ENGINES, ROUTER
@@ -18,8 +18,8 @@ BOTH = set(ENGINES.values())
 @pytest.fixture
 def agent(start, site):
     agent = start(site, router=ROUTER)
-    agent.lookout.step()
-    agent.report(finding())
+    agent.discovery.step()
+    agent.intake.report(finding())
     tick(agent)
     assert site.listed() == set()
     canary_says(agent, Verdict.CLEAN, BOTH)
@@ -36,7 +36,7 @@ def canary_says(agent, verdict, passed, meanwhile=lambda: None):
 
 
 def enable(agent, forced=False):
-    return agent.comeback.enable(MODEL, "me", "mended", forced=forced)
+    return agent.reader.enable.enable(MODEL, "me", "mended", forced=forced)
 
 
 def test_an_enable_clears_the_caches_and_restores_the_workers_as_they_were(agent, site, pages):
@@ -62,7 +62,7 @@ def test_an_old_decode_node_is_not_flushed_while_its_releases_may_be_deferred(
 ):
     slept = []
     site.info["decode"] = {"version": version}
-    agent.clock.now += out_s
+    agent.clocks.wall.now += out_s
     monkeypatch.setattr(time, "sleep", lambda seconds: site.flushed or slept.append(seconds))
 
     enable(agent, forced=True)
@@ -96,15 +96,15 @@ def test_a_refused_enable_names_its_cause_and_changes_nothing(agent, site, folde
     tick(agent)
 
     assert (latched(folder), site.listed()) == ({MODEL}, set())
-    assert agent.store.events(1, actions=["enable_refused"])[0]["actor"] == "me"
+    assert agent.db.events(1, actions=["enable_refused"])[0]["actor"] == "me"
 
 
 def test_a_disable_that_another_node_tells_of_beats_even_a_forced_enable(agent, folder):
     def answer(question):
         agent.switch.disable(MODEL, "you", "wait")
-        return agent.comeback.answer(question)
+        return agent.answerers["latch"](question)
 
-    agent.fleet.answerers = {"latch": answer}
+    agent.reader.enable.answer = answer
 
     with pytest.raises(RefusalError, match="disabled again"):
         enable(agent, forced=True)
@@ -122,12 +122,12 @@ def test_force_skips_the_checks_is_recorded_and_restores_only_the_living(agent, 
     assert result.kept_out == {}
     (warning,) = result.warnings
     assert warning.startswith(f"{ENGINES['decode']} is no longer latched, but was neither flushed")
-    assert agent.store.events(1, actions=["enable"])[0]["forced"]
+    assert agent.db.events(1, actions=["enable"])[0]["forced"]
 
 
 def test_a_node_with_an_unverified_engine_stays_out(agent, folder):
     rank(folder, engine="node-1:9")
-    agent.look_around()
+    agent.monitor.step()
 
     enable(agent)
 
@@ -139,13 +139,13 @@ def test_a_node_stays_out_while_its_engine_without_hooks_does_not_answer(start, 
     own, other = ENGINES.values()
     for info in site.info.values():
         info["disaggregation_mode"] = "null"
-    monkeypatch.setattr(live, "is_local", lambda engine: engine.source == own)
+    monkeypatch.setattr(Engine, "is_local", property(lambda engine: engine.source == own))
     agent = start(site, engines=[own, other])
-    agent.lookout.refresh()
-    agent.look_around()
+    agent.discovery.refresh()
+    agent.monitor.step()
     agent.switch.disable(MODEL, "me", "a precaution")
     site.down.add(own)
-    agent.lookout.refresh()
+    agent.discovery.refresh()
     canary_says(agent, Verdict.CLEAN, BOTH)
 
     enable(agent)
@@ -160,7 +160,7 @@ def test_an_engine_that_gives_no_verdict_stays_out_and_the_others_return(agent, 
     for info in site.info.values():
         info["disaggregation_mode"] = "null"
     canary_says(agent, Verdict.INCONCLUSIVE, [ENGINES["decode"]])
-    agent.local.are_verified = lambda *_: True  # they are on other nodes
+    agent.switch._engines.are_verified = lambda *_: True  # they are on other nodes
 
     result = enable(agent)
 
@@ -179,10 +179,10 @@ def test_an_agent_that_has_yet_to_survey_remembers_its_engine_without_hooks(
     start, site, monkeypatch, is_verified
 ):
     own = ENGINES["decode"]
-    monkeypatch.setattr(live, "is_local", lambda engine: engine.source == own)
+    monkeypatch.setattr(Engine, "is_local", property(lambda engine: engine.source == own))
     agent = start(site, engines=[own])
-    (engine,) = agent.lookout.refresh().engines
-    agent.look_around()
+    (engine,) = agent.discovery.refresh().engines
+    agent.monitor.step()
     agent.switch.disable(MODEL, "me", "a precaution")
     admitted = [{"url": own, "name": "as another node calls it", "instance": engine.instance}]
     times = {"serial": 1, "outage": 1, "began": 1, "time": 1}

@@ -5,7 +5,7 @@ import time
 import httpx
 import pytest
 
-from kvwatch.agent.views import status
+from kvwatch.agent.status import document
 from kvwatch.cli.agent_client import AgentClient
 from tests.unit.agent.node import disk_error, latched, rank
 from tests.unit.samples import MODEL
@@ -14,7 +14,7 @@ from tests.unit.samples import MODEL
 @pytest.fixture(autouse=True)
 def _commands_reach_the_agent(api, agent, folder, monkeypatch):
     rank(folder)
-    agent.look_around()
+    agent.monitor.step()
 
     def send(_client, method, path, _timeout_s=None, **options):
         answer = api.request(method, path, **options)
@@ -52,15 +52,15 @@ def test_an_enable_clears_only_the_disables_that_its_sender_saw(api, agent, bear
 def test_the_command_does_not_clear_a_leak_that_came_after_it_read_the_status(
     kvwatch, agent, folder, monkeypatch
 ):
-    describe = status.describe
+    describe = document.describe
 
-    def then_a_leak(agent):
-        found = describe(agent)
+    def then_a_leak(*seen):
+        found = describe(*seen)
         agent.switch.disable(MODEL, "kvwatch", "a leak")
         return found
 
     agent.switch.disable(MODEL, "me", "maintenance")
-    monkeypatch.setattr(status, "describe", then_a_leak)
+    monkeypatch.setattr(document, "describe", then_a_leak)
 
     code, _, err = kvwatch("enable", MODEL, "--reason", "mended", "--force")
 
@@ -75,7 +75,7 @@ def test_the_mode_is_shown_with_the_models_and_nodes_that_differ(kvwatch, monkey
     ]
     models = [{"name": "same", "mode": "observe"}, {"name": "strict", "mode": "enforce"}]
     answer = {"mode": "observe", "models": models, "fleet": {"nodes": nodes}}
-    monkeypatch.setattr(status, "describe", lambda _: answer)
+    monkeypatch.setattr(document, "describe", lambda *_: answer)
 
     assert kvwatch("mode")[1].splitlines() == [
         "observe",
@@ -90,7 +90,7 @@ def test_a_change_that_holds_on_a_full_disk_succeeds_with_a_warning(
     kvwatch, agent, monkeypatch, command
 ):
     before = agent.switch.state.settings
-    monkeypatch.setattr(agent.store, "save_state", disk_error)
+    monkeypatch.setattr(agent.db, "save_state", disk_error)
 
     code, _, err = kvwatch(*command)
 
@@ -105,7 +105,7 @@ def test_a_disable_is_called_done_only_once_the_ranks_refuse(
     def report(_seconds):
         reporter.disabled = obeys
         reporter.flush()
-        agent.look_around()
+        agent.monitor.step()
 
     reporter = rank(folder)
     monkeypatch.setattr(time, "sleep", report)

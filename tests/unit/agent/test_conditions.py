@@ -7,19 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from kvwatch.agent import summary, wire
-from kvwatch.agent.canary.schedule import Finished
-from kvwatch.agent.engines.skipping import PATIENCE_S
-from kvwatch.agent.fleet.members import LIVE, Member, Peer
-from kvwatch.agent.page.render import Page
-from kvwatch.agent.views import status
-from kvwatch.agent.views.overview import Condition
+from kvwatch.agent.checks.canary.scheduler import Finished
+from kvwatch.agent.checks.skipping import PATIENCE_S
+from kvwatch.agent.model import wire
+from kvwatch.agent.model.members import LIVE, Member, Peer
+from kvwatch.agent.status import document, text
+from kvwatch.agent.status.conditions import Condition
 from kvwatch.canary.verdicts import Round, Verdict
 from kvwatch.core import records
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import SILENT_AFTER_S, Check, Shutdown
-from tests.unit.agent.node import force, rank, tick
+from tests.unit.agent.node import force, rank, status_page, tick
 from tests.unit.agent.site import HOOK
 from tests.unit.agent.test_watching import headline, series
 from tests.unit.samples import MODEL, finding
@@ -53,30 +52,30 @@ def refuse(*reporters):
 
 def shown(agent):
     """The model's condition and sentence, once every view is seen to give the same."""
-    now = status.describe(agent)
+    now = document.describe(*agent.reader.in_full())
     (model,) = now["models"]
     condition, sentence = model["condition"], model["summary"]
-    row = summary.sections(now)[0].rows[0]
+    row = text.sections(now)[0].rows[0]
     assert (row[1], row[2]) == (condition.replace("_", " "), model["mode"])
     assert sentence in row[3]
-    assert headline(Page(agent)) == f"{MODEL} {sentence}"
-    assert status.describe_model(agent, MODEL) == model
+    assert headline(status_page(agent)) == f"{MODEL} {sentence}"
+    assert document.describe_model(agent.reader.model(MODEL)) == model
     assert series(agent, "model_condition", "condition") == {(condition,): 1}
     assert set(series(agent, "model_protection", "fault", "level")) == set(levels(agent).items())
     return condition, sentence
 
 
 def levels(agent):
-    faults = status.describe_model(agent, MODEL)["protection"]["faults"]
+    faults = document.describe_model(agent.reader.model(MODEL))["protection"]["faults"]
     return {fault["fault"]: fault["level"] for fault in faults}
 
 
 def disable(agent):
     """Returns the state of the action `engines`, once it has had the time to fail."""
-    agent.lookout.refresh()
+    agent.discovery.refresh()
     tick(agent)
     agent.switch.disable(MODEL, "me", "a test")
-    for seconds in (0, 5, agent.config.switch.page_after_s):
+    for seconds in (0, 5, agent.config.current.switch.page_after_s):
         tick(agent, seconds)
     return next(job.state for job in agent.actions.jobs() if job.action == "engines")
 
@@ -92,7 +91,7 @@ def test_a_model_is_watched_once_its_checks_have_verified_requests(agent, folder
     assert set(series(agent, "model_fault_unwatched", "fault").values()) == {0}
     assert (series(agent, "engine_watched"), pages.titles()) == ({(): 1}, [])
 
-    agent.report(finding(Kind.DOUBLE_FREE))
+    agent.intake.report(finding(Kind.DOUBLE_FREE))
     assert shown(agent)[0] == "troubled"
     tick(agent, SILENT_AFTER_S)
     assert shown(agent) == ("unwatched", "is out of sight: it is down, or serving unwatched")
@@ -112,7 +111,7 @@ def test_an_engine_without_a_ledger_is_partly_watched_and_pages_nobody(agent, fo
     }
     assert missed == {"foreign_page", "wrong_prefix", "late_write"}
     assert (series(agent, "engine_watched"), pages.titles()) == ({(): 0}, [])
-    assert "the ownership check is off: speculative_decoding" in Page(agent).render()
+    assert "the ownership check is off: speculative_decoding" in status_page(agent).render()
 
 
 @pytest.mark.parametrize("is_old", [False, True])
@@ -128,7 +127,7 @@ def test_a_check_that_verifies_nothing_is_not_active_and_pages_until_it_recovers
             del report["recent"]
             folder.report(reporter.facts.engine, 0).write_text(json.dumps(report))
         tick(agent, seconds)
-        coverage = status.describe(agent)["engines"][0]["coverage"]["checksum"]
+        coverage = document.describe(*agent.reader.in_full())["engines"][0]["coverage"]["checksum"]
         is_active = series(agent, "check_active", "check")["checksum",]
         return coverage, is_active, levels(agent)["corrupt_handoff"], pages.classes()
 
@@ -175,16 +174,20 @@ def test_a_leak_in_observe_is_leaking_everywhere_and_its_incident_is_open_until_
     agent, folder
 ):
     def incidents():
-        (table,) = (s for s in summary.sections(status.describe(agent)) if s.title == "Incidents")
-        return [i["state"] for i in status.describe(agent)["incidents"]], table.rows[0][3].split()[
-            0
-        ]
+        (table,) = (
+            s
+            for s in text.sections(document.describe(*agent.reader.in_full()))
+            if s.title == "Incidents"
+        )
+        return [
+            i["state"] for i in document.describe(*agent.reader.in_full())["incidents"]
+        ], table.rows[0][3].split()[0]
 
     hooked(folder, mode=Mode.OBSERVE)
     tick(agent)
     assert shown(agent)[0] == "observed"
 
-    agent.report(finding(mode=Mode.OBSERVE))
+    agent.intake.report(finding(mode=Mode.OBSERVE))
     assert shown(agent) == ("leaking", "had a leak and is still serving")
     assert incidents() == (["open"], "open")
 
@@ -195,9 +198,9 @@ def test_a_leak_in_observe_is_leaking_everywhere_and_its_incident_is_open_until_
 
 def test_an_open_incident_is_listed_however_many_came_after_it(agent):
     for number in range(25):
-        agent.report(finding(Kind.DOUBLE_FREE, model=f"model-{number}"))
+        agent.intake.report(finding(Kind.DOUBLE_FREE, model=f"model-{number}"))
 
-    assert len(status.describe(agent)["incidents"]) == 25
+    assert len(document.describe(*agent.reader.in_full())["incidents"]) == 25
 
 
 def test_each_model_shows_its_own_mode(agent, folder):
@@ -209,7 +212,9 @@ def test_each_model_shows_its_own_mode(agent, folder):
         ("new", "observe"),
         (MODEL, "enforce"),
     }
-    assert summary.headline(status.describe(agent)).endswith("mode observe or enforce, by model")
+    assert text.headline(document.describe(*agent.reader.in_full())).endswith(
+        "mode observe or enforce, by model"
+    )
 
 
 def test_a_model_whose_engines_have_shut_down_is_not_serving(start, site, folder):
@@ -218,7 +223,7 @@ def test_a_model_whose_engines_have_shut_down_is_not_serving(start, site, folder
         {"kvwatch": records.encode(reporter.snapshot()).decode()}
     ]
     agent = start(site, engines=[ENGINES["decode"]])
-    agent.lookout.refresh()
+    agent.discovery.refresh()
     word = Shutdown(reporter.facts.engine, reporter.snapshot().started + 1)
     folder.shutdown(word.engine).write_bytes(records.encode(word))
     tick(agent)
@@ -228,15 +233,15 @@ def test_a_model_whose_engines_have_shut_down_is_not_serving(start, site, folder
 
 def test_the_canary_reports_what_it_can_see_while_it_reaches_verdicts(start, site):
     agent = start(site, router=ROUTER)
-    agent.lookout.refresh()
+    agent.discovery.refresh()
     assert set(levels(agent).values()) == {"unseen"}
 
     last = Round(model=MODEL, verdict=Verdict.CLEAN, detail="", probes=(), tokens_spent=1, busy_s=1)
-    agent.canary.latest[MODEL] = Finished(last, agent.clock())
+    agent.canary.latest[MODEL] = Finished(last, agent.clocks.wall())
     assert list(levels(agent).values()) == ["reported"] * 2 + ["unseen"] * 3
     assert shown(agent) == ("unwatched", "is serving, but not watched")
 
-    agent.clock.now += 86_400
+    agent.clocks.wall.now += 86_400
     assert set(levels(agent).values()) == {"unseen"}
 
 
@@ -247,7 +252,7 @@ def test_another_nodes_engine_counts_as_its_agent_describes_it(
     hooked(folder, coverage=SPECULATING)
     there = start()
     tick(there)
-    told = json.loads(there.member().encode()) | {"id": "there", "name": "there"}
+    told = json.loads(there.member.describe().encode()) | {"id": "there", "name": "there"}
     if is_old:
         del told["engines"][0]["faults"], told["probed"]
     folder.report("node-1:30001", 0).unlink()
@@ -297,7 +302,7 @@ def test_engines_without_hooks_page_unless_something_else_took_them_out(
     else:
         assert (state, pages.classes()) == ("failed", ["action_failed"])
         assert shown(agent)[1] == "is disabled, but 2 engines may still serve"
-        assert not agent.member().models[MODEL].confirmed
+        assert not agent.member.describe().models[MODEL].confirmed
 
 
 def test_an_engine_is_off_the_router_under_whichever_address_that_lists(start, site, monkeypatch):
@@ -316,9 +321,9 @@ def test_an_engine_is_off_the_router_under_whichever_address_that_lists(start, s
 @pytest.mark.parametrize(("settings", "state"), [({}, "failed"), ({"router": ROUTER}, "skipped")])
 def test_a_drill_fails_if_nothing_would_stop_an_engine(start, site, settings, state):
     agent = start(site, engines=list(ENGINES.values()), **settings)
-    agent.lookout.refresh()
+    agent.discovery.refresh()
 
-    steps = agent.drills.answer({"model": MODEL, "id": "1"})["steps"]
+    steps = agent.drill.answer({"model": MODEL, "id": "1"})["steps"]
 
     assert {step["step"]: step["state"] for step in steps}["engines"] == state
 
@@ -342,7 +347,7 @@ def test_hooks_that_cannot_read_the_folder_page_until_they_refuse(start, site, f
     folder.report(report.facts.engine, 0).unlink()
     answer()
     agent = start(site, engines=[ENGINES["decode"]])
-    agent.lookout.refresh()
+    agent.discovery.refresh()
     assert shown(agent)[0] == "unwatched"
 
     assert (disable(agent), pages.classes()) == ("failed", ["action_failed"])
@@ -357,7 +362,7 @@ def test_a_silent_rank_is_out_only_if_it_was_seen_to_refuse(agent, folder, refus
     reporter = hooked(folder)
     if refused_first:
         agent.switch.disable(MODEL, "me", "a test")
-        agent.clock.now += 1
+        agent.clocks.wall.now += 1
         refuse(reporter)
     tick(agent)
     tick(agent, SILENT_AFTER_S)
@@ -381,7 +386,7 @@ def test_an_engine_that_cannot_be_read_may_be_serving_unless_it_is_down(
     url = ENGINES["decode"]
     agent = start(site, engines=[url])
     if has_answered:
-        agent.lookout.refresh()
+        agent.discovery.refresh()
         tick(agent)
     site.broken[f"{url}/server_info"] = 401
     site.down = {url} if is_down else set()
@@ -393,13 +398,13 @@ def test_a_readiness_check_of_a_misspelt_name_is_a_warning(agent, api, folder):
     hooked(folder)
     tick(agent)
     api.get(f"/readyz/{MODEL}")
-    assert summary.warnings(status.describe(agent)) == []
+    assert text.warnings(document.describe(*agent.reader.in_full())) == []
 
     api.get(f"/readyz/{MODEL.upper()}")
 
-    (warning,) = summary.warnings(status.describe(agent))
+    (warning,) = text.warnings(document.describe(*agent.reader.in_full()))
     assert MODEL.upper() in warning and warning.endswith(f"Did you mean {MODEL}?")
-    assert '<section id="verdict" class="warn">' in Page(agent).render()
+    assert '<section id="verdict" class="warn">' in status_page(agent).render()
 
 
 def test_check_gives_the_agents_protection_and_fails_a_gap_only_if_strict(agent, folder, kvwatch):
@@ -408,7 +413,7 @@ def test_check_gives_the_agents_protection_and_fails_a_gap_only_if_strict(agent,
 
     exit_status, out, _ = kvwatch("check", "--json")
 
-    checked, own = json.loads(out), status.describe_model(agent, MODEL)["protection"]
+    checked, own = json.loads(out), document.describe_model(agent.reader.model(MODEL))["protection"]
     assert (exit_status, checked["verdict"], checked["protection"]) == (
         0,
         "unwatched",
@@ -421,7 +426,7 @@ def test_check_gives_the_agents_protection_and_fails_a_gap_only_if_strict(agent,
 
 
 def test_the_manual_and_the_dashboard_know_every_condition():
-    manual = (ROOT / "docs/status-page.md").read_text()
+    manual = (ROOT / "docs/concepts.md").read_text().partition("## Conditions")[2]
     board = (ROOT / "dashboards/fleet.json").read_text()
     names = [condition.value for condition in Condition]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kvwatch.agent.config import Config, load
+from kvwatch.agent.config.schema import Config, load
 from kvwatch.core.errors import InputError
 
 SAMPLE = """\
@@ -146,13 +146,13 @@ def test_files_are_found_beside_the_config_and_no_secret_is_shown(file, kvwatch,
 )
 def test_a_reload_keeps_the_old_settings_on_an_error(start, file, content, cause):
     agent = start()
-    agent.read_config = lambda: load(file, {})
+    agent.config.read = lambda: load(file, {})
     file.write_text("actions: {blind: warn}")
-    agent.reload()
+    agent.settings.reload()
 
     file.write_text(content)
     with pytest.raises(InputError, match=cause):
-        agent.reload()
+        agent.settings.reload()
 
-    assert agent.config.actions == {"blind": "warn"}
-    assert cause in agent.reload_problem
+    assert agent.config.current.actions == {"blind": "warn"}
+    assert cause in agent.config.problem

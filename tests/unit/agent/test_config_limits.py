@@ -5,8 +5,8 @@ import re
 import pytest
 import yaml
 
-from kvwatch.agent.config import Config, load, mode_from_environment
-from kvwatch.agent.settings import sources
+from kvwatch.agent.config import sources
+from kvwatch.agent.config.schema import Config, load, mode_from_environment
 from kvwatch.core.errors import InputError
 
 FLEET = "fleet:\n  endpoints: [http://127.0.0.1:1]\n"

@@ -9,17 +9,15 @@ import tracemalloc
 import anyio.to_thread
 import httpx
 
-from kvwatch.agent import report_text
 from kvwatch.agent.actions.base import Action, Outcome
 from kvwatch.agent.actions.runner import ATTEMPTS_AT_ONCE
-from kvwatch.agent.api import access, bulk, create_app
-from kvwatch.agent.metrics.collector import AgentCollector
-from kvwatch.agent.paging.outbox import Outbox
-from kvwatch.agent.policy import Action as Verdict
-from kvwatch.agent.policy import Decision
-from kvwatch.agent.state import ModelState
-from kvwatch.agent.views import incident_report
-from kvwatch.agent.views.report_rows import Rows
+from kvwatch.agent.alerting.outbox import Outbox
+from kvwatch.agent.api import auth, bulk
+from kvwatch.agent.model.policy import Decision, Response
+from kvwatch.agent.model.state import ModelState
+from kvwatch.agent.status import incident_report, markdown
+from kvwatch.agent.status.metrics.collector import AgentCollector
+from kvwatch.agent.status.report_rows import Rows
 from kvwatch.core.modes import Mode
 from tests.unit.agent.fleet import Fleet
 from tests.unit.agent.node import force, latched, spool
@@ -31,7 +29,7 @@ MODELS = 60
 
 def leak_everywhere(agent):
     spool(agent.folder, *(finding(model=f"model-{number}") for number in range(MODELS)))
-    agent.take_findings()
+    agent.intake.take_findings()
 
 
 class Outside(Action):
@@ -39,11 +37,11 @@ class Outside(Action):
         super().__init__("outside", "default", agent.node)
         self.taken_out = []
 
-    def take_out(self, state):
+    def disable(self, state):
         self.taken_out.append(state.name)
         return Outcome("done")
 
-    def rehearse(self, model, drill):
+    def dry_run(self, model, drill):
         return Outcome("done")
 
 
@@ -65,7 +63,7 @@ def test_scrapes_share_their_work_and_a_disable_passes_them(agent, bearer, folde
         go_on.set()
         return await asyncio.gather(*scrapes, late)
 
-    transport = httpx.ASGITransport(create_app(agent))
+    transport = httpx.ASGITransport(agent.api())
     monkeypatch.setattr(AgentCollector, "collect", slowly)
     answers = asyncio.run(
         crowd(httpx.AsyncClient(transport=transport, base_url="http://localhost"))
@@ -86,7 +84,7 @@ def test_a_disable_encodes_only_its_own_model(agent, monkeypatch):
     agent.switch.disable(MODEL, "me", "a reason")
 
     assert {call[0].name for call in dumps + looks} == {MODEL}
-    assert agent.store.state() == agent.switch.state
+    assert agent.db.state() == agent.switch.state
 
 
 def test_sending_a_page_looks_at_no_other(agent, pages, monkeypatch):
@@ -100,7 +98,7 @@ def test_sending_a_page_looks_at_no_other(agent, pages, monkeypatch):
 
 def test_attempts_share_a_few_threads_and_the_newest_latch_goes_first(agent):
     outside, threads = Outside(agent), []
-    agent.actions.actions, agent.actions.spawn = [outside], threads.append
+    agent.actions.actions, agent.actions.spawn = lambda: [outside], threads.append
     leak_everywhere(agent)
     agent.actions.step()
     agent.switch.disable(MODEL, "me", "a reason")
@@ -113,7 +111,7 @@ def test_attempts_share_a_few_threads_and_the_newest_latch_goes_first(agent):
 
 def test_an_attempt_that_an_enable_has_overtaken_is_not_made(agent):
     outside, threads = Outside(agent), []
-    agent.actions.actions, agent.actions.spawn = [outside], threads.append
+    agent.actions.actions, agent.actions.spawn = lambda: [outside], threads.append
     agent.switch.disable(MODEL, "me", "a reason")
     agent.actions.step()
     force(agent)
@@ -124,11 +122,11 @@ def test_an_attempt_that_an_enable_has_overtaken_is_not_made(agent):
 
 
 def store_leaks(agent, times, **changes):
-    decision = Decision(Mode.OBSERVE, Verdict.PAGE, Verdict.DISABLE)
-    with agent.store.transaction():
+    decision = Decision(Mode.OBSERVE, Response.PAGE, Response.DISABLE)
+    with agent.db.transaction():
         for at in times:
             leak = finding(time=at, request_id=f"r{at}", previous_owner=f"o{at // 2}", **changes)
-            agent.store.add(leak, decision, 0)
+            agent.db.add(leak, decision, 0)
 
 
 def test_a_long_report_lists_the_earliest_findings_and_every_request(agent, api, monkeypatch):
@@ -145,8 +143,8 @@ def test_a_long_report_lists_the_earliest_findings_and_every_request(agent, api,
         for n in range(30)
     ]
     assert report["timeline"][0]["time"] == 0
-    assert "- Findings: 60" in report_text.markdown(report)
-    assert "incomplete" not in report_text.markdown(report)
+    assert "- Findings: 60" in markdown.markdown(report)
+    assert "incomplete" not in markdown.markdown(report)
     assert not list(agent.folder.private.glob(".report*"))
 
 
@@ -167,7 +165,7 @@ def test_a_reports_scratch_file_is_not_freed_on_the_servers_loop(agent, api, mon
     store_leaks(agent, [1])
     threads = {}
     monkeypatch.setattr(Rows, "close", lambda _: threads.update(close=threading.get_ident()))
-    monkeypatch.setattr(access, "refusal", lambda _: threads.update(loop=threading.get_ident()))
+    monkeypatch.setattr(auth, "refusal", lambda _: threads.update(loop=threading.get_ident()))
 
     assert api.get("/v1/report").status_code == 200
 
@@ -184,7 +182,7 @@ def test_a_runbook_takes_no_thread_and_no_file(api, monkeypatch):
 
 
 def test_a_report_says_that_findings_still_wait(agent, api, folder):
-    agent.report(finding())
+    agent.intake.report(finding())
     assert json.loads(api.get("/v1/report").content)["findings_waiting"] == 0
     spool(folder, finding(), finding())
     agent.backlog.look()
@@ -192,7 +190,7 @@ def test_a_report_says_that_findings_still_wait(agent, api, folder):
     report = api.get("/v1/report").json()
 
     assert report["findings_waiting"] == 2
-    assert "incomplete: some findings are not stored yet" in report_text.markdown(report)
+    assert "incomplete: some findings are not stored yet" in markdown.markdown(report)
 
 
 def test_a_fleet_spreads_the_newest_latch_first_and_takes_many_in_few_writes(tmp_path, monkeypatch):
@@ -204,11 +202,10 @@ def test_a_fleet_spreads_the_newest_latch_first_and_takes_many_in_few_writes(tmp
         sender.switch.disable("newest", "me", "a reason")
         swaps = calls(monkeypatch, fleet.nodes[0].link, "swap")
         writes = calls(monkeypatch, taker.switch.file, "write")
-        taker.fleet.takes_in_batches = True
 
         sender.fleet.publish()
         taker.fleet.follow()
-        taker.fleet.take_heard()
+        taker.fleet.take_heard(taker.answerers)
 
         assert (swaps[0][0].endswith("/newest"), len(swaps)) == (True, MODELS + 1)
         assert (len(latched(taker.folder)), len(writes)) == (MODELS + 1, 2)

@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from kvwatch.agent.engines import ranks as tracking
-from kvwatch.agent.engines import vetting
-from kvwatch.agent.engines.ranks import SILENT_AFTER_S, TOO_MANY_DEAD, Ranks
-from kvwatch.engine_hooks import shutdown
-from kvwatch.survey import inbox
+from kvwatch.agent.checks import preflight
+from kvwatch.agent.inventory import ranks as tracking
+from kvwatch.agent.inventory.ranks import SILENT_AFTER_S, TOO_MANY_DEAD, Ranks
+from kvwatch.engine_hooks.runtime import shutdown
+from kvwatch.engines import hook_files
 from tests.unit.agent.node import rank
 from tests.unit.agent.test_vetting import UNUSED, publish
 from tests.unit.samples import MODEL
@@ -60,7 +60,7 @@ def test_a_held_engine_that_died_does_not_fail_readyz_after_a_restart(start, con
     os.utime(folder.report("prefill:1", 0), (time.time() - 60,) * 2)
 
     agent = start()
-    agent.look_around()
+    agent.monitor.step()
 
     assert connect(agent).get(f"/readyz/{MODEL}").status_code == 200
 
@@ -69,8 +69,10 @@ def test_a_held_engine_that_died_does_not_fail_readyz_after_a_restart(start, con
 def test_only_the_newest_of_the_dead_are_read_and_kept(folder, ranks, clock, monkeypatch, ago_s):
     for pod in range(20):
         crashed(folder, f"pod-{pod}:1", ago_s + pod / 10)
-    read, reads = inbox.read, []
-    monkeypatch.setattr(inbox, "read", lambda path, kind: reads.append(path) or read(path, kind))
+    read, reads = hook_files.read, []
+    monkeypatch.setattr(
+        hook_files, "read", lambda path, kind: reads.append(path) or read(path, kind)
+    )
 
     ranks.refresh()
     ranks.refresh()
@@ -129,10 +131,10 @@ def test_many_clean_shutdowns_raise_nothing_and_leave_nothing(folder, ranks, clo
 
 
 def test_the_engines_that_came_and_went_are_remembered_up_to_a_limit(agent, folder, monkeypatch):
-    monkeypatch.setattr(vetting, "MAX_ABSENT", LIMIT)
+    monkeypatch.setattr(preflight, "MAX_ABSENT", LIMIT)
     for pod in range(3 * LIMIT):
-        agent.clock.now += SILENT_AFTER_S
+        agent.clocks.wall.now += SILENT_AFTER_S
         rank(folder, engine=f"pod-{pod}:1")
-        agent.look_around()
+        agent.monitor.step()
 
-    assert list(agent.store.arrivals()) == [f"pod-{n}:1" for n in range(2 * LIMIT - 1, 3 * LIMIT)]
+    assert list(agent.db.engine_holds()) == [f"pod-{n}:1" for n in range(2 * LIMIT - 1, 3 * LIMIT)]

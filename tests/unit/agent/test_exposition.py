@@ -2,7 +2,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client import metrics as library
 
-from kvwatch.agent.metrics import exposition
+from kvwatch.agent.status.metrics import exposition
 
 
 @pytest.mark.parametrize("models", [0, 1, 200, 201, 1500])

@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
-from kvwatch.agent.config import Config
-from kvwatch.agent.engines import finder
-from kvwatch.agent.fleet.members import EngineHere
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.inventory import locate
+from kvwatch.agent.model.members import EngineHere
 
 
 def test_a_node_gives_only_addresses_that_mean_something_to_another(monkeypatch):
@@ -19,7 +19,7 @@ def test_a_node_gives_only_addresses_that_mean_something_to_another(monkeypatch)
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     config = Config(fleet={"endpoints": ["http://127.0.0.1:1"]})
 
-    assert finder.own_addresses(config) == ("192.0.2.7", "2001:db8::7")
+    assert locate.own_addresses(config) == ("192.0.2.7", "2001:db8::7")
 
 
 @pytest.mark.parametrize(
@@ -33,4 +33,4 @@ def test_a_node_gives_only_addresses_that_mean_something_to_another(monkeypatch)
 def test_another_nodes_engine_is_never_looked_for_on_this_ones_loopback(url, urls):
     engine = EngineHere(name="pod:30000", model="m", role="decode", state="live", url=url)
 
-    assert list(finder.Sought.on("pod", ("2001:db8::7",), engine).urls) == urls
+    assert list(locate.Sought.on("pod", ("2001:db8::7",), engine).urls) == urls

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from kvwatch.agent.comeback import RefusalError
-from kvwatch.agent.fleet.shared import SharedFleet
-from kvwatch.agent.paging.pager import STAND_IN_AFTER_S
-from kvwatch.agent.state import Settings, Silence
+from kvwatch.agent.alerting.manager import STAND_IN_AFTER_S
+from kvwatch.agent.fleet.etcd_fleet import EtcdFleet
+from kvwatch.agent.model.state import SharedSettings, Silence
+from kvwatch.agent.workflows.enable import RefusalError
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from tests.unit.agent.fleet import Fleet
@@ -37,10 +37,10 @@ def outage(fleet):
 
 
 def silence(node, /, **scope):
-    now = node.agent.clock()
+    now = node.agent.clocks.wall()
     fields = {"model": None, "problem": None, "node": None} | scope
     quiet = Silence(**fields, since=now, until=now + 7200, by="me", reason="new racks")
-    node.agent.switch.merge_settings(Settings(silences={"quiet": quiet}))
+    node.agent.switch.merge_settings(SharedSettings(silences={"quiet": quiet}))
 
 
 @pytest.mark.parametrize("has_router", [True, False])
@@ -57,7 +57,7 @@ def test_a_disable_notifies_although_the_leak_was_paged_before(make, second):
     fleet = make(mode=Mode.OBSERVE)
     fleet.nodes[0].finds()
     fleet.run()
-    fleet.nodes[2].agent.set_mode(Mode.ENFORCE, "me")
+    fleet.nodes[2].agent.settings.set_mode(Mode.ENFORCE, "me")
     fleet.run()
 
     fleet.nodes[second].finds()
@@ -116,7 +116,7 @@ def test_a_silenced_node_is_not_paged_for_by_the_others(fleet):
     fleet.run()
 
     b.corrupts()
-    a.agent.report(finding(Kind.UNSAFE_CONFIG, engine=b.hooks.facts.engine))
+    a.agent.intake.report(finding(Kind.UNSAFE_CONFIG, engine=b.hooks.facts.engine))
     fleet.run(*UNTIL_ALL_HAVE_STOOD_IN)
     assert (fleet.serving(), fleet.pagerduty.triggers) == ("ac", [])
 
@@ -229,7 +229,7 @@ def test_the_mode_is_tightened_on_a_full_disk(make):
     a = fleet.nodes[0]
     a.disk_is_full = True
 
-    a.agent.set_mode(Mode.ENFORCE, "me")
+    a.agent.settings.set_mode(Mode.ENFORCE, "me")
     fleet.run()
 
     assert {node.hooks.mode for node in fleet.nodes} == {Mode.ENFORCE}
@@ -261,16 +261,15 @@ def test_a_slow_answer_of_its_own_does_not_cost_a_node_the_others(fleet):
 
     def slowly(_question):
         for node in (b, c):
-            node.agent.fleet.follow()
+            node.agent.follow_fleet()
         deadline = time.monotonic() + 30
         while len(a.link.read("/kvwatch/default/answers/")[0]) < 2:
             assert time.monotonic() < deadline
             time.sleep(0.001)
         return {}
 
-    a.agent.fleet.answerers = {"topic": slowly}
-    b.agent.fleet.answerers = c.agent.fleet.answerers = {"topic": lambda _question: {}}
+    b.agent.answerers["topic"] = c.agent.answerers["topic"] = lambda _question: {}
 
-    answers = SharedFleet.ask(a.agent.fleet, "topic", {}, timeout_s=0)
+    answers = EtcdFleet.ask(a.agent.fleet, "topic", {}, 0, slowly)
 
     assert ([answer["node"] for answer in answers.given], answers.missing) == (["a", "b", "c"], [])

@@ -1,6 +1,6 @@
 import pytest
 
-from kvwatch.agent.gpu.health import XID_FAULT_S, Gpus
+from kvwatch.agent.inventory.gpu.health import XID_FAULT_S, Gpus
 from kvwatch.core.gpus import GpuHealth
 from tests.unit.samples import facts, finding
 

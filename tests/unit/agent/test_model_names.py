@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvwatch.agent import model_names
-from kvwatch.agent.actions.load_balancer import Checks
+from kvwatch.agent.actions.load_balancer import ReadinessChecks
+from kvwatch.agent.model import model_names
 from tests.unit.agent.node import latched, rank
 
 GLM, LLAMA = "Org/GLM-5.3", "meta-llama/Llama-3.1-8B-Instruct"
@@ -13,7 +13,7 @@ GLM, LLAMA = "Org/GLM-5.3", "meta-llama/Llama-3.1-8B-Instruct"
 def agent(start, folder):
     agent = start()
     rank(folder, model=GLM)
-    agent.look_around()
+    agent.monitor.step()
     return agent
 
 
@@ -73,7 +73,7 @@ def test_an_enable_a_silence_and_a_drill_name_the_model_that_was_meant(post):
 
 def test_the_unknown_names_that_readyz_was_asked_for_are_few_and_recent():
     now = 0
-    checks = Checks(lambda: now)
+    checks = ReadinessChecks(lambda: now)
     for name in (*(f"stray {number}" for number in range(5000)), GLM, "glm"):
         checks.note(name, is_ready=True)
 

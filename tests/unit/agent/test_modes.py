@@ -4,9 +4,9 @@ import pytest
 
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.plugin import Plugin
-from kvwatch.engine_hooks.reporter import Reporter
-from kvwatch.engine_hooks.settings import Settings
+from kvwatch.engine_hooks.runtime.reporter import Reporter
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang import plugin
 from tests.unit.agent.node import disk_error, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, facts, finding
 
@@ -15,11 +15,11 @@ from tests.unit.samples import MODEL, facts, finding
 def test_a_leak_from_an_enforcing_engine_is_judged_by_the_mode_that_is_shown(agent, folder, other):
     rank(folder, Mode.ENFORCE)
     rank(folder, other, engine="node-1:2")
-    agent.look_around()
+    agent.monitor.step()
 
-    agent.report(finding(mode=Mode.ENFORCE, blocked=True))
+    agent.intake.report(finding(mode=Mode.ENFORCE, blocked=True))
 
-    assert agent.mode_of(MODEL) is agent.mode_of() is other
+    assert agent.reader.inventory.mode_of(MODEL) is agent.reader.inventory.mode_of() is other
     assert stored(agent)[0]["mode"] == other.value
     assert agent.switch.is_disabled(MODEL) is (other is Mode.ENFORCE)
 
@@ -31,7 +31,11 @@ def test_an_observing_agent_disables_nothing_for_an_engine_that_is_gone(start, f
 
     tick(agent)
 
-    assert (agent.mode_of(), latched(folder), len(stored(agent))) == (Mode.OBSERVE, set(), 1)
+    assert (agent.reader.inventory.mode_of(), latched(folder), len(stored(agent))) == (
+        Mode.OBSERVE,
+        set(),
+        1,
+    )
 
 
 @pytest.fixture(params=["obsreve", "false", "0", "disabled", ""])
@@ -40,7 +44,7 @@ def mistyped(request, folder, monkeypatch):
         engine.setenv("KVWATCH_MODE", request.param)
         settings = Settings.from_environment()
     hooks = Reporter(folder, settings.mode)
-    Plugin(settings, hooks)
+    plugin.build(settings, hooks)
     hooks.facts = facts()
     hooks.blind(*settings.problems)
     hooks.flush()
@@ -53,7 +57,7 @@ def test_a_mistyped_mode_blocks_and_pages_and_disables_nothing(agent, folder, pa
     mistyped.flush()
 
     tick(agent)
-    agent.report(finding(Kind.CANARY_LEAK))
+    agent.intake.report(finding(Kind.CANARY_LEAK))
 
     assert mistyped.mode.blocks
     assert (latched(folder), pages.classes()) == (set(), ["blind", "leak"])
@@ -63,21 +67,21 @@ def test_a_mistyped_mode_weakens_neither_other_engines_nor_a_mode_that_is_set(
     agent, folder, mistyped
 ):
     rank(folder, Mode.ENFORCE, engine="node-1:2")
-    agent.look_around()
-    assert agent.mode_of(MODEL) is Mode.ENFORCE
+    agent.monitor.step()
+    assert agent.reader.inventory.mode_of(MODEL) is Mode.ENFORCE
 
-    agent.set_mode(Mode.ENFORCE, "me")
-    agent.report(finding(mode=mistyped.mode, blocked=True))
+    agent.settings.set_mode(Mode.ENFORCE, "me")
+    agent.intake.report(finding(mode=mistyped.mode, blocked=True))
     assert latched(folder) == {MODEL}
 
 
 def test_a_stricter_mode_that_only_the_control_file_took_survives_a_restart(start):
     agent = start()
-    agent.set_mode(Mode.OBSERVE, "me")
-    agent.store.save_state = disk_error
+    agent.settings.set_mode(Mode.OBSERVE, "me")
+    agent.db.save_state = disk_error
 
-    agent.set_mode(Mode.ENFORCE, "me")
+    agent.settings.set_mode(Mode.ENFORCE, "me")
 
-    assert agent.mode_of() is Mode.ENFORCE
+    assert agent.reader.inventory.mode_of() is Mode.ENFORCE
     assert "No space left" in agent.switch.unstored()[0]
-    assert start().mode_of() is Mode.ENFORCE
+    assert start().reader.inventory.mode_of() is Mode.ENFORCE

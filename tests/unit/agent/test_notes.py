@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvwatch.agent.paging import notes, titles
-from kvwatch.agent.paging.wording import Reading
+from kvwatch.agent.alerting import notes, titles
+from kvwatch.agent.alerting.wording import Reading
 
 GLM, AIR, SPACED = "Org/GLM-5.3", "Org/GLM-5.3-Air", "the chat model"
 KNOWN = {GLM, AIR, SPACED, "meta/Llama-3"}

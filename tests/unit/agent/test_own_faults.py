@@ -5,10 +5,10 @@ import tempfile
 
 import pytest
 
-from kvwatch.agent.blindness import CLOCK_JUMPED, FOLDER_FAILS, FROZEN, MOST_REPORTS
-from kvwatch.agent.intake import QUIET_S
-from kvwatch.agent.paging.sender import DeliveryError
-from kvwatch.agent.storage.store import EVIDENCE_FINDINGS
+from kvwatch.agent.alerting.pagerduty import DeliveryError
+from kvwatch.agent.checks.self_check import CLOCK_JUMPED, FOLDER_FAILS, FROZEN, MOST_REPORTS
+from kvwatch.agent.intake.intake import QUIET_S
+from kvwatch.agent.storage.database import EVIDENCE_FINDINGS
 from kvwatch.core.findings import Kind
 from tests.unit.agent.node import disk_error, force, latched, rank, stored, tick
 from tests.unit.agent.test_paging import silence
@@ -22,16 +22,16 @@ HOUR_S, YEAR_S = 3600, 365 * 86_400
 def live(agent, seconds, *reporters):
     """Time passes in steps too short to be a freeze."""
     for _ in range(max(1, seconds // 4)):
-        agent.clock.now += min(seconds, 4)
-        agent.beat()
+        agent.clocks.wall.now += min(seconds, 4)
+        agent.monitor.beat()
         for reporter in reporters:
             reporter.flush()
-        agent.ranks.refresh()
+        agent.reader.inventory.ranks.refresh()
     tick(agent)
 
 
 def details(agent):
-    return [found["detail"] for found in agent.evidence.own_findings(100)[::-1]]
+    return [found["detail"] for found in agent.lists.own_findings(100)[::-1]]
 
 
 @pytest.mark.parametrize(("gap_s", "found"), [(19, []), (20, [FROZEN]), (HOUR_S, [FROZEN])])
@@ -55,7 +55,7 @@ def test_a_freeze_is_reported_once_and_is_no_engines_silence(agent, folder, page
     [(29, []), (-29, []), (HOUR_S, [{"forward_s": HOUR_S}]), (-YEAR_S, [{"back_s": YEAR_S}])],
 )
 def test_a_jump_is_reported_once_and_its_page_ends_on_time(agent, pages, jump_s, counts):
-    agent.clock.lead_s += jump_s
+    agent.clocks.wall.lead_s += jump_s
     live(agent, 0)
     live(agent, int(QUIET_S) - 8)
     assert [(f["detail"], f["counts"]) for f in stored(agent)] == [
@@ -69,14 +69,14 @@ def test_a_jump_is_reported_once_and_its_page_ends_on_time(agent, pages, jump_s,
 
 def test_a_slewing_clock_is_no_jump_and_a_flapping_one_no_storm(agent, pages):
     for _ in range(100):
-        agent.clock.lead_s += 1
-        agent.beat()
+        agent.clocks.wall.lead_s += 1
+        agent.monitor.beat()
     tick(agent)
     assert details(agent) == []
 
     for lead_s in (HOUR_S, 0) * 50:
-        agent.clock.lead_s = lead_s
-        agent.beat()
+        agent.clocks.wall.lead_s = lead_s
+        agent.monitor.beat()
     tick(agent)
     assert (len(details(agent)), len(pages.events)) == (MOST_REPORTS, 1)
 
@@ -84,30 +84,30 @@ def test_a_slewing_clock_is_no_jump_and_a_flapping_one_no_storm(agent, pages):
 @pytest.mark.parametrize("jump_s", [YEAR_S, -YEAR_S])
 def test_a_jump_moves_no_silence_and_no_retry(agent, api, bearer, pages, jump_s):
     pages.error = DeliveryError("no", 429, 100)
-    agent.report(finding())
+    agent.intake.report(finding())
     short, long = (silence(api, bearer, seconds=s).json()["id"] for s in (100, 1000))
     tick(agent)
     pages.error = None
 
-    agent.clock.lead_s += jump_s
+    agent.clocks.wall.lead_s += jump_s
     tick(agent, 99)
-    assert (set(agent.pager.silences()), pages.events) == ({short, long}, [])
+    assert (set(agent.reader.alerts.silences()), pages.events) == ({short, long}, [])
     assert series(agent, "outbox_oldest_age_seconds") == {(): 99}
 
     api.post(f"/v1/silences/{long}/end", json={}, headers=bearer()).raise_for_status()
     tick(agent, 2)
-    assert (agent.pager.silences(), pages.classes()) == ({}, ["leak"])
+    assert (agent.reader.alerts.silences(), pages.classes()) == ({}, ["leak"])
 
 
 def test_a_restart_on_a_clock_that_was_set_back_stretches_nothing(start, connect, bearer, pages):
     agent = start()
-    agent.report(finding(Kind.DOUBLE_FREE))
+    agent.intake.report(finding(Kind.DOUBLE_FREE))
     silence(connect(agent), bearer)
-    agent.clock.lead_s -= YEAR_S
+    agent.clocks.wall.lead_s -= YEAR_S
 
     agent = start()
     tick(agent, 1)
-    assert (agent.pager.silences(), pages.classes()) == ({}, ["double_free"])
+    assert (agent.reader.alerts.silences(), pages.classes()) == ({}, ["double_free"])
     tick(agent, HOUR_S)
     assert pages.classes() == []
 
@@ -115,12 +115,12 @@ def test_a_restart_on_a_clock_that_was_set_back_stretches_nothing(start, connect
 def test_no_clock_but_the_agents_running_time_ages_a_finding(start):
     agent = start(retention={"days": 1})
     for _ in range(EVIDENCE_FINDINGS + 1):
-        agent.report(finding(Kind.UNSAFE_RELEASE, time=agent.clock() - YEAR_S))
+        agent.intake.report(finding(Kind.UNSAFE_RELEASE, time=agent.clocks.wall() - YEAR_S))
 
     for hours, left in ((0, 1), (13, 1), (10, 1), (1, 0)):
-        agent.clock.lead_s += YEAR_S
+        agent.clocks.wall.lead_s += YEAR_S
         agent = start(retention={"days": 1})
-        agent.clock.now += hours * HOUR_S
+        agent.clocks.wall.now += hours * HOUR_S
         agent.prune()
         assert len(stored(agent)) == EVIDENCE_FINDINGS + left
 
@@ -129,12 +129,12 @@ def test_no_clock_but_the_agents_running_time_ages_a_finding(start):
 def test_an_enable_on_a_clock_that_is_ahead_shuts_out_no_alert(
     agent, api, bearer, folder, is_set_right
 ):
-    agent.clock.lead_s = YEAR_S
-    agent.report(finding())
+    agent.clocks.wall.lead_s = YEAR_S
+    agent.intake.report(finding())
     force(agent)
-    agent.clock.lead_s = 0 if is_set_right else YEAR_S
+    agent.clocks.wall.lead_s = 0 if is_set_right else YEAR_S
 
-    alert(api, bearer(), at=moment(agent.clock.now + 1))
+    alert(api, bearer(), at=moment(agent.clocks.wall.now + 1))
 
     assert latched(folder) == {MODEL}
 
@@ -146,11 +146,11 @@ def test_a_disable_that_only_the_database_took_is_not_called_done(
         broken.setattr(agent.switch.file, "write", disk_error)
         for answer in (alert(api, bearer()).json() for _ in range(2)):
             assert (answer["disabled"], answer["outcomes"][0]["result"]) == ([], "not_stored")
-        agent.triage.step()
-        agent.triage.step()
-        assert "No space" in agent.triage.storage_problem
+        agent.evaluator.step()
+        agent.evaluator.step()
+        assert "No space" in agent.reader.storage.problem
 
-    agent.triage.step()
+    agent.evaluator.step()
 
     assert latched(folder) == {MODEL}
 
@@ -160,10 +160,10 @@ def test_a_failing_folder_is_one_finding_that_shows_before_it_is_stored(
 ):
     def run(seconds, *reporters):
         for _ in range(3):
-            agent.tend_disk()
+            agent.monitor.tend_disk()
             with contextlib.suppress(OSError):
                 live(agent, seconds // 3, *reporters)
-            agent.triage.step()
+            agent.evaluator.step()
             agent.sender.step(leaks=False)
 
     reporter = rank(folder)
@@ -173,7 +173,7 @@ def test_a_failing_folder_is_one_finding_that_shows_before_it_is_stored(
     with monkeypatch.context() as broken:
         broken.setattr(tempfile, "TemporaryFile", disk_error)
         for name in ("add", "save_record"):
-            broken.setattr(agent.store, name, disk_error)
+            broken.setattr(agent.db, name, disk_error)
         run(60)
         assert (details(agent), stored(agent)) == ([FOLDER_FAILS], [])
         assert series(agent, "findings_total", "kind")["blind",] == 1

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvwatch.agent.intake import QUIET_S
-from kvwatch.agent.paging import problems
-from kvwatch.agent.paging.sender import DeliveryError
+from kvwatch.agent.alerting.pagerduty import DeliveryError
+from kvwatch.agent.intake.intake import QUIET_S
+from kvwatch.agent.model import problems
 from kvwatch.core import records
 from kvwatch.core.findings import Kind
 from kvwatch.core.reports import Shutdown
@@ -23,8 +23,8 @@ def test_every_class_has_a_runbook():
 
 def test_a_model_and_class_have_one_page_and_a_warning_has_none(agent, pages):
     for kind in (*Kind, *Kind):
-        agent.report(finding(kind))
-    agent.report(finding(model="other"))
+        agent.intake.report(finding(kind))
+    agent.intake.report(finding(model="other"))
     tick(agent)
 
     lesser = ["blind", "canary_anomaly", "checksum_mismatch", "double_free"]
@@ -34,12 +34,12 @@ def test_a_model_and_class_have_one_page_and_a_warning_has_none(agent, pages):
 
 def test_a_leak_goes_before_the_pages_that_waited_longer(agent, pages):
     pages.error = DeliveryError("PagerDuty answered 429", 429)
-    agent.report(finding(Kind.DOUBLE_FREE))
+    agent.intake.report(finding(Kind.DOUBLE_FREE))
     tick(agent)
-    agent.report(finding())
+    agent.intake.report(finding())
     tick(agent, 1)
     pages.error = None
-    agent.clock.now += 60
+    agent.clocks.wall.now += 60
 
     agent.sender.step(leaks=False)
     assert pages.events == []
@@ -48,10 +48,10 @@ def test_a_leak_goes_before_the_pages_that_waited_longer(agent, pages):
 
 
 def test_a_leak_after_an_enable_is_a_new_incident_even_if_the_old_one_is_open(agent, pages):
-    agent.report(finding())
+    agent.intake.report(finding())
     tick(agent)
     force(agent)
-    agent.report(finding())
+    agent.intake.report(finding())
     tick(agent)
 
     (_, first), (_, second), last = pages.events
@@ -60,8 +60,8 @@ def test_a_leak_after_an_enable_is_a_new_incident_even_if_the_old_one_is_open(ag
 
 
 def test_a_page_stays_open_while_its_latch_holds_and_a_lesser_one_ends_by_itself(agent, pages):
-    agent.report(finding())
-    agent.report(finding(Kind.DOUBLE_FREE))
+    agent.intake.report(finding())
+    agent.intake.report(finding(Kind.DOUBLE_FREE))
     tick(agent, QUIET_S - 1)
     assert pages.classes() == ["double_free", "leak"]
 
@@ -71,7 +71,7 @@ def test_a_page_stays_open_while_its_latch_holds_and_a_lesser_one_ends_by_itself
 
 def test_a_leak_pages_in_observe_mode_and_says_that_the_model_serves(start, pages):
     agent = start(mode="observe")
-    agent.report(finding())
+    agent.intake.report(finding())
     tick(agent)
 
     assert ["nothing was disabled" in title for title in pages.titles()] == [True]
@@ -82,13 +82,13 @@ def test_a_leak_pages_in_observe_mode_and_says_that_the_model_serves(start, page
 )
 def test_retries_follow_the_answer(agent, pages, status, wait_s, attempts):
     pages.error = DeliveryError("no", status, wait_s)
-    agent.report(finding())
+    agent.intake.report(finding())
     for _ in range(4):
         tick(agent, 40)
     assert agent.sender.attempts.total() == attempts
 
     pages.error = None
-    agent.reload()
+    agent.settings.reload()
     tick(agent)
     assert pages.classes() == ["leak"]
 
@@ -140,8 +140,8 @@ def test_a_silence_expires_and_never_covers_a_leak(agent, api, bearer, folder, p
 
     tick(agent, 60)
     assert pages.classes() == []
-    agent.report(finding(Kind.DOUBLE_FREE, model="other"))
-    agent.report(finding())
+    agent.intake.report(finding(Kind.DOUBLE_FREE, model="other"))
+    agent.intake.report(finding())
     tick(agent)
     assert pages.classes() == ["double_free", "leak"]
 

@@ -4,10 +4,10 @@ import pytest
 
 from kvwatch.agent.actions.base import ActionError
 from kvwatch.agent.actions.fleet import FleetLatch
-from kvwatch.agent.fleet.members import LEFT, LIVE, LOST, EngineHere, Member, PageHere, Peer
-from kvwatch.agent.intake import QUIET_S
-from kvwatch.agent.paging.pager import STAND_IN_AFTER_S
-from kvwatch.agent.state import Enable, ModelState, Trip
+from kvwatch.agent.alerting.manager import STAND_IN_AFTER_S
+from kvwatch.agent.intake.intake import QUIET_S
+from kvwatch.agent.model.members import LEFT, LIVE, LOST, AlertHere, EngineHere, Member, Peer
+from kvwatch.agent.model.state import Enable, ModelState, Trip
 from kvwatch.core.findings import Kind
 from tests.unit.agent.node import force, latched, rank, tick
 from tests.unit.samples import MODEL, finding
@@ -23,7 +23,7 @@ def peer(state=LIVE, **fields):
 
 
 def paging(agent, name):
-    return peer(pages=[PageHere(problem=agent.pager.problem(name, MODEL), delivered=True)])
+    return peer(pages=[AlertHere(problem=agent.reader.alerts.alert(name, MODEL), delivered=True)])
 
 
 def hit_elsewhere(agent, **changes):
@@ -49,7 +49,7 @@ def test_a_node_pages_for_one_that_has_not_and_resolves_either_way(agent, pages,
 
 def test_an_incident_is_resolved_only_when_it_has_ended_on_every_node(agent, pages):
     agent.fleet.peers = lambda: [paging(agent, "double_free")]
-    agent.report(finding(Kind.DOUBLE_FREE))
+    agent.intake.report(finding(Kind.DOUBLE_FREE))
     tick(agent)
     tick(agent, QUIET_S)
     assert pages.classes() == ["double_free"]
@@ -70,7 +70,10 @@ def test_the_page_of_a_node_that_is_gone_for_good_is_resolved(agent, pages):
 
     tick(agent)
 
-    assert (pages.events, gone) == ([("resolve", agent.pager.problem("blind", MODEL).key)], [])
+    assert (pages.events, gone) == (
+        [("resolve", agent.reader.alerts.alert("blind", MODEL).key)],
+        [],
+    )
 
 
 def test_a_lost_node_counts_as_unconfirmed_only_if_it_has_engines(agent):
@@ -79,16 +82,16 @@ def test_a_lost_node_counts_as_unconfirmed_only_if_it_has_engines(agent):
     state = agent.switch.state.model(MODEL)
 
     agent.fleet.peers = lambda: [peer(LOST), peer(LEFT, engines=[ENGINE])]
-    assert action.take_out(state).state == "confirmed"
+    assert action.disable(state).state == "confirmed"
     agent.fleet.peers = lambda: [peer(LOST, engines=[ENGINE])]
     with pytest.raises(ActionError, match="have not confirmed: other"):
-        action.take_out(state)
+        action.disable(state)
 
 
 def test_a_node_that_is_out_loses_its_worker_and_the_others_serve(start, site, folder):
     agent = start(site, router=ROUTER)
-    agent.lookout.step()
-    names = {engine.role: engine.name for engine in agent.lookout.survey.engines}
+    agent.discovery.step()
+    names = {engine.role: engine.name for engine in agent.discovery.survey.engines}
 
     hit_elsewhere(agent, scope="node", engines=[names["decode"]])
     tick(agent)
@@ -101,7 +104,7 @@ def test_a_node_that_missed_a_whole_outage_returns_only_if_verified(
     agent, folder, is_verified, out
 ):
     engine = {"url": "u", "name": rank(folder).facts.engine, "instance": "i"}
-    agent.look_around()
+    agent.monitor.step()
     agent.switch.mark_joined()
     fields = {"serial": 1, "outage": 1, "began": 2e10, "time": 2e10, "node": "other", "by": "me"}
     enable = Enable(**fields, reason="mended", forced=False, admitted=[engine] * is_verified)

@@ -1,6 +1,6 @@
 import pytest
 
-from kvwatch.agent.policy import Action, Policy
+from kvwatch.agent.model.policy import Policy, Response
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
 from tests.unit.samples import MODEL, finding
@@ -9,7 +9,7 @@ from tests.unit.samples import MODEL, finding
 def test_the_default_action_of_every_kind():
     actions = {}
     for kind in Kind:
-        action = Policy({}).decide(finding(kind), Mode.ENFORCE).action
+        action = Policy().decide(finding(kind), Mode.ENFORCE, {}).action
         actions.setdefault(action.value, []).append(kind.value)
 
     assert {action: " ".join(kinds) for action, kinds in actions.items()} == {
@@ -23,37 +23,37 @@ def test_the_default_action_of_every_kind():
 @pytest.mark.parametrize(
     ("mode", "blocked", "action"),
     [
-        (Mode.OBSERVE, False, Action.PAGE),
-        (Mode.BLOCK, True, Action.PAGE),
-        (Mode.BLOCK, False, Action.DISABLE),
-        (Mode.ENFORCE, True, Action.DISABLE),
+        (Mode.OBSERVE, False, Response.PAGE),
+        (Mode.BLOCK, True, Response.PAGE),
+        (Mode.BLOCK, False, Response.DISABLE),
+        (Mode.ENFORCE, True, Response.DISABLE),
     ],
 )
 def test_the_mode_limits_the_action_and_the_rest_is_recorded(mode, blocked, action):
-    decision = Policy({}).decide(finding(blocked=blocked), mode)
+    decision = Policy().decide(finding(blocked=blocked), mode, {})
 
-    assert (decision.action, decision.action_if_enforced) == (action, Action.DISABLE)
+    assert (decision.action, decision.action_if_enforced) == (action, Response.DISABLE)
 
 
 def test_an_action_can_be_configured():
-    policy = Policy({Kind.UNWRITTEN_PAGES: Action.WARN})
+    chosen = {Kind.UNWRITTEN_PAGES: Response.WARN}
 
-    assert policy.decide(finding(), Mode.ENFORCE).action is Action.WARN
+    assert Policy().decide(finding(), Mode.ENFORCE, chosen).action is Response.WARN
 
 
 def corrupt(policy, key, at=0, rank=0):
     found = finding(Kind.CHECKSUM_MISMATCH, prompt_key=key, time=at, rank=rank)
-    return policy.decide(found, Mode.ENFORCE).action
+    return policy.decide(found, Mode.ENFORCE, {}).action
 
 
 @pytest.mark.parametrize(
     ("arrivals", "action"),
     [
-        ([("a", 0), ("b", 300), ("c", 600)], Action.REMOVE_NODE),
-        ([("a", 0), ("b", 300), ("c", 601)], Action.PAGE),
-        ([("a", 0)] * 5 + [("b", 1)] * 5, Action.PAGE),
-        ([("a", 0, 0), ("b", 0, 1), ("c", 0, 2)], Action.PAGE),
-        ([("a", 9000), ("b", 9001), ("c", 0)], Action.PAGE),
+        ([("a", 0), ("b", 300), ("c", 600)], Response.REMOVE_NODE),
+        ([("a", 0), ("b", 300), ("c", 601)], Response.PAGE),
+        ([("a", 0)] * 5 + [("b", 1)] * 5, Response.PAGE),
+        ([("a", 0, 0), ("b", 0, 1), ("c", 0, 2)], Response.PAGE),
+        ([("a", 9000), ("b", 9001), ("c", 0)], Response.PAGE),
     ],
     ids=[
         "three prompts",
@@ -64,16 +64,16 @@ def corrupt(policy, key, at=0, rank=0):
     ],
 )
 def test_a_node_is_taken_out_after_three_corrupt_requests_in_ten_minutes(arrivals, action):
-    policy = Policy({})
+    policy = Policy()
 
     assert [corrupt(policy, *arrival) for arrival in arrivals][-1] is action
 
 
 def test_an_enabled_model_starts_with_a_clean_record():
-    policy = Policy({})
+    policy = Policy()
     corrupt(policy, "a")
     corrupt(policy, "b")
 
     policy.forget(MODEL)
 
-    assert corrupt(policy, "c") is Action.PAGE
+    assert corrupt(policy, "c") is Response.PAGE

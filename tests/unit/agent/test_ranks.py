@@ -1,7 +1,7 @@
 import pytest
 
-from kvwatch.agent.engines.ranks import SILENT_AFTER_S, Ranks
-from kvwatch.engine_hooks import shutdown
+from kvwatch.agent.inventory.ranks import SILENT_AFTER_S, Ranks
+from kvwatch.engine_hooks.runtime import shutdown
 from tests.unit.agent.node import rank
 
 

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.agent import wire
-from kvwatch.agent.fleet import shared
-from kvwatch.agent.state import ModelState
-from kvwatch.agent.views import status
+from kvwatch.agent.fleet import etcd_fleet
+from kvwatch.agent.model import wire
+from kvwatch.agent.model.state import ModelState
+from kvwatch.agent.status import document
 from kvwatch.canary import keys
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.latch import LatchWatcher, Order
-from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher, ModelControl
+from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.agent.fleet import Etcd, Link
 from tests.unit.agent.node import force, latched, stored, tick
 from tests.unit.agent.site import HOOK
@@ -41,7 +41,7 @@ def upgrade(start, site, release, wall_clock, monkeypatch):
     etcd = Etcd()
     for key, value in release.etcd.items():
         etcd.write(key, value.encode())
-    monkeypatch.setattr(shared, "Etcd", lambda _config: Link(etcd))
+    monkeypatch.setattr(etcd_fleet, "Etcd", lambda _config: Link(etcd))
     monkeypatch.setattr("socket.gethostname", lambda: "node-1")
     site.workers.clear()
     wall_clock.now = release.read["time"]
@@ -55,7 +55,7 @@ def upgrade(start, site, release, wall_clock, monkeypatch):
             fleet={"endpoints": ["http://127.0.0.1:9"]},
             switch={"webhooks": [gateway]},
         )
-        agent.fleet.ask = lambda *_: shared.Answers()
+        agent.fleet.ask = lambda *_: etcd_fleet.Answers()
         return agent
 
     return upgrade
@@ -77,8 +77,8 @@ def holds(new, old):
 
 
 def join(agent):
-    agent.fleet.follow()
-    agent.fleet.announce(agent.member())
+    agent.follow_fleet()
+    agent.fleet.announce(agent.member.describe())
     agent.fleet.publish()
 
 
@@ -88,13 +88,13 @@ def test_a_release_is_kept():
 
 def test_the_database_reads_as_it_did(old_folder, upgrade, release):
     agent, read = upgrade(), release.read
-    agent.look_around()
+    agent.monitor.step()
     join(agent)
-    shown = json.loads(json.dumps(status.describe(agent)))
+    shown = json.loads(json.dumps(document.describe(*agent.reader.in_full())))
     models = {model["name"]: model for model in shown["models"]}
     last = read["findings"][0]["sequence"]
 
-    assert holds(agent.store.findings(100, before=last + 1), read["findings"])
+    assert holds(agent.db.findings(100, before=last + 1), read["findings"])
     assert holds(shown["incidents"][-len(read["incidents"]) :], read["incidents"])
     for key in ("mode", "events", "silences"):
         assert holds(shown[key], read[key]), key
@@ -119,9 +119,9 @@ def test_the_agent_takes_up_where_the_release_stopped(old_folder, upgrade, relea
     }
     assert [found["detail"] for found in stored(agent) if found["kind"] == "blind"] == []
     assert {key for key in release.read["paging"]["open"] if "-leak-" in key} <= set(pages.open)
-    assert {(r.report.facts.model, r.state == "stopped") for r in agent.ranks.all()} >= {
-        ("corrupt", False)
-    }
+    assert {
+        (r.report.facts.model, r.state == "stopped") for r in agent.reader.inventory.ranks.all()
+    } >= {("corrupt", False)}
     assert keys.find(old_folder) == key
 
     force(agent)
@@ -141,14 +141,17 @@ def test_the_canarys_timetable_is_kept(old_folder, upgrade):
 
 
 def test_the_control_file_alone_latches_engines_and_agent(old_folder, upgrade):
-    watcher = LatchWatcher(old_folder, MODEL, Mode.OBSERVE, Reporter(old_folder, Mode.OBSERVE))
+    watcher = ControlWatcher(old_folder, MODEL, Mode.OBSERVE, Reporter(old_folder, Mode.OBSERVE))
     watcher.refresh()
     shutil.rmtree(old_folder.private)
 
     agent = upgrade()
 
-    assert watcher.order == Order(Mode.BLOCK, disabled=True)
-    assert (agent.mode_of(), latched(old_folder)) == (Mode.BLOCK, {*EVERYWHERE, "corrupt"})
+    assert watcher.control == ModelControl(Mode.BLOCK, disabled=True)
+    assert (agent.reader.inventory.mode_of(), latched(old_folder)) == (
+        Mode.BLOCK,
+        {*EVERYWHERE, "corrupt"},
+    )
 
 
 def test_etcd_alone_gives_a_new_node_the_fleets_state(folder, upgrade, release):
@@ -156,8 +159,8 @@ def test_etcd_alone_gives_a_new_node_the_fleets_state(folder, upgrade, release):
 
     join(agent)
 
-    assert (latched(folder), agent.mode_of()) == (EVERYWHERE, Mode.BLOCK)
-    assert list(agent.pager.silences()) == [release.read["silences"][0]["id"]]
+    assert (latched(folder), agent.reader.inventory.mode_of()) == (EVERYWHERE, Mode.BLOCK)
+    assert list(agent.reader.alerts.silences()) == [release.read["silences"][0]["id"]]
     assert sorted(peer.member.name for peer in agent.fleet.peers()) == ["node-1", "node-2"]
     for key, value in release.etcd.items():
         if "/models/" in key:

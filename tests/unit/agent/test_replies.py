@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.agent import credentials
-from kvwatch.agent.api import triggers
-from kvwatch.agent.blindness import blindness
-from kvwatch.agent.paging import problems
-from kvwatch.agent.paging.replies import OPEN_S, URGENT_OPEN_S
-from kvwatch.agent.paging.sender import DeliveryError
+from kvwatch.agent.alerting.pagerduty import DeliveryError
+from kvwatch.agent.alerting.replies import OPEN_S, URGENT_OPEN_S
+from kvwatch.agent.config import credentials
+from kvwatch.agent.model import problems
+from kvwatch.agent.model.blind import blind_finding
+from kvwatch.agent.workflows import triggers
 from tests.unit.agent.node import disk_error, force, latched, rank, tick
 from tests.unit.agent.test_webhooks import alert, moment, note, press
 
@@ -23,7 +23,7 @@ def agent(start, folder):
     agent = start()
     rank(folder, model=GLM)
     rank(folder, model=OTHER, engine="another:1")
-    agent.look_around()
+    agent.monitor.step()
     return agent
 
 
@@ -62,7 +62,7 @@ def test_a_word_that_was_once_latched_by_mistake_is_still_no_model(api, agent, f
 
 
 def test_a_finding_about_no_model_does_not_make_unknown_a_models_name(api, agent, folder):
-    agent.report(blindness("frozen", "the agent was frozen"))
+    agent.intake.report(blind_finding("frozen", "the agent was frozen"))
 
     note(api, "kvwatch disable unknown cause", title="Unknown errors on GLM")
 
@@ -102,7 +102,7 @@ def test_a_reply_says_if_the_model_was_out_already_or_has_been_enabled_since(api
     agent.switch.disable(GLM, "me", "a test")
     note(api, "kvwatch disable", title=OWN)
     force(agent, GLM)
-    note(api, "kvwatch disable", title=OWN, id="02", occurred_at=moment(agent.clock() - 1))
+    note(api, "kvwatch disable", title=OWN, id="02", occurred_at=moment(agent.clocks.wall() - 1))
 
     (_, first), (severity, second) = replies(agent, pages)
     assert "was already disabled" in first
@@ -111,7 +111,7 @@ def test_a_reply_says_if_the_model_was_out_already_or_has_been_enabled_since(api
 
 def test_a_failing_disk_gets_a_200_and_an_urgent_reply(api, agent, pages, monkeypatch):
     monkeypatch.setattr(agent.switch.file, "write", disk_error)
-    monkeypatch.setattr(agent.store, "save_record", disk_error)
+    monkeypatch.setattr(agent.db, "save_record", disk_error)
 
     answer = note(api, "kvwatch disable", title=OWN)
     agent.sender.step(leaks=False)
@@ -182,7 +182,7 @@ def test_a_resolved_reply_is_not_sent_again_for_a_slower_nodes_sake(api, agent, 
     tick(agent)
     assert replies(agent, pages, OPEN_S) == []
 
-    agent.outbox.is_open_elsewhere = lambda _: True
+    agent.sender.outbox.is_open_elsewhere = lambda _: True
 
     assert replies(agent, pages) == []
 

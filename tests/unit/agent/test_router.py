@@ -1,6 +1,7 @@
 """What the router action says and does, against stand-ins and with the clock in the test's hand."""
 
 import contextlib
+import dataclasses
 import errno
 import itertools
 import socket
@@ -8,12 +9,11 @@ import socket
 import httpx
 import pytest
 
-from kvwatch.agent.actions import assemble
-from kvwatch.agent.actions.router_records import FORGET_AFTER_S
-from kvwatch.agent.actions.router_replicas import Replica
+from kvwatch.agent.actions.router.records import FORGET_AFTER_S
+from kvwatch.agent.actions.router.replicas import Replica
 from kvwatch.agent.fleet.base import Fleet
-from kvwatch.agent.state import Admitted
-from kvwatch.agent.wire import changed
+from kvwatch.agent.model.state import Admitted
+from kvwatch.agent.model.wire import changed
 from kvwatch.canary.verdicts import Round, Verdict
 from kvwatch.core.folder import Folder
 from tests.unit.agent.node import force, rank, tick
@@ -38,7 +38,8 @@ def disable(agent):
 
 def another_agents(agent):
     """A router action that shares the state with this agent's, and nothing else."""
-    return next(action for action in assemble.actions(agent) if action.name == "router")
+    made = dataclasses.replace(agent.actions.actions.__self__, _made=None).current()
+    return next(action for action in made if action.name == "router")
 
 
 def states_over(agent, seconds, every_s=10):
@@ -221,9 +222,9 @@ def test_a_second_outage_is_no_return(start, site):
 
 def test_an_admission_from_before_a_removal_does_not_bring_the_worker_back(start, site):
     agent = start(site, router=ROUTER)
-    agent.lookout.step()
+    agent.discovery.step()
     force(disable(agent))
-    agent.lookout.refresh()
+    agent.discovery.refresh()
     disable(agent)
     state = agent.switch.state.model(MODEL)
     assert {admitted.url for admitted in state.enable.admitted} == BOTH
@@ -237,7 +238,7 @@ def test_an_admission_from_before_a_removal_does_not_bring_the_worker_back(start
 def test_a_worker_that_was_kept_out_stays_out_whoever_adds_it(start, site):
     def enable(*passed):
         agent.canary.verify = lambda *_: Round(MODEL, verdict=Verdict.CLEAN, passed=list(passed))
-        agent.comeback.enable(MODEL, "me", "mended", forced=False)
+        agent.reader.enable.enable(MODEL, "me", "mended", forced=False)
 
     for info in site.info.values():
         info["disaggregation_mode"] = "null"
@@ -276,17 +277,17 @@ def test_another_pod_may_take_the_address_of_one_that_was_kept_out(
     agent = disable(start(site, router=ROUTER))
     for name in ("old", kept_out):
         run(name)
-        agent.lookout.refresh()
+        agent.discovery.refresh()
         tick(agent, 2)
     site.down.add(PREFILL)
     agent.switch.stays_out = lambda *_: ()  # they are on other nodes
     agent.canary.verify = lambda *_: Round(MODEL, verdict=Verdict.CLEAN, passed=[DECODE])
-    agent.comeback.enable(MODEL, "me", "mended", forced=False)
-    agent.lookout.refresh()
+    agent.reader.enable.enable(MODEL, "me", "mended", forced=False)
+    agent.discovery.refresh()
 
     run(added)
     site.register(url=PREFILL)
-    agent.clock.now += 10
+    agent.clocks.wall.now += 10
     agent.actions.step()
 
     assert site.listed() == (BOTH if stays else {DECODE})
@@ -338,7 +339,7 @@ def test_after_a_forced_enable_a_worker_that_did_not_answer_may_be_added(start, 
 def test_a_worker_of_no_known_model_is_left_alone_and_casts_doubt(start, site, spec, state):
     site.register(url=STRANGER, **spec)
     agent = start(site, router=ROUTER)
-    steps = agent.drills.answer({"model": MODEL, "id": "1"})["steps"]
+    steps = agent.drill.answer({"model": MODEL, "id": "1"})["steps"]
 
     disable(agent)
 
@@ -381,7 +382,7 @@ def test_a_nodes_worker_goes_under_whichever_address_the_router_lists(start, sit
     del site.workers[f"id-{PREFILL[7:]}"]
     site.register(url=listed)
     agent = start(site, router=ROUTER, engines=[PREFILL])
-    agent.lookout.refresh()
+    agent.discovery.refresh()
 
     agent.switch.disable(
         MODEL, "policy", "bad", scope="node", engines=[f"{socket.gethostname()}:2"]
@@ -448,11 +449,11 @@ def test_each_hosts_own_router_gets_its_own_workers_back(start, site, other_host
     with other_host() as there:
         del there.workers[f"id-{PREFILL[7:]}"]
         action = another_agents(agent)
-        action.take_out(agent.switch.state.model(MODEL))
+        action.disable(agent.switch.state.model(MODEL))
     force(agent)
 
     with other_host():
-        action.bring_back(agent.switch.state.model(MODEL))
+        action.enable(agent.switch.state.model(MODEL))
 
     assert (site.listed(), there.listed()) == (BOTH, {DECODE})
 
@@ -461,9 +462,9 @@ def test_a_worker_on_another_hosts_loopback_returns_by_its_name(start, site, oth
     agent = disable(start(site, router=ROUTER))
     with other_host() as there:
         there.info["decode"]["internal_states"] = [{"startup_time": "there"}]
-        engine = next(e for e in agent.lookout.refresh().engines if e.source == DECODE)
+        engine = next(e for e in agent.discovery.refresh().engines if e.source == DECODE)
         action = another_agents(agent)
-        action.take_out(agent.switch.state.model(MODEL))
+        action.disable(agent.switch.state.model(MODEL))
     state = agent.switch.state.model(MODEL)
     force(agent)
     enable = agent.switch.state.model(MODEL).enable
@@ -472,7 +473,7 @@ def test_a_worker_on_another_hosts_loopback_returns_by_its_name(start, site, oth
     agent.switch.merge(state.enabled(state, enable))
 
     with other_host():
-        action.bring_back(agent.switch.state.model(MODEL))
+        action.enable(agent.switch.state.model(MODEL))
 
     assert DECODE in there.listed()
 
@@ -480,7 +481,7 @@ def test_a_worker_on_another_hosts_loopback_returns_by_its_name(start, site, oth
 def test_the_workers_of_a_host_that_is_gone_are_forgotten(start, site, other_host):
     agent = disable(start(site, switch={"routers": [ROUTER]}))
     with other_host():
-        another_agents(agent).take_out(agent.switch.state.model(MODEL))
+        another_agents(agent).disable(agent.switch.state.model(MODEL))
     force(agent)
 
     tick(agent, FORGET_AFTER_S + 1)
@@ -494,7 +495,7 @@ def test_an_attempt_that_an_enable_overtook_removes_nothing(start, site):
     force(agent)
     site.register(url=STRANGER)
 
-    another_agents(agent).take_out(earlier)
+    another_agents(agent).disable(earlier)
 
     assert site.listed() == {*BOTH, STRANGER}
 
@@ -506,7 +507,7 @@ def test_workers_that_are_removed_again_as_they_return_are_not_lost(start, site,
         monkeypatch.setattr(Replica, "add", add)
         absent = add(*arguments)
         agent.switch.disable(MODEL, "me", "again")
-        another_agents(agent).take_out(agent.switch.state.model(MODEL))
+        another_agents(agent).disable(agent.switch.state.model(MODEL))
         return absent
 
     monkeypatch.setattr(Replica, "add", overtaken)

@@ -4,14 +4,15 @@ import stat
 
 import pytest
 
-from kvwatch.agent import credentials, intake
-from kvwatch.agent.config import Config
-from kvwatch.agent.intake import QUIET_S
-from kvwatch.agent.process.loops import STUCK_AFTER_S, Loop
-from kvwatch.agent.service import Agent
+from kvwatch.agent.config import credentials
+from kvwatch.agent.config.schema import Config
+from kvwatch.agent.intake import intake
+from kvwatch.agent.intake.intake import QUIET_S
+from kvwatch.agent.loops import STUCK_AFTER_S, Loop
 from kvwatch.core.errors import FormatError, InputError
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
+from tests.unit.agent.built import Agent
 from tests.unit.agent.node import disk_error, force, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, finding
 from tests.unit.servers import Deployment
@@ -21,8 +22,8 @@ def test_a_spooled_leak_latches_its_model_and_no_other(agent, folder):
     rank(folder, model="bystander", engine="node-1:2")
     spool(folder, leak := finding())
 
-    agent.look_around()
-    agent.take_findings()
+    agent.monitor.step()
+    agent.intake.take_findings()
 
     assert latched(folder) == {MODEL}
     assert agent.switch.control.latches[MODEL].finding_id == leak.id
@@ -35,7 +36,7 @@ def test_a_finding_that_is_delivered_again_counts_once_and_undoes_no_enable(agen
     force(agent)
 
     spool(folder, leak)
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert (len(stored(agent)), latched(folder)) == (1, set())
 
@@ -44,7 +45,7 @@ def test_retries_and_other_signs_of_one_leak_make_one_incident(agent, folder):
     spool(folder, *(finding(time=at) for at in range(5)), finding(Kind.CANARY_LEAK, time=9000))
     spool(folder, finding(Kind.BLIND, time=9001), finding(Kind.BLIND, time=9700))
     force(agent)
-    agent.report(finding(time=9701))
+    agent.intake.report(finding(time=9701))
 
     assert [f["incident"] for f in stored(agent)] == [1, 1, 1, 1, 1, 1, 2, 2, 3]
 
@@ -52,17 +53,17 @@ def test_retries_and_other_signs_of_one_leak_make_one_incident(agent, folder):
 def test_on_a_serving_model_a_quiet_spell_ends_an_incident(agent):
     for pause_s in (0, QUIET_S - 1, QUIET_S):
         tick(agent, pause_s)
-        agent.report(finding(Kind.BLIND))
+        agent.intake.report(finding(Kind.BLIND))
 
     assert [f["incident"] for f in stored(agent)] == [1, 1, 2]
 
 
 def test_starting_an_agent_does_not_tighten_an_observing_engine(agent, folder):
     rank(folder, Mode.OBSERVE)
-    agent.look_around()
+    agent.monitor.step()
 
-    agent.report(finding(mode=Mode.OBSERVE))
-    agent.report(finding(Kind.CANARY_LEAK))
+    agent.intake.report(finding(mode=Mode.OBSERVE))
+    agent.intake.report(finding(Kind.CANARY_LEAK))
 
     assert latched(folder) == set()
     assert {f["action_if_enforced"] for f in stored(agent)} == {"disable"}
@@ -72,17 +73,17 @@ def test_what_was_found_under_the_old_mode_is_judged_under_it(start, folder):
     agent = start(mode="observe")
     spool(folder, finding(mode=Mode.OBSERVE))
 
-    agent.set_mode(Mode.ENFORCE, "me")
-    agent.take_findings()
+    agent.settings.set_mode(Mode.ENFORCE, "me")
+    agent.intake.take_findings()
 
     assert latched(folder) == set()
 
 
 def test_the_mode_survives_a_restart_unless_a_setting_names_another(start):
-    start().set_mode(Mode.BLOCK, "me")
+    start().settings.set_mode(Mode.BLOCK, "me")
 
-    assert start().mode_of() is Mode.BLOCK
-    assert start(mode="observe").mode_of() is Mode.OBSERVE
+    assert start().reader.inventory.mode_of() is Mode.BLOCK
+    assert start(mode="observe").reader.inventory.mode_of() is Mode.OBSERVE
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_a_running_agent_restores_the_control_file_and_says_so(agent, folder):
     agent.switch.disable(MODEL, "me", "leak")
     folder.control.unlink()
 
-    agent.look_around()
+    agent.monitor.step()
 
     assert latched(folder) == {MODEL}
     assert [f["kind"] for f in stored(agent)] == ["blind"]
@@ -136,34 +137,34 @@ def test_a_database_of_a_later_release_is_refused_untouched(start, folder):
 def test_a_broken_database_holds_up_no_latch_and_loses_no_finding(agent, folder, monkeypatch):
     spool(folder, finding())
     with monkeypatch.context() as broken:
-        broken.setattr(agent.store, "_query", disk_error)
-        broken.setattr(agent.store, "save_state", disk_error)
-        broken.setattr(agent.store, "add", disk_error)
+        broken.setattr(agent.db, "_query", disk_error)
+        broken.setattr(agent.db, "save_state", disk_error)
+        broken.setattr(agent.db, "add", disk_error)
         with pytest.raises(OSError, match="No space"):
-            agent.take_findings()
+            agent.intake.take_findings()
     assert latched(folder) == {MODEL}
 
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert len(stored(agent)) == 1
-    assert agent.store.state().model(MODEL).trips
-    assert [event["action"] for event in agent.store.events(10)] == ["disable"]
+    assert agent.db.state().model(MODEL).trips
+    assert [event["action"] for event in agent.db.events(10)] == ["disable"]
 
 
 def test_on_a_full_disk_a_disable_holds_and_an_enable_fails(agent, folder, monkeypatch):
     with monkeypatch.context() as broken:
         broken.setattr(agent.switch.file, "write", disk_error)
         with pytest.raises(OSError, match="No space"):
-            agent.report(finding())
+            agent.intake.report(finding())
         with pytest.raises(OSError, match="No space"):
             force(agent)
         assert agent.switch.is_disabled(MODEL)
 
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert (latched(folder), len(stored(agent))) == ({MODEL}, 1)
-    assert agent.store.state().model(MODEL).trips
-    assert [event["action"] for event in agent.store.events(10)] == ["disable"]
+    assert agent.db.state().model(MODEL).trips
+    assert [event["action"] for event in agent.db.events(10)] == ["disable"]
 
 
 @pytest.mark.parametrize("content", ["", "{", '{"format": 9}', '{"format": 1, "kind": "new"}'])
@@ -171,7 +172,7 @@ def test_a_bad_spool_record_is_set_aside_and_holds_up_no_other(agent, folder, co
     (folder.spool / "0-bad.json").write_text(content)
     spool(folder, finding())
 
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert sorted(f["kind"] for f in stored(agent)) == ["blind", "unwritten_pages"]
     assert [path.read_text() for path in folder.spool.iterdir()] == [content]
@@ -179,9 +180,9 @@ def test_a_bad_spool_record_is_set_aside_and_holds_up_no_other(agent, folder, co
 
 def test_a_finding_that_breaks_the_agent_is_set_aside_and_holds_up_no_other(agent, folder):
     spool(folder, finding(Kind.DOUBLE_FREE, time=1), finding(time=2))
-    agent.judge.with_gpu = lambda found: 1 / 0 if found.time == 1 else found
+    agent.intake._judge.gpus.attach = lambda found, _: 1 / 0 if found.time == 1 else found
 
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert [f["kind"] for f in stored(agent)] == ["blind", "unwritten_pages"]
     assert [path.suffix for path in folder.spool.iterdir()] == [".unreadable"]
@@ -191,11 +192,11 @@ def test_a_leak_that_could_not_be_opened_at_first_still_latches(agent, folder, m
     spool(folder, finding())
     with monkeypatch.context() as broken:
         broken.setattr(intake, "_read", disk_error)
-        agent.take_findings()
-        agent.take_findings()
+        agent.intake.take_findings()
+        agent.intake.take_findings()
     assert latched(folder) == set()
 
-    agent.take_findings()
+    agent.intake.take_findings()
 
     assert latched(folder) == {MODEL}
     assert [f["kind"] for f in stored(agent)] == ["blind", "unwritten_pages"]
@@ -212,12 +213,14 @@ def test_a_loop_that_hangs_shows_and_one_that_fails_does_not(clock):
 def test_a_finding_is_not_listed_before_its_latch_is_set(agent, monkeypatch):
     listed = []
     monkeypatch.setattr(
-        agent.switch, "disable", lambda *_, **__: listed.append(agent.evidence.own_findings(9))
+        agent.switch,
+        "disable",
+        lambda *_, **__: listed.append(agent.lists.own_findings(9)),
     )
 
-    agent.report(finding())
+    agent.intake.report(finding())
 
-    assert (listed, len(agent.evidence.own_findings(9))) == ([[]], 1)
+    assert (listed, len(agent.lists.own_findings(9))) == ([[]], 1)
 
 
 def test_two_agents_cannot_share_a_folder(agent, folder):
@@ -230,7 +233,7 @@ def test_the_admin_token_is_made_once_and_only_its_owner_can_read_it(start, fold
     start()
     token = path.read_text().strip()
 
-    assert start().keyring.find(token.encode()).name == "admin"
+    assert start().settings.keyring.find(token.encode()).name == "admin"
     assert stat.S_IMODE(path.stat().st_mode) & 0o777 == 0o600
     assert stat.S_IMODE(folder.private.stat().st_mode) & 0o777 == 0o700
 

@@ -5,8 +5,8 @@ import functools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvwatch.agent import wire
-from kvwatch.agent.state import Enable, ModelState, Trip
+from kvwatch.agent.model import wire
+from kvwatch.agent.model.state import Enable, ModelState, Trip
 
 NODES = 3
 _node = st.integers(0, NODES - 1)

@@ -1,14 +1,14 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from kvwatch.agent.api import create_app
-from kvwatch.agent.config import Config
-from kvwatch.agent.engines.lookout import Lookout
-from kvwatch.agent.engines.vetting import NEW_FOR_S, Vetting
+from kvwatch.agent.checks.preflight import NEW_FOR_S, PreflightMonitor
+from kvwatch.agent.config.schema import Config, LiveConfig
+from kvwatch.agent.inventory.discovery import Discovery
+from kvwatch.agent.model.state import StateCell
 from kvwatch.core import records
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Counters
-from kvwatch.survey.engines import Survey
+from kvwatch.engines.model import Survey
 from tests.unit.agent.node import latched, stored
 from tests.unit.preflight.engines import CONTEXT, engine, report
 from tests.unit.samples import MODEL
@@ -20,11 +20,11 @@ UNUSED = Counters(handoffs={"fake": 2})
 def publish(agent, role="prefill", **changes):
     rank = report(role, **changes)
     agent.folder.report(rank.facts.engine, rank.facts.rank).write_bytes(records.encode(rank))
-    agent.look_around()
+    agent.monitor.step()
 
 
 def readiness(agent, query=""):
-    response = TestClient(create_app(agent)).get(f"/readyz/{MODEL}{query}")
+    response = TestClient(agent.api()).get(f"/readyz/{MODEL}{query}")
     return response.status_code, response.json()["state"]
 
 
@@ -80,8 +80,8 @@ def test_observe_mode_admits_an_engine_for_as_long_as_it_runs(start):
     publish(agent, pool=9000, counters=UNUSED)
     assert readiness(agent) == (200, "serving")
 
-    agent.set_mode(Mode.ENFORCE, "test")
-    agent.look_around()
+    agent.settings.set_mode(Mode.ENFORCE, "test")
+    agent.monitor.step()
     assert readiness(agent) == (200, "serving")
 
     publish(agent, pool=9000, counters=UNUSED, started=2)
@@ -99,20 +99,20 @@ def test_a_declared_backport_is_honoured(start):
 
 @pytest.mark.parametrize(("peer_seen_after_s", "held"), [(5, True), (NEW_FOR_S + 1, False)])
 def test_of_two_unequal_limits_only_the_newcomer_is_held(agent, clock, peer_seen_after_s, held):
-    vetting = Vetting(Config(), agent.store, agent.mode_of, clock)
+    preflight = PreflightMonitor(agent.config, agent.db, agent.reader.inventory.mode_of, clock)
     here = [report("decode", context=CONTEXT + 1, counters=UNUSED)]
-    vetting.step(Survey(), here)
+    preflight.step(Survey(), here)
 
     clock.now += peer_seen_after_s
-    vetting.step(Survey([engine("prefill")]), here)
-    assert bool(vetting.held) is held
+    preflight.step(Survey([engine("prefill")]), here)
+    assert bool(preflight.held) is held
 
     clock.now += 1000
-    vetting.step(Survey([], {"prefill:1": "down"}), here)
-    assert bool(vetting.held) is held
+    preflight.step(Survey([], {"prefill:1": "down"}), here)
+    assert bool(preflight.held) is held
 
-    vetting.step(Survey([engine("prefill", context=CONTEXT + 1)]), here)
-    assert vetting.held == []
+    preflight.step(Survey([engine("prefill", context=CONTEXT + 1)]), here)
+    assert preflight.held == []
 
 
 @pytest.mark.parametrize(("appears_later", "state"), [(True, "held"), (False, "serving")])
@@ -122,11 +122,11 @@ def test_an_engine_without_hooks_is_new_if_the_agent_saw_it_appear(
     deployment = Deployment()
     deployment.down |= {ENGINES["prefill"]} if appears_later else set()
     agent = start(deployment, engines=list(ENGINES.values()))
-    agent.look_around()
+    agent.monitor.step()
 
     for _ in range(2):
-        agent.lookout.refresh()
-        agent.look_around()
+        agent.discovery.refresh()
+        agent.monitor.step()
         deployment.down.clear()
 
     assert readiness(agent)[1] == state
@@ -137,22 +137,23 @@ def test_an_engine_without_hooks_is_new_if_the_agent_saw_it_appear(
 
 def test_a_bad_pod_elsewhere_does_not_hold_this_one_back(agent):
     for engines in ([], [engine("prefill", pool=9000, counters=UNUSED)]):
-        findings = agent.vetting.step(Survey(engines), [report("decode", counters=UNUSED)])
+        findings = agent.reader.preflight.step(Survey(engines), [report("decode", counters=UNUSED)])
 
     assert [finding.engine for finding in findings] == ["prefill:1"] * 2
-    assert agent.vetting.held == []
+    assert agent.reader.preflight.held == []
 
 
 @pytest.mark.parametrize("down", [ROUTER, ENGINES["decode"]])
-def test_an_engine_that_comes_up_is_seen_within_a_second(clock, down):
+def test_an_engine_that_comes_up_is_seen_within_a_second(agent, clock, down):
     deployment = Deployment()
     deployment.down.add(down)
-    lookout = Lookout(Config(router=ROUTER), deployment.client(), clock)
-    lookout.step()
-    assert list(lookout.survey.unreadable) == [down]
+    config = LiveConfig(lambda: Config(router=ROUTER))
+    discovery = Discovery(config, deployment.client(), StateCell(agent.switch.state), clock)
+    discovery.step()
+    assert list(discovery.survey.unreadable) == [down]
 
     deployment.down.clear()
     clock.now += 1
-    lookout.step()
+    discovery.step()
 
-    assert (len(lookout.survey.engines), lookout.survey.unreadable) == (2, {})
+    assert (len(discovery.survey.engines), discovery.survey.unreadable) == (2, {})

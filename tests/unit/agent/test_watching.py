@@ -7,19 +7,22 @@ import re
 
 import pytest
 
-from kvwatch.agent.fleet.members import LIVE, LOST, EngineHere, Member, Peer
-from kvwatch.agent.metrics.collector import AgentCollector
-from kvwatch.agent.page import offenders
-from kvwatch.agent.page.render import Page
+from kvwatch.agent.model.members import LIVE, LOST, EngineHere, Member, Peer
+from kvwatch.agent.status.metrics.collector import AgentCollector
+from kvwatch.agent.status.web import offenders
 from kvwatch.core.modes import Mode
 from kvwatch.core.page_maps import PageMap
 from kvwatch.core.reports import ACTIVE, Check
-from tests.unit.agent.node import force, rank, tick
+from tests.unit.agent.node import force, rank, status_page, tick
 from tests.unit.samples import MODEL, finding
 
 
 def series(agent, name, *labels):
-    samples = (sample for family in AgentCollector(agent).collect() for sample in family.samples)
+    samples = (
+        sample
+        for family in AgentCollector(agent.reader.snapshot).collect()
+        for sample in family.samples
+    )
     return {
         tuple(sample.labels[label] for label in labels): sample.value
         for sample in samples
@@ -46,7 +49,7 @@ def test_a_check_counts_a_request_once_and_any_ranks_failure_shows(agent, folder
     watching(folder, outcomes=["verified"] * 5, rank=2)
     # Its leader is on another node.
     watching(folder, outcomes=["verified"] * 9, rank=4, leader=False, engine="other:1")
-    agent.look_around()
+    agent.monitor.step()
 
     assert series(agent, "checks_total", "rank", "result") == {
         ("0", "verified"): 1,
@@ -74,7 +77,7 @@ def test_only_a_leak_that_disabled_the_model_may_reach_the_kill_switch(
     tick(agent)
     assert series(agent, "pages_open", "model", "class")[MODEL, "leak"] == 0
 
-    agent.report(finding(mode=mode, blocked=blocked))
+    agent.intake.report(finding(mode=mode, blocked=blocked))
 
     assert series(agent, "pages_open", "model", "class")[MODEL, "leak"] == 1
     assert series(agent, "model_disabled_by_leak", "model") == {(MODEL,): latched}
@@ -82,7 +85,7 @@ def test_only_a_leak_that_disabled_the_model_may_reach_the_kill_switch(
 
 def test_a_persons_disable_is_no_leak_and_an_enable_ends_a_leak(agent):
     agent.switch.disable("other", "me", "maintenance")
-    agent.report(finding())
+    agent.intake.report(finding())
     force(agent)
     tick(agent)
 
@@ -91,11 +94,11 @@ def test_a_persons_disable_is_no_leak_and_an_enable_ends_a_leak(agent):
 
 
 def test_a_blocked_request_does_not_hide_those_that_were_served(agent):
-    page = Page(agent)
-    agent.report(finding(request_id="first", mode=Mode.OBSERVE))
+    page = status_page(agent)
+    agent.intake.report(finding(request_id="first", mode=Mode.OBSERVE))
     assert "Other requests" not in page.render()
 
-    agent.report(finding(request_id="second", blocked=True))
+    agent.intake.report(finding(request_id="second", blocked=True))
 
     assert re.search(r"blocked.*were served: at least\s+1\..*second", page.render(), re.S)
 
@@ -116,10 +119,12 @@ def test_a_leak_on_another_node_is_shown_with_its_request(agent, monkeypatch):
     peers, asked = [Peer(member, LIVE)], []
     monkeypatch.setattr(type(agent.fleet), "is_shared", True)
     monkeypatch.setattr(agent.fleet, "peers", lambda: peers)
-    agent.fleet.answerers["findings"] = lambda question: (
-        asked.append(question) or {"findings": [dataclasses.asdict(there)]}
+    monkeypatch.setattr(
+        type(agent.lists),
+        "answer_findings",
+        lambda _, question: asked.append(question) or {"findings": [dataclasses.asdict(there)]},
     )
-    page = Page(agent)
+    page = status_page(agent)
 
     assert headline(page) == f"{MODEL} had a leak and is still serving"
     assert "their-request" in page.render()
@@ -148,7 +153,7 @@ def test_a_picture_stays_small_and_hides_no_page(total, runs, cells):
 
 def test_a_restarted_agent_adds_to_the_findings_trace_and_rechecks_add_nothing(start, record_spans):
     finish, found = record_spans(), finding()
-    start().report(found)
+    start().intake.report(found)
 
     restarted = start()
     for _ in range(3):

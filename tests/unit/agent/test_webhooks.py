@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from kvwatch.agent import credentials
-from kvwatch.agent.paging import problems
+from kvwatch.agent.config import credentials
+from kvwatch.agent.model import problems
 from tests.unit.agent.node import PAGERDUTY_SECRET, force, latched, rank
 from tests.unit.samples import MODEL
 
@@ -64,17 +64,17 @@ def test_a_firing_alert_disables_its_model_and_only_a_later_one_undoes_an_enable
 
     assert (
         alert(api, hook).json()["disabled"]
-        == alert(api, hook, at=moment(agent.clock() - 1)).json()["disabled"]
+        == alert(api, hook, at=moment(agent.clocks.wall() - 1)).json()["disabled"]
         == []
     )
     assert latched(folder) == set()
-    assert alert(api, hook, at=moment(agent.clock() + 1)).json()["disabled"] == [MODEL]
+    assert alert(api, hook, at=moment(agent.clocks.wall() + 1)).json()["disabled"] == [MODEL]
 
 
 def test_a_repeat_is_no_new_disable_even_if_its_clock_runs_ahead(api, agent, folder):
     rank(folder)
-    agent.look_around()
-    ahead = moment(agent.clock() + 3600)
+    agent.monitor.step()
+    ahead = moment(agent.clocks.wall() + 3600)
     note(api, occurred_at=ahead)
     before = agent.switch.state
 
@@ -104,7 +104,7 @@ def test_a_signed_note_disables_the_model_and_names_the_responder(
     api, agent, folder, content, title, reason
 ):
     rank(folder)
-    agent.look_around()
+    agent.monitor.step()
 
     assert note(api, content, title=title).json()["disabled"] == [MODEL]
 
@@ -120,7 +120,7 @@ def test_a_forged_note_is_refused_and_so_is_any_while_no_secret_is_set(api, star
 
 def test_other_authentic_events_get_a_200_and_change_nothing(api, agent, folder):
     rank(folder)
-    agent.look_around()
+    agent.monitor.step()
     for changes in (
         {"content": f"should we kvwatch disable {MODEL}?"},
         {"content": f"kvwatch enable {MODEL}"},
@@ -138,7 +138,7 @@ def test_other_authentic_events_get_a_200_and_change_nothing(api, agent, folder)
 
 def test_the_button_disables_the_model_of_its_incident(api, agent, hook, folder):
     rank(folder)
-    agent.look_around()
+    agent.monitor.step()
     renamed = {
         "title": "Renamed",
         "alerts": [{"alert_key": problems.problem("default", "leak", MODEL).key}],
@@ -158,11 +158,11 @@ def test_the_button_disables_the_model_of_its_incident(api, agent, hook, folder)
 
 def test_a_note_that_was_written_while_an_enable_ran_its_checks_wins(api, agent, folder):
     def slowly(question):
-        agent.clock.now += 60
-        return agent.comeback.answer(question)
+        agent.clocks.wall.now += 60
+        return agent.answerers["latch"](question)
 
     agent.switch.disable(MODEL, "me", "a test")
-    agent.fleet.answerers = {"latch": slowly}
+    agent.reader.enable.answer = slowly
     force(agent)
 
-    assert note(api, occurred_at=moment(agent.clock() - 30)).json()["disabled"] == [MODEL]
+    assert note(api, occurred_at=moment(agent.clocks.wall() - 30)).json()["disabled"] == [MODEL]

@@ -3,7 +3,7 @@
 import pytest
 
 from kvwatch.canary import keys
-from kvwatch.core import passes
+from kvwatch.core import probe_tokens
 from kvwatch.core.folder import Folder
 
 LOG = """time,id,model,prompt_tokens
@@ -66,7 +66,7 @@ def test_a_probe_is_set_apart_and_only_its_signature_clears_it(audit, tmp_path, 
     for name in ("canary", "client"):
         (tmp_path / name).write_text(name * 8)
     key = keys.find(Folder(tmp_path), tmp_path / signer)
-    probe = passes.sign(key, "glm", passes.digest([1]), now=1788337800)
+    probe = probe_tokens.sign(key, "glm", probe_tokens.digest([1]), now=1788337800)
     content = f"id,model,prompt_tokens\n{probe},glm,1500\n"
 
     result = audit(content, "--key-file", str(tmp_path / "canary"))

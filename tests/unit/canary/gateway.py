@@ -7,7 +7,7 @@ import httpx
 
 from kvwatch.canary.options import Options
 from kvwatch.canary.rounds import Canary
-from kvwatch.survey.client import Client
+from kvwatch.engines.http import Client
 from tests.unit.canary.toy import KEY, Toy
 from tests.unit.samples import MODEL
 from tests.unit.servers import ROUTER

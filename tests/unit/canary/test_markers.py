@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from kvwatch.canary import keys
 from kvwatch.canary.plants import Mint
 from kvwatch.canary.signals import echo
-from kvwatch.core import markers, passes
+from kvwatch.core import markers, probe_tokens
 from kvwatch.core.errors import InputError
 from kvwatch.core.markers import Marker
 from tests.unit.canary.toy import KEY, Toy
@@ -57,15 +57,15 @@ def test_one_marker_is_drawn_a_second_at_most():
 
 
 def test_a_pass_holds_for_its_key_model_and_time_alone():
-    digest = passes.digest([1, 2, 3])
-    signed = passes.sign(KEY, "m", digest, NOW)
+    digest = probe_tokens.digest([1, 2, 3])
+    signed = probe_tokens.sign(KEY, "m", digest, NOW)
 
-    assert passes.read(signed, KEY, "m", NOW).prompt_digest == digest
-    assert not passes.read(signed, b"another", "m", NOW)
-    assert not passes.read(signed, None, "m", NOW)
-    assert not passes.read(signed, KEY, "n", NOW)
-    assert not passes.read(signed, KEY, "m", NOW + passes.VALID_FOR_S + 1)
-    assert not passes.read(signed.replace(digest, passes.digest([1])), KEY, "m", NOW)
+    assert probe_tokens.read(signed, KEY, "m", NOW).prompt_digest == digest
+    assert not probe_tokens.read(signed, b"another", "m", NOW)
+    assert not probe_tokens.read(signed, None, "m", NOW)
+    assert not probe_tokens.read(signed, KEY, "n", NOW)
+    assert not probe_tokens.read(signed, KEY, "m", NOW + probe_tokens.VALID_FOR_S + 1)
+    assert not probe_tokens.read(signed.replace(digest, probe_tokens.digest([1])), KEY, "m", NOW)
 
 
 def test_a_node_without_a_shared_key_keeps_its_own_from_other_users(folder):

@@ -10,7 +10,7 @@ from kvwatch.canary.options import Options
 from kvwatch.canary.rounds import Canary
 from kvwatch.canary.verdicts import HITS, Signal, Verdict
 from kvwatch.cli import probe
-from kvwatch.survey import live
+from kvwatch.engines import discovery
 from tests.unit.canary.gateway import MILLION, Gateway
 from tests.unit.canary.toy import KEY, Toy
 from tests.unit.samples import MODEL
@@ -133,7 +133,7 @@ def test_an_engine_has_not_passed_while_one_of_its_ranks_has_not():
 
 def test_a_round_that_is_told_to_stop_sends_nothing_more():
     toy = Toy()
-    engines = live.survey(toy.client(), ROUTER, []).engines
+    engines = discovery.survey(toy.client(), ROUTER, []).engines
 
     result = Canary(toy.client(), KEY, toy.timer).run(
         MODEL, engines, Options(), must_stop=lambda: len(toy.requests) >= 4

@@ -16,7 +16,7 @@ from kvwatch.canary.openai_answers import Reader
 from kvwatch.canary.options import Api
 from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.canary.wire import Wire
-from kvwatch.survey.client import Client, UnavailableError
+from kvwatch.engines.http import Client, UnavailableError
 from tests.unit.canary.toy import PREFILL_LIMIT, Toy, stream, verdicts
 
 ECHO = {"signals": frozenset([Signal.ECHO]), "lengths": (640,), "deep": True, "direct": False}

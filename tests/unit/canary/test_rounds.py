@@ -10,7 +10,7 @@ from kvwatch.canary.rounds import Canary
 from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core import markers
 from kvwatch.core.findings import Kind
-from kvwatch.survey import live
+from kvwatch.engines import discovery
 from tests.unit.canary.toy import DECODE_LIMIT, KEY, PREFILL_LIMIT, Toy, verdicts
 from tests.unit.samples import MODEL
 from tests.unit.servers import ENGINES, ROUTER
@@ -234,8 +234,8 @@ def test_a_part_that_cannot_be_reached_is_never_clean(down):
 
 def test_a_node_is_not_taken_for_probed_because_its_name_begins_anothers():
     toy = Toy()
-    engines = live.survey(toy.client(), ROUTER, []).engines
-    shy = dataclasses.replace(engines[0], name=engines[0].name[:-1], reach=None)
+    engines = discovery.survey(toy.client(), ROUTER, []).engines
+    shy = dataclasses.replace(engines[0], name=engines[0].name[:-1], direct=None)
 
     result = Canary(toy.client(), KEY, toy.timer).run(MODEL, [*engines, shy], Options(), url=None)
 

@@ -10,7 +10,7 @@ import httpx
 from kvwatch.canary.options import Options
 from kvwatch.canary.rounds import Canary
 from kvwatch.canary.timer import Timer
-from kvwatch.survey import live
+from kvwatch.engines import discovery
 from tests.unit.samples import MODEL, Clock
 from tests.unit.servers import ENGINES, ROUTER, Deployment
 
@@ -80,7 +80,7 @@ class Toy(Deployment):
     def round(self, *, blind=False, api_key=None, **options):
         """A `blind` round knows nothing but the router's address."""
         client = self.client(api_key)
-        survey = live.survey(client, None if blind else ROUTER, [])
+        survey = discovery.survey(client, None if blind else ROUTER, [])
         canary, unreadable = Canary(client, KEY, self.timer), list(survey.unreadable)
         return canary.run(
             MODEL, survey.engines, Options(**options), url=ROUTER, unreadable=unreadable

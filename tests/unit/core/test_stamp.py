@@ -19,7 +19,7 @@ stamps = st.builds(
     state=checksums,
     full=st.booleans(),
     unhashed=st.none() | st.sampled_from(Unhashed),
-    shared_room=st.booleans(),
+    shared_id=st.booleans(),
     refused=st.booleans(),
 )
 SAMPLE = Stamp(prompt=PromptId(7, 100), start=16, tokens=84, pages=6, kv=Checksum(9, 2**47 + 5))

@@ -1,8 +1,24 @@
+from types import SimpleNamespace
+
 import pytest
 
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.reporter import Reporter
+from kvwatch.engine_hooks.runtime.hook_timer import HookTimer
+from kvwatch.engine_hooks.runtime.hooks import Dispatcher
+from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.samples import facts
+
+
+@pytest.fixture
+def guard():
+    """Wraps one hook with these handlers."""
+
+    def guard(on_error, before, after, timer=None):
+        dispatcher = Dispatcher(timer or HookTimer(), lambda _hook, error: on_error(error))
+        dispatcher.add(SimpleNamespace(before_step=before, after_step=after))
+        return dispatcher.wrapper("step")
+
+    return guard
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import torch
 
-from kvwatch.engine_hooks.pool import Pool
-from kvwatch.engine_hooks.stream import InlineStream
+from kvwatch.detectors.device.streams import InlineStream
+from kvwatch.engine_hooks.sglang.transports import handoff_buffers
 
 PAGES = 64
 PAGE_SIZE = 4
@@ -45,7 +45,7 @@ class Memory:
             state_data_lens=[state_sizes],
             state_item_lens=[state_pages],
         )
-        self.pool = Pool(kv_args, torch.device(device), stream or InlineStream())
+        self.buffers = handoff_buffers(kv_args, torch.device(device), stream or InlineStream())
 
 
 def copy_pages(source_buffers, source_pages, target_buffers, target_pages):

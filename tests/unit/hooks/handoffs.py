@@ -1,10 +1,11 @@
-"""Calls the sender and the gate in the order that SGLang does, one step at a time.
+"""Calls the hooks of prefill and decode in the order that SGLang does, one step at a time.
 
 It exists for what a CPU engine cannot show: a device, a row or bytes that are late.
 """
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -12,11 +13,14 @@ from kvwatch.core import records
 from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
 from kvwatch.core.stamp import Unhashed
-from kvwatch.engine_hooks.arrivals import Arrivals
-from kvwatch.engine_hooks.fake_transfers import FakeTransfers
-from kvwatch.engine_hooks.gate import VOTE_SUCCESS, VOTE_TRANSFERRING, Gate, GateSetup
-from kvwatch.engine_hooks.reporter import Reporter
-from kvwatch.engine_hooks.sender import Sender, SenderSetup
+from kvwatch.detectors.handoff.receiver import HandoffReceiver
+from kvwatch.detectors.handoff.sender import HandoffSender
+from kvwatch.engine_hooks.runtime.reporter import Reporter
+from kvwatch.engine_hooks.sglang import requests
+from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_SUCCESS, VOTE_TRANSFERRING, DecodeHooks
+from kvwatch.engine_hooks.sglang.fake_transfers import FakeTransfers
+from kvwatch.engine_hooks.sglang.prefill_hooks import PrefillHooks
+from kvwatch.engine_hooks.sglang.request_hooks import PromptHooks
 from tests.unit.hooks.devices import PAGE_SIZE, LateStream, Memory, copy_pages
 from tests.unit.samples import Clock, facts
 
@@ -27,6 +31,18 @@ SESSION = "decode-session"
 
 class Thing(SimpleNamespace):
     """Can be referred to weakly, as the engine's objects can."""
+
+
+class Manager(Thing):
+    """The hooks read its methods' parameters by Mooncake's names."""
+
+    def send_kvcache(self, mooncake_session_id, prefill_kv_indices, dst_kv_indices): ...
+
+    def send_aux(self, req, prefill_aux_index): ...
+
+
+def fakes_by_host():
+    return mock.patch.object(requests, "is_fake_transfer", lambda req: req.bootstrap_host == "fake")
 
 
 def spooled(reporter, folder):
@@ -40,7 +56,7 @@ class Nodes:
         *,
         state=None,
         hashing=True,
-        may_vote=True,
+        may_block=True,
         prefill_bytes=(64, 64, 48),
         decode_bytes=(64, 64, 48),
         auto_truncate=False,
@@ -56,27 +72,33 @@ class Nodes:
             bootstrap_room=torch.zeros((4, 8), dtype=torch.uint64),
             output_ids=torch.full((4, 16), 77),
         )
-        self.arrivals = {"prefill": Arrivals(), "decode": Arrivals()}
-        sending = SenderSetup(
-            rows=self.prefill_rows,
+        self.prompts = {"prefill": PromptHooks(), "decode": PromptHooks()}
+        sender = HandoffSender(
             page_size=PAGE_SIZE,
             input_limit=INPUT_LIMIT,
             auto_truncate=auto_truncate,
-            follows_worker=True,
-            pool=self.prefill.pool if hashing else None,
-            unhashed=None if hashing else Unhashed.CHECKSUM_OFF,
+            buffers=self.prefill.buffers if hashing else Unhashed.CHECKSUM_OFF,
             full=False,
+            ledger=None,
+            sink=self.reporter,
         )
-        self.sender = Sender(sending, self.reporter)
-        self.fakes = FakeTransfers(self.decode.pool, self.metadata, lambda: None)
-        receiving = GateSetup(
+        self.sender = PrefillHooks(sender, self.prefill_rows, follows_worker=True)
+        self.fakes = FakeTransfers(self.decode.buffers, self.metadata, lambda: None)
+        receiver = HandoffReceiver(
             page_size=PAGE_SIZE,
-            pool=self.decode.pool,
-            may_vote=may_vote,
-            is_fake=lambda req: req.bootstrap_host == "fake",
+            buffers=self.decode.buffers,
+            may_block=may_block,
+            ledger=None,
+            sink=self.reporter,
+            clock=self.clock,
         )
-        self.gate = Gate(receiving, self.fakes, self.reporter, self.clock)
+        self.receiver = DecodeHooks(receiver, self.fakes, self.reporter, lambda: None)
         self.rooms = itertools.count(1)
+
+    def vote(self, polls, decode_reqs):
+        with fakes_by_host():
+            self.receiver.after_gate(None, polls, decode_reqs, self.metadata)
+        return polls
 
     def findings(self):
         return spooled(self.reporter, self.folder)
@@ -112,7 +134,7 @@ class Transfer:
                 kv=Thing(kv_committed_len=tokens),
                 sampling_params=Thing(max_new_tokens=8),
             )
-            nodes.arrivals[role].created(req)
+            nodes.prompts[role].after_arrive(None, req)
             return req
 
         self.prefill_req = arrive("prefill", on_prefill or prompt)
@@ -125,11 +147,16 @@ class Transfer:
             is_rebootstrap=False,
         )
         nodes.metadata.bootstrap_room[ROW] = 0
-        nodes.gate.reserved(self.decode_req.req, cached)
-        nodes.gate.offered(self.decode_req.kv_receiver, self.target, [[7]])
+        self.reserve(cached)
+        if host != "fake":
+            nodes.receiver.before_offer(self.decode_req.kv_receiver, self.target, ROW, [[7]])
+
+    def reserve(self, cached):
+        with fakes_by_host():
+            self.nodes.receiver.after_reserve(None, None, self.decode_req.req, None, cached)
 
     def reject_on_prefill(self):
-        self.nodes.arrivals["prefill"].rejecting(self.prefill_req)
+        self.nodes.prompts["prefill"].before_reject(self.prefill_req)
         self.prefill_req.origin_input_ids = [0]
         self.source = self.source[:1]
 
@@ -143,7 +170,7 @@ class Transfer:
             room=self.room, mooncake_session_id=SESSION, dst_aux_index=ROW, required_dst_info_num=1
         )
         registration = Thing(dst_attn_tp_size=decode_tp, requires_dcp_relayout=False)
-        manager = Thing(
+        manager = Manager(
             transfer_infos={self.room: {SESSION: peer}},
             decode_kv_args_table={SESSION: registration},
             is_mla_backend=False,
@@ -153,25 +180,26 @@ class Transfer:
         )
         vars(manager).update(traits)
         req.disagg_kv_sender = Thing(aux_index=0, bootstrap_room=self.room)
-        sender.sender_created(req)
+        sender.after_create_sender(None, None, req)
         self.nodes.prefill_rows[0, 0] = self.room
         chunks = []
         for first in range(0, len(self.source) or 1, chunk_pages):
             end = req.disagg_kv_sender.curr_idx = min(first + chunk_pages, len(self.source))
-            sender.chunk_prepared(req.disagg_kv_sender, end == len(self.source))
+            prepared = (None, None, end == len(self.source), False)
+            sender.after_prepare_chunk(prepared, req.disagg_kv_sender)
             chunks.append(Thing(room=self.room, index_slice=slice(first, end), state_indices=[[5]]))
-            sender.chunk_created(chunks[-1])
+            sender.after_queue_chunk(None, chunks[-1])
         for chunk in chunks:
-            sender.chunk_taken(chunk)
+            sender.after_take_chunk(chunk, None)
             source, target = self.source[chunk.index_slice], self.target[chunk.index_slice]
             if abort_before == "pages" and chunk is chunks[-1]:
                 manager.transfer_infos.clear()
             if decode_tp == manager.attn_tp_size and self.nodes.prefill.kv:
-                sender.pages_sending(manager, SESSION, source, target[: len(target) - trimmed])
-                sender.pages_sent()
+                sender.before_send_pages(manager, SESSION, source, target[: len(target) - trimmed])
+                sender.after_send_pages()
         if abort_before == "row":
             manager.transfer_infos.clear()
-        sender.row_sending(manager, SESSION, 0, ROW)
+        sender.before_send_row(manager, peer, 0)
         return self
 
     def land_bytes(self):
@@ -188,9 +216,7 @@ class Transfer:
         return self.send(**sending).land_bytes().land_row()
 
     def vote(self):
-        polls = [VOTE_SUCCESS]
-        self.nodes.gate.vote(polls, [self.decode_req], self.nodes.metadata)
-        return polls[0]
+        return self.nodes.vote([VOTE_SUCCESS], [self.decode_req])[0]
 
     def final_vote(self):
         for _ in range(100):

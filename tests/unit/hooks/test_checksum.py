@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvwatch.core.stamp import PromptId
-from kvwatch.engine_hooks import checksum
-from kvwatch.engine_hooks.stream import InlineStream
+from kvwatch.detectors.device import checksum
+from kvwatch.detectors.device.streams import InlineStream
 from tests.unit.hooks.devices import PAGES, LateStream, Memory, copy_pages
 
 PROMPT = PromptId(0x12345678, 20)
@@ -16,9 +16,9 @@ both_depths = pytest.mark.parametrize("full", [False, True], ids=["sampled", "fu
 
 
 def digest(memory, pages=USED, *, full, prompt=PROMPT, position=0):
-    span = memory.pool.kv_span(pages, position)
-    total = memory.pool.checksum([span], prompt, full=full).wait()
-    return checksum.finish(memory.pool.kv_layout, total)
+    span = memory.buffers.kv_span(pages, position)
+    total = memory.buffers.checksum([span], prompt, full=full).wait()
+    return checksum.finish(memory.buffers.kv_layout, total)
 
 
 @both_depths
@@ -104,7 +104,7 @@ def test_it_is_bound_to_order_position_buffer_and_prompt(full):
 @both_depths
 def test_zeroed_pages_do_not_pass_for_fewer_pages(full):
     memory = Memory()
-    memory.pool.kv.zero(USED[-1:])
+    memory.buffers.kv.zero(USED[-1:])
 
     assert digest(memory, full=full) != digest(memory, USED[:-1], full=full)
 
@@ -113,14 +113,14 @@ def test_zeroed_pages_do_not_pass_for_fewer_pages(full):
 def test_neither_chunks_nor_blocks_change_the_value(cuts, block_pages, full):
     memory = Memory()
     chunks = itertools.pairwise(sorted({0, 5, *cuts}))
-    spans = [memory.pool.kv_span(USED[first:end], first) for first, end in chunks]
+    spans = [memory.buffers.kv_span(USED[first:end], first) for first, end in chunks]
 
     total = sum(
         checksum.Job(InlineStream(), [span], PROMPT, full=full, block_pages=block_pages).wait()
         for span in spans
     )
 
-    assert checksum.finish(memory.pool.kv_layout, total) == digest(memory, full=full)
+    assert checksum.finish(memory.buffers.kv_layout, total) == digest(memory, full=full)
 
 
 def test_algorithm_1_never_changes():
@@ -140,13 +140,13 @@ def test_algorithm_1_never_changes():
 def test_empty_buffers_are_never_read():
     memory = Memory([64, 0, 64])
 
-    assert [len(group.ordinals) for group in memory.pool.kv.groups] == [2]
+    assert [len(group.ordinals) for group in memory.buffers.kv.groups] == [2]
     assert digest(memory, full=True) != digest(memory, USED[::-1], full=True)
 
 
 @pytest.mark.parametrize("page", [-1, PAGES, 2**40])
 def test_a_page_outside_the_pool_never_reaches_the_device(page):
-    pool = Memory().pool
+    pool = Memory().buffers
 
     with pytest.raises(IndexError, match="outside the pool"):
         pool.kv_span([1, page])
@@ -155,12 +155,14 @@ def test_a_page_outside_the_pool_never_reaches_the_device(page):
 
 
 def test_pools_of_different_shapes_have_different_layouts():
-    assert Memory([64, 64]).pool.kv_layout != Memory([32, 32]).pool.kv_layout
+    assert Memory([64, 64]).buffers.kv_layout != Memory([32, 32]).buffers.kv_layout
 
 
 def test_a_long_job_is_fed_to_the_device_in_parts_and_polling_never_waits():
     memory, stream = Memory(), LateStream()
-    job = checksum.Job(stream, [memory.pool.kv_span(USED * 10)], PROMPT, full=True, block_pages=1)
+    job = checksum.Job(
+        stream, [memory.buffers.kv_span(USED * 10)], PROMPT, full=True, block_pages=1
+    )
 
     parts = 0
     while (total := job.poll()) is None:
@@ -169,4 +171,4 @@ def test_a_long_job_is_fed_to_the_device_in_parts_and_polling_never_waits():
         parts += 1
 
     assert (parts, stream.waits) == (4, 0)
-    assert checksum.finish(memory.pool.kv_layout, total) == digest(memory, USED * 10, full=True)
+    assert checksum.finish(memory.buffers.kv_layout, total) == digest(memory, USED * 10, full=True)

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 import torch
 
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.compat import facts, paging
-from kvwatch.engine_hooks.guard import HANDLED, guarded
-from kvwatch.engine_hooks.reporter import Reporter
-from kvwatch.engine_hooks.stopwatch import Stopwatch
+from kvwatch.engine_hooks.runtime.hook_timer import HookTimer
+from kvwatch.engine_hooks.runtime.hooks import HANDLED
+from kvwatch.engine_hooks.runtime.reporter import Reporter
+from kvwatch.engine_hooks.sglang import facts, memory
 from tests.unit import samples
 
 
-def test_only_our_own_time_is_counted_and_only_in_one_second_of_ten(clock):
+def test_only_our_own_time_is_counted_and_only_in_one_second_of_ten(clock, guard):
     reads, errors = [], []
-    stopwatch = Stopwatch(lambda: reads.append(1) or clock.now)
+    timer = HookTimer(lambda: reads.append(1) or clock.now)
 
     def taking(seconds):
         def work(*_):
@@ -22,26 +22,25 @@ def test_only_our_own_time_is_counted_and_only_in_one_second_of_ten(clock):
 
         return work
 
-    step = guarded(errors.append, taking(1 / 64), taking(1 / 64), stopwatch, "launch")
+    step = guard(errors.append, taking(1 / 64), taking(1 / 64), timer)
     for _ in range(20):
-        stopwatch.tick()
+        timer.tick()
         for _ in range(4):
             step(taking(7 / 32))
 
-    assert (stopwatch.totals, errors) == (({"launch": 2 / 8}, 2), [])
+    assert (timer.totals, errors) == (({"step": 2 / 8}, 2), [])
     reads.clear()
     step(taking(1))
     assert reads == []
 
 
-def test_a_timed_hook_keeps_its_result_and_its_errors_stay_ours():
-    stopwatch, errors = Stopwatch(), []
-    handles = guarded(errors.append, lambda: HANDLED, None, stopwatch, "admit")
-    breaks = guarded(errors.append, None, lambda _: 1 / 0, stopwatch, "gate")
+def test_a_timed_hook_keeps_its_result_and_its_errors_stay_ours(guard):
+    timer, errors = HookTimer(), []
+    hook = guard(errors.append, lambda skip: skip and HANDLED, lambda *_: 1 / 0, timer)
 
-    stopwatch.tick()
+    timer.tick()
 
-    assert (handles(lambda: "ran"), breaks(lambda: "ran")) == (None, "ran")
+    assert [hook(lambda _: "ran", skip) for skip in (True, False)] == [None, "ran"]
     assert list(map(type, errors)) == [ZeroDivisionError]
 
 
@@ -49,7 +48,7 @@ def test_the_pools_use_is_read_with_each_report_and_a_failure_only_drops_it(fold
     allocator = type("TokenToKVPoolAllocator", (), {"size": 100, "available_size": lambda _: 30})()
     reporter = Reporter(folder, Mode.ENFORCE)
     reporter.facts = samples.facts()
-    reporter.probes["used"] = paging.usage_probe(
+    reporter.probes["used"] = memory.usage_probe(
         SimpleNamespace(token_to_kv_pool_allocator=allocator)
     )
 
@@ -59,7 +58,7 @@ def test_the_pools_use_is_read_with_each_report_and_a_failure_only_drops_it(fold
     reporter.flush()
 
     assert (reporter.snapshot().gauges, list(folder.spool.iterdir())) == ({}, [])
-    assert paging.usage_probe(SimpleNamespace(token_to_kv_pool_allocator=object())) is None
+    assert memory.usage_probe(SimpleNamespace(token_to_kv_pool_allocator=object())) is None
 
 
 def test_a_rank_names_its_gpu_as_nvml_does(monkeypatch):

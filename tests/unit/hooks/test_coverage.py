@@ -5,36 +5,32 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvwatch.core.folder import Folder
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check
-from kvwatch.engine_hooks import coverage, plugin
-from kvwatch.engine_hooks.compat import targets, transports
-from kvwatch.engine_hooks.front_end_hooks import FrontEndHooks
-from kvwatch.engine_hooks.ledger.hooks import LedgerHooks
-from kvwatch.engine_hooks.rank_hooks import RankHooks
-from kvwatch.engine_hooks.settings import Settings
+from kvwatch.engine_hooks.runtime import coverage, hooks
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang import plugin, targets, versions
+from tests.unit.hooks.handlers import PARTS
 
-HOOKS = {*targets.TARGETS, *targets.LATE}
-ORDINARY = transports.Transport(
-    backend="mooncake",
-    kv_args=None,
-    metadata=None,
-    page_size=1,
-    device="cpu",
-    known_pool=True,
-    pipelined=False,
-    split=False,
-)
+ORDINARY = coverage.Transport(is_followed=True, known_pool=True, pipelined=False, split=False)
 
 
-def inactive(role="decode", missing=None, known_version=True, checksum_on=True, **transport):
-    checks = coverage.assess(
-        role,
-        None if role == "unified" else dataclasses.replace(ORDINARY, **transport),
-        {hook: hook != missing for hook in HOOKS},
+def covered(role="decode", missing=None, absent=None, known_version=True, **settings):
+    """A hook that is `missing` did not attach. The release does not have one that is `absent`."""
+    attached = {name: name != missing for name in targets.HOOKS if name != absent}
+    return coverage.Coverage(
+        role=role,
         known_version=known_version,
-        checksum_on=checksum_on,
+        settings=Settings(Folder.from_environment(), **settings),
+        lacks_hook=lambda check: hooks.lacks(targets.HOOKS.values(), attached, role, check),
     )
+
+
+def inactive(transport=(), **situation):
+    rank = covered(**situation)
+    moves = None if rank.role == "unified" else dataclasses.replace(ORDINARY, **dict(transport))
+    checks = rank.of_handoffs(moves) | {Check.LATCH: rank.of_hooks(Check.LATCH)}
     return {check.value: why for check, why in checks.items() if why != "active"}
 
 
@@ -45,11 +41,10 @@ def inactive(role="decode", missing=None, known_version=True, checksum_on=True, 
         ({"role": "prefill"}, "", None),
         ({"role": "unified"}, "length checksum", "no_handoff"),
         ({"known_version": False}, "length checksum fake_transfer", "unknown_version"),
-        ({"known_pool": False}, "checksum fake_transfer", "unknown_pool"),
-        ({"backend": "nixl"}, "", None),
-        ({"backend": "ascend"}, "checksum", "unsupported_transport"),
-        ({"split": True}, "checksum", "unsupported_parallelism"),
-        ({"checksum_on": False}, "checksum", "checksum_off"),
+        ({"transport": {"known_pool": False}}, "checksum fake_transfer", "unknown_pool"),
+        ({"transport": {"is_followed": False}}, "checksum", "unsupported_transport"),
+        ({"transport": {"split": True}}, "checksum", "unsupported_parallelism"),
+        ({"checksum": "off"}, "checksum", "checksum_off"),
         ({"missing": "gate"}, "length checksum fake_transfer", "hook_not_attached"),
         ({"missing": "send_row", "role": "prefill"}, "checksum", "hook_not_attached"),
         ({"missing": "pull"}, Check.LATCH.value, "hook_not_attached"),
@@ -63,20 +58,20 @@ def test_each_check_that_cannot_run_has_its_reason(situation, checks, reason):
     ("situation", "reason"),
     [
         ({}, "active"),
-        ({"ledger_on": False}, "ledger_off"),
+        ({"ledger": False}, "ledger_off"),
         ({"known_version": False}, "unknown_version"),
         ({"obstacle": "hicache"}, "hicache"),
-        ({"hooks": dict.fromkeys(HOOKS - {"free"}, True)}, "hook_not_attached"),
-        ({"hooks": dict.fromkeys(HOOKS - {"start_restore"}, True)}, "active"),
-        ({"checks": {Check.LENGTH: "hook_not_attached"}}, "hook_not_attached"),
-        ({"checks": {Check.LENGTH: "no_handoff"}, "role": "unified"}, "active"),
+        ({"absent": "free"}, "hook_not_attached"),
+        ({"absent": "start_restore"}, "active"),
+        ({"length": "hook_not_attached"}, "hook_not_attached"),
+        ({"length": "no_handoff", "role": "unified"}, "active"),
     ],
 )
 def test_the_ledger_runs_only_where_it_sees_everything(situation, reason):
-    ordinary = {"checks": {Check.LENGTH: "active"}, "role": "decode", "obstacle": None}
-    ordinary |= {"hooks": dict.fromkeys(HOOKS, True), "known_version": True, "ledger_on": True}
+    given = {"length": "active", "obstacle": None} | situation
+    length, obstacle = given.pop("length"), given.pop("obstacle")
 
-    assert coverage.assess_ledger(**ordinary | situation) == reason
+    assert covered(**given).of_ledger(length, obstacle) == reason
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "many", "10000", "\u0663"])
@@ -95,12 +90,12 @@ def test_a_missing_target_is_excused_only_in_a_release_from_before_it(
 ):
     monkeypatch.setitem(sys.modules, "sglang", SimpleNamespace(__version__=version))
 
-    assert bool(targets._target.__wrapped__("start_restore")) is is_expected
+    assert bool(targets.named_target.__wrapped__(targets.HOOKS["start_restore"])) is is_expected
 
 
 def test_only_versions_whose_source_was_checked_are_known():
-    assert all(map(targets.is_known, ["0.5.19", "0.5.23.post1", "1.0.1+internal"]))
-    assert not any(map(targets.is_known, ["0.5.18", "0.5.24", "1.0.2", "1.1.0", "dev", ""]))
+    assert all(map(versions.is_known, ["0.5.19", "0.5.23.post1", "1.0.1+internal"]))
+    assert not any(map(versions.is_known, ["0.5.18", "0.5.24", "1.0.2", "1.1.0", "dev", ""]))
 
 
 def test_a_typo_in_the_environment_leaves_protection_on_and_is_named(monkeypatch):
@@ -115,25 +110,23 @@ def test_a_typo_in_the_environment_leaves_protection_on_and_is_named(monkeypatch
     )
 
 
-@pytest.mark.parametrize(("mode", "hooks"), [("off", []), ("observe", list(targets.TARGETS))])
-def test_mode_off_attaches_nothing(monkeypatch, mode, hooks):
+@pytest.mark.parametrize(("mode", "times"), [("off", 0), ("observe", 1)])
+def test_mode_off_attaches_nothing(monkeypatch, mode, times):
     registered = []
     monkeypatch.setenv("KVWATCH_MODE", mode)
     monkeypatch.setattr(targets, "register", lambda hook, *_: registered.append(hook))
 
     plugin.install()
 
-    assert registered == hooks
+    assert len(registered) == times
 
 
 def test_every_target_has_a_handler_and_every_handler_a_target():
     methods = [
-        name
-        for name in vars(FrontEndHooks) | vars(RankHooks) | vars(LedgerHooks)
-        if name.startswith(("before_", "after_"))
+        name for part in PARTS for name in vars(part) if name.startswith(("before_", "after_"))
     ]
 
-    assert {name.split("_", 1)[1] for name in methods} == HOOKS
+    assert {name.split("_", 1)[1] for name in methods} == set(targets.HOOKS)
 
 
 def test_the_agent_never_imports_torch():

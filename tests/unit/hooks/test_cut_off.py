@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.engine_hooks.admission import Admission
-from kvwatch.engine_hooks.compat import requests
-from kvwatch.engine_hooks.latch import REFUSAL
-from kvwatch.engine_hooks.peers import Peers
+from kvwatch.engine_hooks.runtime.control_watcher import REFUSAL
+from kvwatch.engine_hooks.runtime.peer_abort import PeerAborter
+from kvwatch.engine_hooks.sglang import requests
+from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks
+from tests.unit.hooks.handoffs import Thing
 
 
 class Abort(SimpleNamespace):
@@ -24,19 +25,19 @@ def admission(reporter, monkeypatch):
     engine = SimpleNamespace(AbortReq=SimpleNamespace, FINISH_ABORT=Abort)
     for module in ("io_struct", "schedule_batch"):
         monkeypatch.setitem(sys.modules, f"sglang.srt.managers.{module}", engine)
-    return Admission(None, Peers(reporter), reporter)
+    return AdmissionHooks(None, PeerAborter(reporter), reporter)
 
 
 def admit(admission, finished_reason=None):
-    req = SimpleNamespace(finished_reason=finished_reason)
-    assert not admission.refuses(None, req, False)
+    req = Thing(rid="r", finished_reason=finished_reason)
+    assert not admission.before_admit(None, req, False)
     return req
 
 
 def order(admission, *, disabled):
     scheduler = SimpleNamespace(rust_server=None, disaggregation_mode=SimpleNamespace(value="null"))
     carrier = requests.carrier({"mode": "enforce", "disabled": disabled}, abort_all=disabled)
-    admission.aborting(scheduler, carrier)
+    admission.before_abort(scheduler, carrier)
 
 
 def test_they_end_with_503_even_if_the_model_is_back_by_then_and_later_ones_do_not(admission):
@@ -46,9 +47,9 @@ def test_they_end_with_503_even_if_the_model_is_back_by_then_and_later_ones_do_n
     later = admit(admission, "length")
     aborts = [SimpleNamespace(finished_reason=None) for _ in range(3)]
 
-    admission.streaming([streamed, unfinished, later])
+    admission.before_stream(None, [streamed, unfinished, later])
     for abort, req in zip(aborts, (queued, later, None), strict=True):
-        admission.sending_abort(abort, req)
+        admission.before_send_abort(None, abort, req)
 
     refusal = Abort(REFUSAL, 503)
     assert [r.finished_reason for r in (streamed, unfinished, later)] == [refusal, None, "length"]
@@ -59,6 +60,6 @@ def test_a_change_of_mode_ends_nothing(admission):
     req = admit(admission, "length")
 
     order(admission, disabled=False)
-    admission.streaming([req])
+    admission.before_stream(None, [req])
 
     assert req.finished_reason == "length"

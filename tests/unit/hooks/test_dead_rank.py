@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-from kvwatch.engine_hooks.ledger import agreement
+from kvwatch.detectors.ledger import rank_vote
 from tests.unit.hooks.test_ledger import admit, slots_of, start, steps
 
 pytestmark = pytest.mark.usefixtures("without_sglang")
@@ -16,9 +16,9 @@ pytestmark = pytest.mark.usefixtures("without_sglang")
 def _rank(rank, dying, store_path, results):
     store = torch.distributed.FileStore(store_path, 3)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=3)
-    ranks = agreement.Agreement(torch.distributed.group.WORLD)
+    ranks = rank_vote.GroupVote(torch.distributed.group.WORLD)
     assert ranks.all_ready(True)
-    engine = start(agreement=ranks)
+    engine = start(ranks=ranks)
     victim = admit(engine, "victim")
     steps(engine, 3)
     if rank == dying:
@@ -34,9 +34,9 @@ def _rank(rank, dying, store_path, results):
 def test_ranks_stop_waiting_for_a_dead_one_and_keep_their_own_verdicts(
     tmp_path, monkeypatch, dying
 ):
-    monkeypatch.setattr(agreement, "_SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(rank_vote, "_SHARED_MEMORY", tmp_path)
     # Every wait looks for the dead, so a live rank that was taken for one would show.
-    monkeypatch.setattr(agreement, "_SPIN_S", 0, raising=False)
+    monkeypatch.setattr(rank_vote, "_SPIN_S", 0, raising=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     context = multiprocessing.get_context("fork")
     results = context.Queue()

@@ -5,10 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.engine_hooks.compat import targets
-from kvwatch.engine_hooks.plugin import Plugin
-from kvwatch.engine_hooks.settings import Settings
-from tests.unit.hooks.handoffs import spooled
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang import plugin, targets
+from tests.unit.hooks.handoffs import Thing, spooled
 from tests.unit.samples import facts
 
 
@@ -31,9 +30,11 @@ def test_the_engines_checksum_is_believed_only_from_0_5_23(
     folder, reporter, version, assumed, is_reported
 ):
     reporter.facts = facts(version=version)
-    hook = Plugin(Settings(folder, assumed_version=assumed), reporter).wrapper("engine_checksum")
+    hook = plugin.build(Settings(folder, assumed_version=assumed), reporter).dispatcher.wrapper(
+        "engine_checksum"
+    )
 
-    hook(lambda *_: None, "scheduler", SimpleNamespace(rid="retracted"), "mismatch")
+    hook(lambda *_: None, "scheduler", Thing(rid="retracted"), "mismatch")
 
     assert [f["kind"] for f in spooled(reporter, folder)] == ["checksum_mismatch"] * is_reported
     assert reporter.counters().checks == {"engine_checksum": {"failed": 1}}
@@ -54,6 +55,6 @@ def test_a_fork_is_expected_to_have_the_targets_of_its_release(
 ):
     monkeypatch.setitem(sys.modules, "sglang", SimpleNamespace(__version__=version))
 
-    target = targets._target.__wrapped__(hook, assumed)
+    target = targets.named_target.__wrapped__(targets.HOOKS[hook], assumed)
 
     assert (target and target.rpartition(".")[2]) == wanted

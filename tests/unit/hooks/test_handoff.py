@@ -3,8 +3,10 @@ import itertools
 import pytest
 
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.gate import CLIENT_ERROR, VOTE_FAILED, VOTE_SUCCESS, VOTE_TRANSFERRING
-from kvwatch.engine_hooks.inspection import DEVICE_DEADLINE_S, GRACE_S
+from kvwatch.detectors.handoff.receiver import CLIENT_ERROR
+from kvwatch.detectors.handoff.verification import DEVICE_DEADLINE_S
+from kvwatch.detectors.interface import GRACE_S
+from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_FAILED, VOTE_SUCCESS, VOTE_TRANSFERRING
 from tests.unit.hooks.handoffs import INPUT_LIMIT, ROW, Nodes, Transfer
 
 
@@ -76,13 +78,13 @@ def test_observe_mode_serves_and_reports(nodes):
 
 
 def test_a_pipelined_engine_is_only_observed_as_a_vote_would_split_its_stages():
-    nodes = Nodes(may_vote=False)
+    nodes = Nodes(may_block=False)
 
     assert the_incident(nodes).vote() == VOTE_SUCCESS
     assert kinds(nodes) == [("unwritten_pages", False)]
 
 
-def test_the_gate_never_waits_for_the_device(nodes):
+def test_decode_never_waits_for_the_device(nodes):
     transfer = Transfer(nodes).deliver()
 
     assert [transfer.vote() for _ in range(3)] == [VOTE_TRANSFERRING] * 3
@@ -218,14 +220,14 @@ def test_an_error_on_one_request_is_blindness_and_the_next_is_still_checked(node
     broken.decode_req.metadata_buffer_index = 99
     polls = [VOTE_SUCCESS, VOTE_SUCCESS]
 
-    nodes.gate.vote(polls, [broken.decode_req, bad.decode_req], nodes.metadata)
+    nodes.vote(polls, [broken.decode_req, bad.decode_req])
 
     assert polls == [VOTE_SUCCESS, VOTE_FAILED]
     assert kinds(nodes) == [("blind", False), ("unwritten_pages", True)]
 
 
 def test_a_hook_that_fails_on_prefill_causes_no_false_finding(nodes, monkeypatch):
-    monkeypatch.setattr(nodes.sender, "pages_sending", lambda *_: nodes.sender.hook_failed())
+    monkeypatch.setattr(nodes.sender, "before_send_pages", lambda *_: nodes.sender.failed("a hook"))
 
     assert Transfer(nodes).deliver().final_vote() == VOTE_SUCCESS
     assert nodes.outcomes("checksum") == {"hook_error": 1}
@@ -233,14 +235,21 @@ def test_a_hook_that_fails_on_prefill_causes_no_false_finding(nodes, monkeypatch
 
 @pytest.mark.parametrize("call", range(3))
 @pytest.mark.parametrize(
-    "step", ["chunk_prepared", "chunk_created", "chunk_taken", "pages_sending", "pages_sent"]
+    "step",
+    [
+        "after_prepare_chunk",
+        "after_queue_chunk",
+        "after_take_chunk",
+        "before_send_pages",
+        "after_send_pages",
+    ],
 )
 def test_one_chunk_that_a_hook_misses_causes_no_false_finding(nodes, monkeypatch, step, call):
     Transfer(nodes, 30).deliver().final_vote()
     calls, real = itertools.count(), getattr(nodes.sender, step)
 
     def fails_once(*arguments):
-        return nodes.sender.hook_failed() if next(calls) == call else real(*arguments)
+        return nodes.sender.failed("a hook") if next(calls) == call else real(*arguments)
 
     monkeypatch.setattr(nodes.sender, step, fails_once)
 

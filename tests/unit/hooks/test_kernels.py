@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from kvwatch.engine_hooks import buffers, digest
+from kvwatch.detectors.device import buffers, digest
 from kvwatch.lab.tools import run
 
 _MAP_NORESERVE = 0x4000
@@ -19,9 +19,9 @@ _MAP_NORESERVE = 0x4000
 def triton_sums():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        patch.delitem(sys.modules, "kvwatch.engine_hooks.kernels", raising=False)
-        yield importlib.import_module("kvwatch.engine_hooks.kernels").triton_sums
-        del sys.modules["kvwatch.engine_hooks.kernels"]
+        patch.delitem(sys.modules, "kvwatch.detectors.device.kernels", raising=False)
+        yield importlib.import_module("kvwatch.detectors.device.kernels").triton_sums
+        del sys.modules["kvwatch.detectors.device.kernels"]
 
 
 def arena(page_sizes, pages=6, shift=0):
@@ -34,7 +34,7 @@ def arena(page_sizes, pages=6, shift=0):
         memory.data_ptr() + shift + pages * sum(page_sizes[:n]) for n in range(len(page_sizes))
     ]
     sizes = [pages * page for page in page_sizes]
-    return memory, buffers.from_columns(memory.device, starts, sizes, page_sizes)
+    return memory, buffers.PagedBuffers(buffers.regions(starts, sizes, page_sizes), memory.device)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_page_more_than_16_gib_into_a_buffer_is_found(triton_sums):
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE) as memory:
         memory[page * width : page * width + 8] = b"kvwatch!"
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        pool = buffers.from_columns(torch.device("cpu"), [address], [size], [width])
+        pool = buffers.PagedBuffers([buffers.Region(address, size, width)], torch.device("cpu"))
 
         found = [
             digest.Digester(pool, sums=sums)(torch.tensor([3, page]), sample).tolist()
@@ -94,7 +94,7 @@ def test_a_page_more_than_16_gib_into_a_buffer_is_found(triton_sums):
 _COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from kvwatch.engine_hooks import kernels
+from kvwatch.detectors.device import kernels
 
 pointers = dict.fromkeys(["words", "first_words", "pages", "sums"], "*i64")
 for kernel, scalars, constants in [

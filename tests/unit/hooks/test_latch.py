@@ -7,15 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 from kvwatch.canary import keys
-from kvwatch.core import passes, records
+from kvwatch.core import probe_tokens, records
 from kvwatch.core.control import Control, Latch
 from kvwatch.core.files import write_atomically
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.admission import Admission
-from kvwatch.engine_hooks.compat import requests
-from kvwatch.engine_hooks.front_door import FrontDoor
-from kvwatch.engine_hooks.latch import LatchWatcher, Order
-from kvwatch.engine_hooks.peers import Peers
+from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher, ModelControl
+from kvwatch.engine_hooks.runtime.http_middleware import DisabledModelMiddleware
+from kvwatch.engine_hooks.runtime.peer_abort import PeerAborter
+from kvwatch.engine_hooks.sglang import requests
+from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks
+from kvwatch.engine_hooks.sglang.front_ends import ROUTES
 from tests.unit.hooks.handoffs import spooled
 from tests.unit.samples import MODEL
 
@@ -24,7 +25,7 @@ LATCH = Latch(deployment="d", scope="model", since=0, by="b", reason="r", findin
 
 @pytest.fixture
 def watcher(folder, reporter):
-    return LatchWatcher(folder, MODEL, Mode.BLOCK, reporter)
+    return ControlWatcher(folder, MODEL, Mode.BLOCK, reporter)
 
 
 @pytest.fixture
@@ -39,10 +40,10 @@ def tell(folder, watcher):
 
 def test_an_engine_follows_the_mode_and_its_own_models_latch(watcher, tell):
     tell("another model")
-    assert watcher.order == Order(Mode.BLOCK, disabled=False)
+    assert watcher.control == ModelControl(Mode.BLOCK, disabled=False)
 
     tell(MODEL, mode=Mode.OBSERVE)
-    assert watcher.order == Order(Mode.OBSERVE, disabled=True)
+    assert watcher.control == ModelControl(Mode.OBSERVE, disabled=True)
 
 
 def test_deleting_or_breaking_the_file_clears_no_latch(folder, watcher, tell, reporter):
@@ -52,7 +53,7 @@ def test_deleting_or_breaking_the_file_clears_no_latch(folder, watcher, tell, re
     folder.control.write_text("{")
     watcher.refresh()
 
-    assert watcher.order.disabled
+    assert watcher.control.disabled
     assert [finding["kind"] for finding in spooled(reporter, folder)] == ["blind"]
 
 
@@ -61,16 +62,16 @@ def test_breaking_the_file_sets_no_latch_on_a_running_engine(folder, watcher, te
     folder.control.write_text("{")
     watcher.refresh()
 
-    assert not watcher.order.disabled
+    assert not watcher.control.disabled
 
 
 def test_an_engine_that_starts_on_an_unreadable_file_refuses_until_it_knows(folder, watcher, tell):
     folder.control.write_text('{"format": 2}')
     watcher.refresh()
-    assert watcher.order.disabled
+    assert watcher.control.disabled
 
     tell()
-    assert not watcher.order.disabled
+    assert not watcher.control.disabled
 
 
 def test_a_rank_changes_state_only_when_the_order_arrives_with_the_requests(
@@ -78,19 +79,19 @@ def test_a_rank_changes_state_only_when_the_order_arrives_with_the_requests(
 ):
     engine = SimpleNamespace(AbortReq=SimpleNamespace)
     monkeypatch.setitem(sys.modules, "sglang.srt.managers.io_struct", engine)
-    leader, follower = (Admission(w, Peers(reporter), reporter) for w in (watcher, None))
+    leader, follower = (AdmissionHooks(w, PeerAborter(reporter), reporter) for w in (watcher, None))
     tell(MODEL)
     forged = requests.carrier({"mode": "observe", "disabled": False}, abort_all=False)
     messages = [forged]
 
-    follower.pulled(messages)
-    leader.pulled(messages)
-    leader.pulled(later := [])
+    follower.after_pull(messages, None)
+    leader.after_pull(messages, None)
+    leader.after_pull(later := [], None)
     assert ([message.abort_all for message in messages], later) == ([True, False], [])
     assert not reporter.disabled
 
     for message in messages:
-        follower.aborting("scheduler", message)
+        follower.before_abort("scheduler", message)
     assert (reporter.mode, reporter.disabled) == (Mode.BLOCK, True)
 
 
@@ -109,11 +110,15 @@ def knock(watcher, method, path, *body):
     async def send(message):
         statuses.extend([message["status"]] if "status" in message else [])
 
-    asyncio.run(FrontDoor(engine, watcher)({"method": method, "path": path}, receive, send))
+    asyncio.run(
+        DisabledModelMiddleware(engine, watcher, ROUTES)(
+            {"method": method, "path": path}, receive, send
+        )
+    )
     return statuses, seen
 
 
-def test_the_front_door_refuses_inference_alone_and_only_while_disabled(watcher, tell):
+def test_the_middleware_refuses_inference_alone_and_only_while_disabled(watcher, tell):
     assert knock(watcher, "POST", "/generate", b"{}") == ([200], [b"{}"])
 
     tell(MODEL)
@@ -124,10 +129,12 @@ def test_the_front_door_refuses_inference_alone_and_only_while_disabled(watcher,
 
 
 @pytest.mark.parametrize(("key", "status"), [(b"the key", 200), (b"a guess", 503)])
-def test_the_front_door_opens_for_a_signed_probe(folder, watcher, tell, key, status):
+def test_the_middleware_opens_for_a_signed_probe(folder, watcher, tell, key, status):
     keys.share(folder, b"the key")
     tell(MODEL)
-    body = json.dumps({"rid": passes.sign(key, MODEL, passes.digest([1]), time.time())}).encode()
+    body = json.dumps(
+        {"rid": probe_tokens.sign(key, MODEL, probe_tokens.digest([1]), time.time())}
+    ).encode()
 
     assert knock(watcher, "POST", "/generate", body[:20], body[20:])[0] == [status]
 
@@ -142,7 +149,7 @@ def test_a_refused_half_is_shown_to_the_scheduler_and_answered_once(watcher, tel
 
 @pytest.mark.parametrize(("heard_at", "calls"), [(3, 3), (None, 10)])
 def test_a_peer_is_told_until_it_has_heard_but_not_for_ever(reporter, clock, heard_at, calls):
-    peers, told = Peers(reporter, clock), []
+    peers, told = PeerAborter(reporter, clock), []
     peers.release(lambda: told.append(clock.now) or len(told) == heard_at)
 
     for _ in range(100):
@@ -167,4 +174,4 @@ def test_an_engine_that_cannot_look_into_the_folder_says_that_it_obeys_no_latch(
     assert "no latch is obeyed" in spooled(reporter, folder)[0]["detail"]
 
     tell(MODEL)
-    assert (reporter.coverage, watcher.order.disabled) == ({"latch": "active"}, True)
+    assert (reporter.coverage, watcher.control.disabled) == ({"latch": "active"}, True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.compat import paging
-from kvwatch.engine_hooks.ledger import books
+from kvwatch.detectors.ledger import ownership
+from kvwatch.engine_hooks.sglang import memory
 from tests.rig.parts import Allocator, Pool, Request
 from tests.rig.scheduler import Scheduler
 
@@ -210,7 +210,7 @@ def test_an_overwritten_page_in_the_cache_is_never_served_and_leaves_it(read_fir
 
 def test_the_delay_is_also_given_in_seconds(clock):
     engine = start()
-    engine.warden._clock = clock
+    engine.ledger._clock = clock
     admit(engine, "long")
 
     for _ in range(130):
@@ -228,7 +228,7 @@ def test_scrubbing_zeroes_freed_pages_and_no_others(scrub):
 
     steps(engine, 20)
 
-    free = paging.free_pages(engine.allocator)
+    free = memory.free_pages(engine.allocator)
     assert not staying.finished()
     assert (engine.served_wrongly, said(engine)) == (set(), [])
     assert not (scrub and layers.view(2, -1, SIZE)[:, free].any())
@@ -248,11 +248,11 @@ def test_a_flush_is_scrubbed_too():
 
 def test_after_an_error_the_ledger_says_so_concludes_nothing_and_still_votes(monkeypatch):
     votes = []
-    agreement = type("Counting", (), {"combine": lambda _, own: votes.append(own) or own})()
-    engine = start(agreement=agreement)
+    ranks = type("Counting", (), {"combine": lambda _, own: votes.append(own) or own})()
+    engine = start(ranks=ranks)
     engine.reporter.coverage = {"ownership": "active", "seals": "active", "latch": "active"}
     victim = admit(engine, "victim")
-    monkeypatch.setattr(books.Books, "decode", lambda *_: 1 / 0)
+    monkeypatch.setattr(ownership.OwnershipTracker, "decode", lambda *_: 1 / 0)
 
     engine.allocator.free(slots_of(engine, victim, 0))
     steps(engine, 3)
@@ -267,11 +267,11 @@ def test_after_an_error_the_ledger_says_so_concludes_nothing_and_still_votes(mon
 
 
 def test_the_names_that_are_kept_are_bounded(monkeypatch):
-    monkeypatch.setattr(books, "REMEMBERED_REQUESTS", 3)
+    monkeypatch.setattr(ownership, "REMEMBERED_REQUESTS", 3)
     engine = start(sharing=False)
 
     for number in range(9):
         admit(engine, f"r{number}", answer=2)
 
-    assert list(engine.warden.books.names.values()) == ["r6", "r7", "r8"]
-    assert engine.warden.books.holders == {}
+    assert list(engine.kv.tracker.names.values()) == ["r6", "r7", "r8"]
+    assert engine.kv.tracker.states == {}

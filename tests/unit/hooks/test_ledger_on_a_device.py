@@ -1,5 +1,6 @@
 """The hazards of a device that works late, which a CPU hides. See docs/architecture.md."""
 
+import functools
 import multiprocessing
 import sys
 
@@ -8,8 +9,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kvwatch.core.findings import Kind
-from kvwatch.engine_hooks.ledger import agreement, opening
-from kvwatch.engine_hooks.stream import Bridge
+from kvwatch.detectors.device import streams
+from kvwatch.detectors.device.streams import Bridge
+from kvwatch.detectors.ledger import rank_vote
+from kvwatch.engine_hooks.sglang import memory
+from kvwatch.engine_hooks.sglang.record import record_of
 from tests.unit.hooks.test_ledger import admit, said, slots_of, start, steps
 
 pytestmark = pytest.mark.usefixtures("without_sglang")
@@ -35,7 +39,7 @@ class LateBridge(Bridge):
 @pytest.fixture
 def bridge(monkeypatch):
     bridge = LateBridge()
-    monkeypatch.setattr(opening, "bridge_to", lambda _device: bridge)
+    monkeypatch.setattr(streams, "bridge_to", lambda _device: bridge)
     return bridge
 
 
@@ -63,7 +67,7 @@ class ReadsOfTheDevice(TorchFunctionMode):
 
     def __torch_function__(self, function, _types, args=(), kwargs=None):
         caller = sys._getframe(1)
-        if "engine_hooks" in caller.f_code.co_filename:
+        if caller.f_globals["__name__"].startswith("kvwatch."):
             self.calls += 1
             index = args[1] if function.__name__ in ("__getitem__", "__setitem__") else None
             masks = isinstance(index, torch.Tensor) and index.dtype == torch.bool
@@ -72,7 +76,7 @@ class ReadsOfTheDevice(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def test_healthy_traffic_reads_nothing_from_the_device_and_an_inquiry_does(bridge, monkeypatch):
+def test_healthy_traffic_reads_nothing_from_the_device_and_a_diagnosis_does(bridge, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     engine = start(overlap=True, computes=False, scrub=True)
 
@@ -86,8 +90,8 @@ def test_healthy_traffic_reads_nothing_from_the_device_and_an_inquiry_does(bridg
 
     # The engine keeps the batch's lengths on the host.
     assert healthy.calls > 500
-    assert set(healthy.found) == {("launching", "tolist")}
-    assert ("_host", "cpu") in faulty.found
+    assert set(healthy.found) == {("before_launch", "tolist")}
+    assert ("__init__", "cpu") in faulty.found
 
 
 def test_the_verdict_is_awaited_only_where_the_engine_awaits_its_own_result(bridge):
@@ -121,7 +125,7 @@ def test_a_verdict_on_a_later_step_is_not_awaited(bridge):
 @pytest.mark.parametrize("scrub", [False, True])
 def test_no_page_is_offered_to_prefill_while_a_last_check_or_a_scrub_is_queued(bridge, scrub):
     engine = start(sharing=False, scrub=scrub, checksum="off" if scrub else "sampled")
-    offer = engine.plugin.ledger.before_offer
+    offer = functools.partial(engine.hook("offer"), lambda: None)
     admit(engine, "ended", answer=2)
     bridge.log.clear()
 
@@ -134,7 +138,7 @@ def test_no_page_is_offered_to_prefill_while_a_last_check_or_a_scrub_is_queued(b
 def test_a_scrub_is_ordered_behind_the_forward_pass_in_flight(monkeypatch):
     seen = []
     monkeypatch.setattr(
-        opening.paging,
+        memory,
         "wait_for_forward",
         lambda e: seen.append(e.allocator.get_kvcache().layers.any()),
     )
@@ -166,13 +170,13 @@ def test_a_page_is_not_sealed_while_a_step_in_flight_may_still_be_writing_it():
     steps(engine, 150)
 
     assert said(engine) == []
-    assert engine.warden.books.holders[engine.running[0]].sealed_pages > 30
+    assert engine.kv.tracker.states[record_of(engine.running[0])].sealed_pages > 30
 
 
 def test_bytes_of_an_unverified_handoff_may_land_after_its_first_step():
     engine = start(sharing=False)
     req = admit(engine, "handed")
-    engine.warden.arrived(req, settled=False)
+    engine.kv.filled(record_of(req), is_settled=False)
     engine.step()
 
     engine.allocator.get_kvcache().layers[0, slots_of(engine, req, 0)] = 99
@@ -187,20 +191,20 @@ def test_a_transfer_worker_sees_a_page_that_was_freed_after_the_last_step():
 
     engine.allocator.free(slots_of(engine, spoilt, 1))
 
-    assert engine.warden.fault_after_sending(sound) is None
-    assert engine.warden.fault_after_sending(spoilt) is Kind.FOREIGN_PAGE
+    assert engine.kv.fault_after_sending(record_of(sound)) is None
+    assert engine.kv.fault_after_sending(record_of(spoilt)) is Kind.FOREIGN_PAGE
     engine.release(sound, insert=False)
-    assert engine.warden.fault_after_sending(sound) is None
+    assert engine.kv.fault_after_sending(record_of(sound)) is None
 
 
 def _rank(rank, store_path, readiness, results):
     store = torch.distributed.FileStore(store_path, 3)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=3)
-    ranks = agreement.Agreement(torch.distributed.group.WORLD)
-    agreement._LEADER_WAITS /= 120
+    ranks = rank_vote.GroupVote(torch.distributed.group.WORLD)
+    rank_vote._LEADER_WAITS /= 120
     outcomes = [ranks.all_ready(ready[rank]) for ready in readiness]
-    assert (ranks._board is not None) is agreement._SHARED_MEMORY.exists()
-    engine = start(agreement=ranks, overlap=True)
+    assert (ranks._flag is not None) is rank_vote._SHARED_MEMORY.exists()
+    engine = start(ranks=ranks, overlap=True)
     victim, bystander = admit(engine, "victim"), admit(engine, "bystander", answer=12)
     steps(engine, 3)
     if rank == 2:
@@ -218,7 +222,7 @@ def _rank(rank, store_path, readiness, results):
 def test_a_fault_on_one_rank_ends_the_request_on_the_same_step_on_all(
     tmp_path, monkeypatch, one_host
 ):
-    monkeypatch.setattr(agreement, "_SHARED_MEMORY", tmp_path if one_host else tmp_path / "absent")
+    monkeypatch.setattr(rank_vote, "_SHARED_MEMORY", tmp_path if one_host else tmp_path / "absent")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     context, readiness = multiprocessing.get_context("fork"), [[True] * 3, [True, True, False]]
     results = context.Queue()

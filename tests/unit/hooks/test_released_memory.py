@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvwatch.engine_hooks.ledger import opening
+from kvwatch.detectors.device import streams
 from tests.unit.hooks.test_ledger import admit, start
 from tests.unit.hooks.test_ledger_on_a_device import LateBridge
 
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("without_sglang")
 
 
 def saver(engine, hook, tag):
-    engine.plugin.wrapper(hook)(lambda *_: None, "the memory saver", tag)
+    engine.hook(hook)(lambda *_: None, "the memory saver", tag)
 
 
 def with_cached_pages(**options):
@@ -47,7 +47,7 @@ def test_releasing_the_weights_alone_does_not_hold_up_a_scrub():
 
 def test_the_pool_is_not_unmapped_under_a_queued_scrub(monkeypatch):
     bridge = LateBridge()
-    monkeypatch.setattr(opening, "bridge_to", lambda _device: bridge)
+    monkeypatch.setattr(streams, "bridge_to", lambda _device: bridge)
     engine, _ = with_cached_pages(scrub=True)
     engine.allocator.clear()
     bridge.log.clear()

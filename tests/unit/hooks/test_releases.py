@@ -1,9 +1,8 @@
 import pytest
 
 from kvwatch.core.reports import Setup
-from kvwatch.engine_hooks.gate import VOTE_FAILED, VOTE_SUCCESS
-from kvwatch.engine_hooks.releases import Releases
-from tests.unit.hooks.handoffs import Thing, spooled
+from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_FAILED, VOTE_SUCCESS
+from tests.unit.hooks.handoffs import Nodes, Transfer
 
 
 @pytest.mark.parametrize(
@@ -18,27 +17,24 @@ from tests.unit.hooks.handoffs import Thing, spooled
         ({"had_arrived": True}, 0, 0),
     ],
 )
-def test_a_release_is_unsafe_only_while_prefill_may_be_writing(
-    reporter, folder, situation, counted, reported
-):
-    reporter.setup = Setup(deferred_release=situation.get("deferred", True))
-    manager = Thing(is_abort_release_safe=lambda *_: situation.get("acknowledged", False))
-    receiver = Thing(kv_mgr=manager, bootstrap_room=1, bootstrap_infos=[{}])
+def test_a_release_is_unsafe_only_while_prefill_may_be_writing(situation, counted, reported):
+    nodes = Nodes()
+    nodes.reporter.setup = Setup(deferred_release=situation.get("deferred", True))
+    transfer = Transfer(nodes, 8)
+    receiver = transfer.decode_req.kv_receiver
+    receiver.kv_mgr.is_abort_release_safe = lambda *_: situation.get("acknowledged", False)
+    receiver.bootstrap_room, receiver.bootstrap_infos = transfer.room, [{}]
     receiver.abort_notified = situation.get("aborted", True)
-    decode_req = Thing(
-        req=Thing(rid="r", bootstrap_host="h", bootstrap_port=1), kv_receiver=receiver
-    )
-    if situation.get("offered", True):
-        receiver._kvwatch = Thing(kv=[4, 5])
+    if not situation.get("offered", True):
+        del receiver._kvwatch
     if situation.get("had_arrived"):
-        decode_req._kvwatch_inspection = object()
-    releases = Releases(reporter)
+        transfer.deliver().vote()
 
-    releases.polled([situation.get("poll", VOTE_FAILED)], [decode_req])
+    nodes.vote([situation.get("poll", VOTE_FAILED)], [transfer.decode_req])
     for _ in range(2):
-        releases.releasing(decode_req.req)
+        nodes.receiver.before_release(transfer.decode_req.req)
 
-    assert reporter.counters().totals.get("unsafe_releases", 0) == counted
-    assert [(f["kind"], f["counts"]) for f in spooled(reporter, folder)] == [
+    assert nodes.reporter.counters().totals.get("unsafe_releases", 0) == counted
+    assert [(f["kind"], f["counts"]) for f in nodes.findings()] == [
         ("unsafe_release", {"pages": 2})
     ] * reported

@@ -1,21 +1,17 @@
-import itertools
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check, EngineReport, Handoff
-from kvwatch.engine_hooks import reporter as reporting
-from kvwatch.engine_hooks.compat import targets
-from kvwatch.engine_hooks.front_end_hooks import FrontEndHooks
-from kvwatch.engine_hooks.guard import HANDLED, Instead, guarded
-from kvwatch.engine_hooks.ledger.hooks import LedgerHooks
-from kvwatch.engine_hooks.plugin import Plugin
-from kvwatch.engine_hooks.rank_hooks import RankHooks
-from kvwatch.engine_hooks.settings import Settings
-from kvwatch.survey import inbox
+from kvwatch.engine_hooks.runtime import reporter as reporting
+from kvwatch.engine_hooks.runtime.hooks import HANDLED, Instead
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang import plugin
+from kvwatch.engines import hook_files
 from tests.unit.hooks.handoffs import spooled
 from tests.unit.samples import MODEL, Clock, facts
 
@@ -26,7 +22,7 @@ def test_reporting_touches_no_disk_until_the_writer_runs(reporter, folder):
 
     reporter.flush()
 
-    (finding,) = (inbox.read(path, Finding) for path in folder.spool.iterdir())
+    (finding,) = (hook_files.read(path, Finding) for path in folder.spool.iterdir())
     assert (finding.kind, finding.model, finding.blocked) == (Kind.UNWRITTEN_PAGES, MODEL, True)
     assert (finding.build, finding.mode) == ("sglang 1.0.1", Mode.ENFORCE)
 
@@ -36,7 +32,7 @@ def test_the_agent_reads_the_report_that_a_rank_writes(reporter, folder):
 
     reporter.flush()
 
-    report = inbox.read(folder.report("node-1:30001", 0), EngineReport)
+    report = hook_files.read(folder.report("node-1:30001", 0), EngineReport)
     assert (report.facts, report.counters) == (facts(), reporter.counters())
 
 
@@ -80,37 +76,36 @@ def fail(*_, **__):
     raise RuntimeError("boom")
 
 
-def test_no_error_of_a_hook_reaches_the_engine():
+def test_no_error_of_a_hook_reaches_the_engine(guard):
     errors = []
 
-    assert guarded(errors.append, fail, fail)(lambda x, original: x + original, 1, original=2) == 3
-    assert guarded(fail, fail, fail)(lambda: "served") == "served"
+    assert guard(errors.append, fail, fail)(lambda x, original: x + original, 1, original=2) == 3
+    assert guard(fail, fail, fail)(lambda: "served") == "served"
     assert len(errors) == 2
 
 
-@pytest.mark.parametrize("hook", [*targets.TARGETS, *targets.LATE])
-def test_each_hook_that_raises_leaves_the_engines_call_alone(reporter, folder, monkeypatch, hook):
-    parts = (FrontEndHooks, RankHooks, LedgerHooks)
-    for part, when in itertools.product(parts, ("before", "after")):
-        if hasattr(part, f"{when}_{hook}"):
-            monkeypatch.setattr(part, f"{when}_{hook}", lambda *_: 1 / 0)
+def test_a_hook_that_raises_is_named_and_leaves_the_engines_call_alone(
+    reporter, folder, monkeypatch
+):
     monkeypatch.setattr(reporter, "start", lambda: None)
+    rank = plugin.build(Settings(folder), reporter)
+    rank.dispatcher.add(SimpleNamespace(before_idle=fail, after_idle=fail))
 
-    wrapper = Plugin(Settings(folder), reporter).wrapper(hook)
+    wrapper = rank.dispatcher.wrapper("idle")
 
     assert wrapper(lambda word: word * 2, "so") == "soso"
     (finding,) = spooled(reporter, folder)
-    assert (finding["kind"], finding["detail"].split()[:3]) == ("blind", ["hook", hook, "failed"])
+    assert (finding["kind"], finding["detail"].split()[:3]) == ("blind", ["hook", "idle", "failed"])
 
 
-def test_the_engines_own_error_passes_through():
+def test_the_engines_own_error_passes_through(guard):
     with pytest.raises(RuntimeError, match="boom"):
-        guarded(pytest.fail, None, None)(fail)
+        guard(pytest.fail, None, None)(fail)
 
 
-def test_a_hook_can_replace_the_arguments_or_the_whole_call():
-    assert guarded(pytest.fail, lambda **_: Instead(lambda f: f(2)), None)(lambda x: x, x=1) == 2
-    assert guarded(pytest.fail, lambda: HANDLED, None)(fail) is None
+def test_a_hook_can_replace_the_arguments_or_the_whole_call(guard):
+    assert guard(pytest.fail, lambda **_: Instead(lambda f: f(2)), None)(lambda x: x, x=1) == 2
+    assert guard(pytest.fail, lambda: HANDLED, None)(fail) is None
 
 
 @pytest.mark.parametrize(

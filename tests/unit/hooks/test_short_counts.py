@@ -7,7 +7,7 @@ import pytest
 
 from kvwatch.core import stamp as wire
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.gate import VOTE_FAILED, VOTE_SUCCESS
+from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_FAILED, VOTE_SUCCESS
 from tests.unit.hooks.handoffs import INPUT_LIMIT, ROW, Nodes, Transfer
 from tests.unit.hooks.test_handoff import kinds
 
@@ -91,14 +91,14 @@ def test_a_rank_that_leaves_the_pages_to_another_raises_nothing():
 
 def test_a_chunk_that_cannot_be_tied_to_its_request_is_blindness(monkeypatch):
     nodes = Nodes()
-    created = nodes.sender.chunk_created
+    created = nodes.sender.after_queue_chunk
 
-    def on_another_thread(chunk):
-        thread = threading.Thread(target=created, args=(chunk,))
+    def on_another_thread(*arguments):
+        thread = threading.Thread(target=created, args=arguments)
         thread.start()
         thread.join()
 
-    monkeypatch.setattr(nodes.sender, "chunk_created", on_another_thread)
+    monkeypatch.setattr(nodes.sender, "after_queue_chunk", on_another_thread)
 
     assert Transfer(nodes).deliver().final_vote() == VOTE_SUCCESS
     assert kinds(nodes) == [("blind", False)]
@@ -136,7 +136,7 @@ def test_no_caller_disables_roles_that_truncate_to_the_same_limit(decode_tokens,
     nodes = Nodes(auto_truncate=True)
     transfer = Transfer(nodes, decode_tokens, on_prefill=AT_THE_LIMIT)
     transfer.decode_req.req.kv.kv_committed_len = INPUT_LIMIT
-    nodes.gate.reserved(transfer.decode_req.req, 0)
+    transfer.reserve(0)
     if bad_field:
         transfer.reject_on_prefill()
 

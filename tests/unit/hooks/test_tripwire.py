@@ -1,4 +1,4 @@
-"""The tripwire and the probes' passes."""
+"""The tripwire and the probes' tokens."""
 
 import time
 from types import SimpleNamespace
@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from kvwatch.canary import keys
-from kvwatch.core import passes
+from kvwatch.core import probe_tokens
 from kvwatch.core.markers import WORDS, Marker
 from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.latch import LatchWatcher
-from kvwatch.engine_hooks.probe_passes import ProbePasses, is_admitted
-from kvwatch.engine_hooks.tripwire import Tripwire
+from kvwatch.detectors.tripwire import Tripwire
+from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher
+from kvwatch.engine_hooks.sglang import requests
+from kvwatch.engine_hooks.sglang.admission_hooks import ADMITTED, AdmissionHooks
+from kvwatch.engine_hooks.sglang.request_hooks import TripwireHooks
 from tests.unit.hooks.handoffs import spooled
 from tests.unit.samples import MODEL
 
@@ -39,7 +41,7 @@ class Tokenizer:
 @pytest.fixture
 def watcher(folder, reporter):
     keys.share(folder, KEY)
-    watcher = LatchWatcher(folder, MODEL, Mode.ENFORCE, reporter)
+    watcher = ControlWatcher(folder, MODEL, Mode.ENFORCE, reporter)
     watcher.refresh()
     return watcher
 
@@ -52,7 +54,7 @@ def marker(watcher):
 @pytest.fixture
 def serve(watcher, reporter, folder):
     tokenizer = Tokenizer()
-    tripwire = Tripwire(tokenizer, watcher, reporter)
+    tripwire = TripwireHooks(Tripwire(tokenizer, reporter), watcher)
 
     def serve(prompt, output):
         # The first id stands for an image.
@@ -60,7 +62,7 @@ def serve(watcher, reporter, folder):
             "origin_input_ids": [10**9, *tokenizer.encode(prompt)],
             "output_ids": tokenizer.encode(output),
         }
-        tripwire.ended(SimpleNamespace(rid="r", finished=lambda: True, **ids))
+        tripwire.before_release(SimpleNamespace(rid="r", finished=lambda: True, **ids))
         return spooled(reporter, folder)
 
     return serve
@@ -87,23 +89,24 @@ def test_a_marker_that_may_have_leaked_before_the_model_came_back_is_dead(serve,
 
 
 def test_without_a_key_requests_count_as_skipped(serve, watcher, marker, reporter):
-    watcher.keys.key = None
+    watcher.key = None
 
     assert serve("Hello!", marker) == []
     assert reporter.counters().checks == {"tripwire": {"no_canary_key": 1}}
 
 
-def test_a_pass_admits_its_own_prompt_once_and_a_client_cannot_claim_to_be_admitted(watcher):
-    checker = ProbePasses(watcher)
-    signed = passes.sign(KEY, MODEL, passes.digest([1, 2]), time.time())
+def test_a_token_admits_its_own_prompt_once_and_a_client_cannot_claim_to_be_admitted(
+    watcher, reporter, monkeypatch
+):
+    monkeypatch.setattr(requests, "carrier", lambda *_, **__: None)
+    admission = AdmissionHooks(watcher, None, reporter)
+    signed = probe_tokens.sign(KEY, MODEL, probe_tokens.digest([1, 2]), time.time())
 
     def inspected(rid, ids, routing_key=None):
         request = SimpleNamespace(rid=rid, input_ids=ids, routing_key=routing_key)
-        checker.inspect(SimpleNamespace(batch=[request]))
-        return request
+        admission.after_pull([SimpleNamespace(batch=[request])], None)
+        return request.routing_key
 
-    assert not is_admitted(inspected(signed, [1, 3]))
-    assert is_admitted(probe := inspected(signed, [1, 2]))
-    assert not is_admitted(inspected(signed, [1, 2]))
-    assert not is_admitted(inspected("mine", [1, 2], probe.routing_key))
-    assert inspected("mine", [1], "my own key").routing_key == "my own key"
+    assert [inspected(signed, ids) for ids in ([1, 3], [1, 2], [1, 2])] == [None, ADMITTED, None]
+    assert inspected("mine", [1, 2], ADMITTED) is None
+    assert inspected("mine", [1], "my own key") == "my own key"

@@ -4,8 +4,8 @@ import pytest
 
 from kvwatch.core.findings import Kind
 from kvwatch.core.reports import Total
-from kvwatch.engine_hooks import reporter as reporting
-from kvwatch.engine_hooks.waiting import ASSURED
+from kvwatch.engine_hooks.runtime import reporter as reporting
+from kvwatch.engine_hooks.runtime.finding_queue import ASSURED
 from tests.unit.hooks.handoffs import spooled
 
 SPOOL, QUEUE = 5, 30

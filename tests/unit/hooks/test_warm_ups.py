@@ -11,9 +11,8 @@ import pytest
 from kvwatch.core import records
 from kvwatch.core.control import Control
 from kvwatch.core.files import write_atomically
-from kvwatch.engine_hooks.compat import facts, front_ends
-from kvwatch.engine_hooks.plugin import Plugin
-from kvwatch.engine_hooks.settings import Settings
+from kvwatch.engine_hooks.runtime.settings import Settings
+from kvwatch.engine_hooks.sglang import facts, front_ends, plugin
 from tests.unit.hooks.test_latch import LATCH
 from tests.unit.samples import MODEL
 
@@ -24,7 +23,10 @@ class Engine:
     def __init__(self, folder, reporter):
         self.events, self.meanwhile = [], lambda: None
         self.is_refused = False
-        self._folder, self.hook = folder, Plugin(Settings(folder), reporter).wrapper
+        self._folder, self.hook = (
+            folder,
+            plugin.build(Settings(folder), reporter).dispatcher.wrapper,
+        )
 
     def latch(self):
         control = Control(latches={MODEL: LATCH})

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvwatch.engine_hooks.stream import CudaStream
+from kvwatch.detectors.device.streams import CudaStream
 from tests.unit.hooks.handoffs import Nodes, Transfer
 
 OURS = torch.device("cuda", 3)
@@ -89,7 +89,7 @@ def test_torchs_stream_context_alone_opens_a_context_on_gpu_0(runtime):
 
 def test_a_worker_hashes_a_handoff_on_its_own_gpu_alone_and_leaves_its_thread_as_it_was(runtime):
     nodes = Nodes(state="mamba")
-    nodes.prefill.pool.stream = CudaStream(OURS)
+    nodes.prefill.buffers.stream = CudaStream(OURS)
 
     Transfer(nodes).deliver().final_vote()
 

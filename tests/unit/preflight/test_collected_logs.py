@@ -5,10 +5,11 @@ import random
 
 import pytest
 
+from kvwatch.engines import versions
+from kvwatch.engines.sglang import startup_log
 from kvwatch.logs import json_stream, search, skim
 from kvwatch.preflight import certainty, suite
 from kvwatch.preflight.results import Deployment, Status
-from kvwatch.survey import startup_log, versions
 from tests.unit.preflight.collectors import FORMS, LABELLED, NUMBERED, UNLABELLED
 from tests.unit.preflight.engines import CONTEXT, start_up
 

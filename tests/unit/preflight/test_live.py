@@ -8,9 +8,9 @@ import pytest
 from kvwatch.cli import check
 from kvwatch.core import records
 from kvwatch.core.reports import BATCH_BOUND, DEFERRED_RELEASE, Counters
+from kvwatch.engines import discovery
+from kvwatch.engines.http import Client
 from kvwatch.preflight.proxy_abort import Trial
-from kvwatch.survey import live
-from kvwatch.survey.client import Client
 from tests.unit.preflight.engines import report
 from tests.unit.servers import ENGINE_KEY, ENGINES, ROUTER, Deployment
 
@@ -101,7 +101,7 @@ def test_a_short_data_parallel_rank_is_found_behind_a_sound_first_one(kvwatch, d
 def test_variables_are_known_only_where_exposed(deployment, version, exposed, deferred, batch):
     deployment.info["decode"] = {"version": version, "internal_states": states(2048, **exposed)}
 
-    setup = live.describe(deployment.client(), ENGINES["decode"]).setup
+    setup = discovery.describe(deployment.client(), ENGINES["decode"]).setup
 
     assert (setup.deferred_release, setup.batch_pages) == (deferred, batch)
 
@@ -155,7 +155,7 @@ class Proxied(Deployment):
 
     def trial(self):
         client = Client(None, httpx.MockTransport(self.handle))
-        engines = live.survey(client, ROUTER, []).engines
+        engines = discovery.survey(client, ROUTER, []).engines
         return Trial(client, ROUTER, engines, self.clock, self.sleep).run()
 
 

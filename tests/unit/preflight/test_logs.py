@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from kvwatch.engines.sglang import startup_log
 from kvwatch.logs import files
-from kvwatch.survey import startup_log
 from tests.unit.preflight.engines import CONTEXT, start_up
 from tests.unit.servers import ENGINE_KEY
 from tests.unit.wrapping import FORMS

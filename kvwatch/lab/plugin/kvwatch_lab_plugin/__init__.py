@@ -6,10 +6,10 @@ def activate() -> str:
 
 
 def install() -> None:
-    from . import cpu, kernel_faults, page_faults, stalls, thrift, transfer_faults
+    from . import cpu, cpu_savings, kernel_faults, page_faults, stalls, transfer_faults
 
     cpu.avoid_cuda_paths()
-    thrift.install()
+    cpu_savings.install()
     transfer_faults.install()
     page_faults.install()
     kernel_faults.install()

@@ -1,0 +1,1 @@
+"""The action on SGLang's router and on smg."""

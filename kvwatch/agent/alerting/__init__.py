@@ -1,0 +1,1 @@
+"""Which alerts are open, how they reach PagerDuty, and what comes back."""

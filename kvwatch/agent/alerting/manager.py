@@ -1,0 +1,205 @@
+"""Decides which problems have a page open: one for each model and class in the whole fleet."""
+
+import logging
+from typing import Any
+
+from kvwatch.agent.alerting.outbox import Outbox
+from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.inventory import ranks
+from kvwatch.agent.model import problems
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.model.members import LIVE
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.policy import LEAK, Decision, Response, problem_class
+from kvwatch.agent.model.problems import Alert
+from kvwatch.agent.model.state import Silence
+from kvwatch.agent.model.wire import changed
+from kvwatch.agent.process.urgency import giving_way
+from kvwatch.agent.storage import database
+from kvwatch.agent.switch.switch import Switch
+from kvwatch.core.findings import Finding
+from kvwatch.core.reports import CLOCK_JUMP_S
+
+log = logging.getLogger("kvwatch")
+
+# A node pages for what it finds. If it has not within this time, the others do.
+STAND_IN_AFTER_S = 15.0
+# They take turns, as they share PagerDuty's rate limit. Any of them may be unable to reach it.
+_TURN_S, _TURNS = 2.0, 5
+
+
+def alert_class(finding: Finding, decision: Decision) -> str | None:
+    """A finding that takes something out of service must not hide in a lesser incident."""
+    name = problem_class(finding.kind)
+    if decision.action is Response.WARN:
+        return None
+    if decision.action is Response.PAGE or (name, decision.action) == (LEAK, Response.DISABLE):
+        return name
+    return problems.DISABLED if decision.action is Response.DISABLE else problems.NODE_REMOVED
+
+
+class AlertManager:
+    def __init__(
+        self, outbox: Outbox, switch: Switch, fleet: Fleet, node: Node, clocks: Clocks
+    ) -> None:
+        self._outbox = outbox
+        self._switch = switch
+        self._fleet = fleet
+        self._node = node
+        self._clocks = clocks
+        # Silence -> when it ends, by the steady clock.
+        self._silence_ends: dict[str, float] = {}
+        self._unpaged_since: dict[str, float] = {}
+
+    def alert(
+        self,
+        name: str,
+        model: str | None,
+        summary: str = "",
+        details: dict[str, Any] | None = None,
+        part: str | None = None,
+    ) -> Alert:
+        state = self._switch.state
+        known = state.model(model or "")
+        if name == problems.NODE_REMOVED:
+            part = part or self._node.id
+        problem = problems.problem(
+            state.deployment, name, model, summary, details, outage=known.outage, part=part
+        )
+        if name != LEAK or any(trip.page == LEAK for trip in known.trips.values()):
+            return problem
+        # An open incident does not notify again, so the disable must be one of its own.
+        page = self._outbox.get(problem.key)
+        return problem if page and page.is_open else changed(problem, key=f"{problem.key}-serving")
+
+    def raise_for(self, finding: Finding, decision: Decision, *, is_news: bool) -> None:
+        if name := alert_class(finding, decision):
+            effect = {
+                Response.DISABLE: "the model is disabled",
+                Response.REMOVE_NODE: f"{self._node.name} is out of service",
+            }.get(decision.action, "nothing was disabled")
+            evidence = database.describe(finding, decision)
+            del evidence["prompt_key"]
+            summary = f"{effect}. {finding.kind.value}: {finding.detail}"
+            problem = self.alert(name, finding.model, summary, evidence)
+            self.open(problem, is_news=is_news, node=self._node_of(finding.engine))
+
+    def open(self, problem: Alert, *, is_news: bool = False, node: str | None = None) -> None:
+        """It goes out even if the disk fails. `Outbox.persist` says whether it is stored.
+
+        `node` is the one that has the problem, if that is another.
+        """
+        if not self._is_silenced(problem, node or self._node.name):
+            self._outbox.open(problem, is_news=is_news)
+
+    def silences(self) -> dict[str, Silence]:
+        """Those in force. Each gets its end when first seen, so that no jump of the clock moves it.
+
+        One from the future waits, or a clock that was set back would bring old ones back to life.
+        """
+        known, silences = self._silence_ends, self._switch.state.settings.silences
+        now, wall = self._clocks.steady(), self._clocks.wall()
+        ends = self._silence_ends = {
+            key: known.get(key, now + silence.until - wall)
+            for key, silence in silences.items()
+            if key in known or silence.since < wall + CLOCK_JUMP_S
+        }
+        return {k: silences[k] for k, end in ends.items() if now < end and not silences[k].ended_by}
+
+    def of_latches(self) -> set[str]:
+        """Returns the keys of the pages that latches, and the other nodes, keep open here."""
+        self.silences()  # so that a new one gets its end now
+        self._end_what_was_awaited()
+        keys, theirs = set(), {}
+        for model, state in giving_way(self._switch.state.models.items(), 20):
+            for trip in state.trips.values():
+                if trip.page is None:
+                    continue
+                out = "the model is disabled" if trip.scope == "model" else f"{trip.node} is out"
+                details = {"node": trip.node, "finding_id": trip.finding_id}
+                part = trip.node_id if trip.page == problems.NODE_REMOVED else None
+                problem = self.alert(trip.page, model, f"{out}. {trip.reason}", details, part)
+                keys.add(problem.key)
+                if trip.node_id == self._node.id:
+                    self.open(problem)
+                else:
+                    theirs[problem.key] = (problem, trip.node)
+        latched, delivered = set(theirs), set()
+        for peer in self._fleet.peers():
+            for page in peer.member.pages:
+                problem = page.problem
+                if page.delivered:
+                    delivered.add(problem.key)
+                # A drill is to show whether its own node can page.
+                is_own = not (problem.is_relayed or problem.name == problems.DRILL)
+                if is_own and not _is_over(self._switch, problem):
+                    theirs.setdefault(problem.key, (problem, peer.member.name))
+        for key in latched & delivered if self._fleet.leads() else ():
+            self._outbox.adopt(changed(theirs[key][0], is_relayed=True))
+        self._stand_in({key: found for key, found in theirs.items() if key not in delivered})
+        # Only a copy stays open for its source's sake, or two nodes would hold each other's.
+        copies = {page.problem.key for page in self._outbox.entries() if page.problem.is_relayed}
+        return keys | (copies & theirs.keys())
+
+    def inherit(self) -> None:
+        """Take over the pages of nodes that are gone for good, so that they get resolved."""
+        departed = self._fleet.departed()
+        for member in departed if self._fleet.leads() else ():
+            for page in member.pages:
+                self._outbox.adopt(changed(page.problem, is_relayed=True))
+            log.info("Forgetting the node %r", member.name)
+            self._fleet.forget(member)
+
+    def _end_what_was_awaited(self) -> None:
+        for page in self._outbox.entries():
+            states = map(self._switch.state.model, page.problem.awaits)
+            # A finding's trip has a page.
+            if any(t.scope == "model" and not t.page for s in states for t in s.trips.values()):
+                self._outbox.end(page.problem.key)
+
+    def _stand_in(self, unpaged: dict[str, tuple[Alert, str]]) -> None:
+        now, known = self._clocks.awake(), self._unpaged_since
+        self._unpaged_since = {key: known.get(key, now) for key in unpaged}
+        ahead = [
+            peer.member.name
+            for peer in self._fleet.peers()
+            if peer.state == LIVE and peer.member.id < self._node.id
+        ]
+        for key, (problem, node) in unpaged.items():
+            turn = min(len(ahead) - (node in ahead), _TURNS)
+            if now - self._unpaged_since[key] >= STAND_IN_AFTER_S + turn * _TURN_S:
+                details = {"node": node} | problem.details
+                self.open(changed(problem, details=details, is_relayed=True), node=node)
+
+    def _node_of(self, engine: str | None) -> str | None:
+        """Every agent that knows the router vets the other nodes' engines too."""
+        for peer in self._fleet.peers() if engine and self.silences() else ():
+            if any(e.name == engine and e.state == ranks.LIVE for e in peer.member.engines):
+                return peer.member.name
+        return None
+
+    def _is_silenced(self, problem: Alert, node: str) -> bool:
+        if problem.name in problems.NEVER_SILENCED:
+            return False
+        trips = self._switch.state.model(problem.model or "").trips.values()
+        if problem.name == problems.ACTION_FAILED and any(trip.page == LEAK for trip in trips):
+            return False
+        return any(
+            silence.model in (None, problem.model)
+            and silence.problem in (None, problem.name)
+            and silence.node in (None, node)
+            for silence in self.silences().values()
+        )
+
+
+def _is_over(switch: Switch, problem: Alert) -> bool:
+    """Whether an enable has ended it, whatever a node that missed the enable says."""
+    outage = switch.state.model(problem.model or "").outage
+    return problem.outage is not None and problem.outage < outage
+
+
+def is_open_elsewhere(switch: Switch, fleet: Fleet, problem: Alert) -> bool | None:
+    if problem.name == problems.DRILL or _is_over(switch, problem):
+        return False
+    pages = (page for peer in fleet.peers() for page in peer.member.pages)
+    return None if fleet.problem else any(p.problem.key == problem.key for p in pages)

@@ -1,0 +1,1 @@
+"""What the agent looks at by itself, and the alerts that follow."""

@@ -1,0 +1,118 @@
+"""Describes this agent to the others."""
+
+import socket
+from dataclasses import dataclass
+
+import kvwatch
+from kvwatch.agent.actions import engines as engine_latch
+from kvwatch.agent.actions.base import CONFIRMED, SKIPPED
+from kvwatch.agent.actions.jobs import JobBoard
+from kvwatch.agent.alerting.outbox import Outbox
+from kvwatch.agent.checks.canary.scheduler import CanaryScheduler
+from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.inventory.inventory import Inventory
+from kvwatch.agent.model.members import AlertHere, EngineHere, Member, ModelHere
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.wire import changed
+from kvwatch.agent.storage.open_incidents import OpenIncidents
+from kvwatch.agent.switch.switch import Switch
+from kvwatch.canary.verdicts import Verdict
+
+_MAX_LISTED = 100
+# A canary whose last verdict is this many intervals old is not counted on.
+_STALE_INTERVALS = 3
+
+
+@dataclass(frozen=True)
+class OwnMember:
+    config: LiveConfig
+    node: Node
+    inventory: Inventory
+    switch: Switch
+    board: JobBoard
+    outbox: Outbox
+    canary: CanaryScheduler
+    open_incidents: OpenIncidents
+
+    def describe(self) -> Member:
+        """It holds nothing that changes all the time, as every change goes to every node."""
+        incidents = self.open_incidents.refresh()[:_MAX_LISTED]
+        return Member(
+            id=self.node.id,
+            name=self.node.name,
+            host=socket.gethostname(),
+            version=kvwatch.__version__,
+            mode=self.inventory.mode_of().value,
+            models={
+                name: self.model_here(name)
+                for name, state in self.switch.state.models.items()
+                if state.trips
+            },
+            engines=self._engines(),
+            probed=self.probed(),
+            pages=tuple(
+                AlertHere(
+                    problem=changed(page.problem, details={}), delivered=page.triggered is not None
+                )
+                for page in self.outbox.entries()
+                if page.is_open and self.config.current.pagerduty.routing_key
+            )[:_MAX_LISTED],
+            incidents=tuple(
+                {key: i[key] for key in ("id", "model", "class", "opened", "pages")}
+                for i in incidents
+            ),
+            addresses=self.canary.targets.addresses,
+            canary=self.canary.duties,
+        )
+
+    def probed(self) -> tuple[str, ...]:
+        """The models on which this agent's canary is reaching verdicts."""
+        config = self.config.current.canary
+        since = self.canary.clocks.wall() - _STALE_INTERVALS * config.interval_s
+        return tuple(
+            model
+            for model, last in sorted(self.canary.latest.items())
+            if config.enabled
+            and last.result.verdict is not Verdict.INCONCLUSIVE
+            and last.time >= since
+        )
+
+    def model_here(self, name: str) -> ModelHere:
+        actions = {job.action: job.state for job in self.board.jobs(name)}
+        latched = self.switch.is_disabled(name)
+        return ModelHere(
+            latched=latched,
+            confirmed=latched and actions.get(engine_latch.NAME) in (CONFIRMED, SKIPPED),
+            outage=self.switch.state.model(name).outage,
+            actions=actions,
+        )
+
+    def _engines(self) -> tuple[EngineHere, ...]:
+        surveyed = {engine.name: engine for engine in self.inventory.discovery.survey.engines}
+        found = {
+            name: EngineHere(
+                name=name,
+                model=e.model,
+                role=e.role,
+                state="no_report",
+                url=e.source,
+                instance=e.instance,
+            )
+            for name, e in surveyed.items()
+            if e.is_local or e.source in self.config.current.engines
+        }
+        for rank in sorted(self.inventory.ranks.all(), key=lambda rank: -rank.report.facts.rank):
+            facts = rank.report.facts
+            found[facts.engine] = EngineHere(
+                name=facts.engine,
+                model=facts.model,
+                role=facts.role,
+                state=rank.state,
+                url=surveyed[facts.engine].source if facts.engine in surveyed else None,
+                has_server=facts.rank == 0 or facts.engine in surveyed,
+            )
+        for engine in self.inventory.engines(()):
+            if listed := found.get(engine.engine):
+                faults = tuple((f.value, c.level.value, c.why) for f, c in engine.covers.items())
+                found[engine.engine] = changed(listed, faults=faults)
+        return tuple(found[name] for name in sorted(found))

@@ -1,0 +1,85 @@
+"""Reads and checks this node's engines and its folder, twice a second."""
+
+import contextlib
+from dataclasses import dataclass
+
+from kvwatch.agent.checks.canary.scheduler import CanaryScheduler
+from kvwatch.agent.checks.preflight import PreflightMonitor
+from kvwatch.agent.checks.self_check import SelfCheck
+from kvwatch.agent.checks.skipping import SkippingChecks
+from kvwatch.agent.checks.sources import FleetSource, StorageSource
+from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.intake.intake import Intake
+from kvwatch.agent.inventory.inventory import Inventory
+from kvwatch.agent.model.blind import blind_finding
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.model.node import new_id
+from kvwatch.agent.storage import permissions
+from kvwatch.agent.storage.open_incidents import OpenIncidents
+from kvwatch.agent.switch.switch import Switch
+from kvwatch.core.errors import InputError
+from kvwatch.core.folder import Folder
+
+
+@dataclass
+class NodeMonitor:
+    config: LiveConfig
+    folder: Folder
+    inventory: Inventory
+    switch: Switch
+    intake: Intake
+    storage: StorageSource
+    fleet: FleetSource
+    preflight: PreflightMonitor
+    canary: CanaryScheduler
+    open_incidents: OpenIncidents
+    clocks: Clocks
+
+    def __post_init__(self) -> None:
+        self._self_check = SelfCheck(self.clocks)
+        self._skipping = SkippingChecks(self.clocks.awake)
+        self._exposure: str | None = None
+
+    def beat(self) -> None:
+        self._self_check.beat(self.config.current.frozen_after_s)
+
+    def tend_disk(self) -> None:
+        self.storage.reserve.step()
+        self.storage.write_probe.step()
+        self.switch.file.keep_a_spare()
+
+    def step(self) -> None:
+        try:
+            self._watch()
+        finally:
+            self._repair_control_file()
+
+    def _watch(self) -> None:
+        inventory, ranks = self.inventory, self.inventory.ranks
+        for finding in self._self_check.take():
+            self.intake.report_anyway(finding)
+        standing = ranks.refresh(can_write=not self.storage.write_probe.problem)
+        standing += self._self_check.of_the_folder(self.storage.problem) + self.fleet.findings()
+        with contextlib.suppress(OSError, InputError):  # the folder's own faults are reported above
+            self._exposure = permissions.secure(self.folder)
+        # An engine that is root closes it as it starts, and until then there is nothing to lose.
+        if self._exposure and (ranks.all() or self.switch.control.latches):
+            standing.append(blind_finding(self._exposure, self._exposure))
+        inventory.step()
+        reports = [inventory.with_recent(report) for report in ranks.live()]
+        standing += self._skipping.step(reports)
+        try:
+            standing += self.preflight.step(inventory.discovery.latest, reports)
+        finally:
+            self.intake.note_standing(standing)
+            self.open_incidents.refresh()
+        self.canary.watch()
+
+    def _repair_control_file(self) -> None:
+        self.folder.create()
+        if damage := self.switch.damage:
+            self.switch.damage = None
+            self.intake.report_anyway(blind_finding(new_id(), damage))
+        if self.switch.persist():
+            detail = "the control file was missing or wrong, and has been rewritten"
+            self.intake.report(blind_finding(f"control {self.clocks.steady() // 600}", detail))

@@ -1,0 +1,161 @@
+"""What the agent raises alerts for, besides findings as they come and latches."""
+
+import logging
+from dataclasses import dataclass
+
+from kvwatch.agent.actions.base import FAILED, PENDING
+from kvwatch.agent.actions.jobs import OUT, JobBoard
+from kvwatch.agent.alerting.manager import AlertManager
+from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.intake.intake import Intake
+from kvwatch.agent.inventory.ranks import Ranks
+from kvwatch.agent.model import problems
+from kvwatch.agent.model.blind import blind_finding
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.policy import LEAK
+from kvwatch.agent.process.urgency import giving_way
+from kvwatch.agent.storage.database import Database
+from kvwatch.agent.storage.disk import Reserve, WriteProbe
+from kvwatch.agent.switch.switch import Switch
+from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.folder import Folder
+from kvwatch.core.reports import UNKNOWN_VERSION
+
+log = logging.getLogger("kvwatch")
+
+# Longer than a restarted agent needs to notice a silent rank again.
+STANDING_FOR_S = 45.0
+_FIRST_CONTACT_S = 5.0
+
+
+@dataclass
+class FleetSource:
+    config: LiveConfig
+    node: Node
+    fleet: Fleet
+    switch: Switch
+    alerts: AlertManager
+    clocks: Clocks
+
+    def __post_init__(self) -> None:
+        self._started = self.clocks.awake()
+        self._cut_off_since: float | None = None
+
+    def __call__(self) -> set[str]:
+        now, cause, config = self.clocks.awake(), self.fleet.problem, self.config.current.fleet
+        if not (cause and config):
+            self._cut_off_since = None
+            return set()
+        self._cut_off_since = self._cut_off_since or now
+        summary = f"{self.node.name} cannot reach etcd, and protects only itself"
+        alert = self.alerts.alert(problems.FLEET_UNREACHABLE, None, summary, {"cause": cause})
+        # A node that has never joined reports `blind` instead.
+        if self.switch.state.joined and now - self._cut_off_since >= config.page_after_s:
+            self.alerts.open(alert)
+        return {alert.key}
+
+    def findings(self) -> list[Finding]:
+        fleet, config, found = self.fleet, self.config.current.fleet, []
+        is_unjoined = fleet.problem and not self.switch.state.joined
+        waited_s = self.clocks.awake() - self._started
+        if config and is_unjoined and waited_s >= min(_FIRST_CONTACT_S, config.page_after_s):
+            detail = "this node has never reached etcd, and cannot know which models are disabled"
+            found.append(blind_finding(f"{self.node.id} has not joined", detail))
+        if lack := fleet.lack_of_room:
+            found.append(blind_finding(lack, lack))
+        for name, why in fleet.unreadable().items():
+            found.append(blind_finding(f"{name} {why}", f"cannot read {name} in etcd: {why}"))
+        return found
+
+
+def failed_actions(board: JobBoard, alerts: AlertManager, node: Node) -> set[str]:
+    keys = set()
+    for job in giving_way(board.jobs(), 20):
+        if job.state in (PENDING, FAILED):
+            aim = "take the model out" if job.goal == OUT else "bring the model back"
+            summary = f"{job.action} could not {aim}: {job.detail}"
+            details = {"action": job.action, "node": node.name, "cause": job.detail}
+            alert = alerts.alert(problems.ACTION_FAILED, job.model, summary, details, job.action)
+            keys.add(alert.key)
+            if job.state == FAILED:
+                alerts.open(alert)
+    return keys
+
+
+@dataclass
+class StorageSource:
+    folder: Folder
+    node: Node
+    reserve: Reserve
+    write_probe: WriteProbe
+    intake: Intake
+    alerts: AlertManager
+    problem: str | None = None
+    # Of the evaluator's own last writes.
+    failure: Exception | None = None
+
+    def __call__(self) -> set[str]:
+        error, node = self.intake.failure or self.failure, self.node.name
+        cause = self.reserve.problem or self.write_probe.problem
+        cause = cause or (f"cannot write to {self.folder.root}: {error}" if error else None)
+        if cause and not self.problem:
+            log.critical("The agent's storage is failing: %s", cause)
+        self.problem = cause
+        if cause is None:
+            return set()
+        summary = f"findings and latches on {node} may not be stored: {cause}"
+        self.alerts.open(
+            alert := self.alerts.alert(problems.STORAGE, None, summary, {"node": node})
+        )
+        return {alert.key}
+
+
+@dataclass
+class IncidentSource:
+    """It also closes the incidents that are over."""
+
+    db: Database
+    ranks: Ranks
+    switch: Switch
+    intake: Intake
+    alerts: AlertManager
+    clocks: Clocks
+
+    def __post_init__(self) -> None:
+        self._started = self.clocks.awake()
+
+    def __call__(self) -> set[str]:
+        now, awake, standing, keys = (
+            self.clocks.steady(),
+            self.clocks.awake(),
+            self.intake.standing,
+            set(),
+        )
+        for ended in [p for p, seen in standing.items() if awake - seen >= STANDING_FOR_S]:
+            del standing[ended]
+        for incident in giving_way(self.db.open_incidents(), 20):
+            model, name = incident["model"], incident["class"]
+            is_quiet = now >= incident["quiet_at"] and awake - self._started >= STANDING_FOR_S
+            gap = self._lasting_gap(model) if name == Kind.BLIND.value else None
+            is_latched = name == LEAK and self.switch.state.model(model).is_out_everywhere
+            if is_quiet and not ((model, name) in standing or gap or is_latched):
+                self.db.close_incident(
+                    incident["id"], max(self.clocks.wall(), incident["last_seen"])
+                )
+            elif incident["pages"]:
+                alert = self.alerts.alert(name, model, gap or "")
+                keys.add(alert.key)
+                if gap:  # its one finding may have come during a silence
+                    self.alerts.open(alert)
+        return keys
+
+    def _lasting_gap(self, model: str) -> str | None:
+        """What an engine reports as `blind` only once, as it starts."""
+        for report in (report for report in self.ranks.live() if report.facts.model == model):
+            if missing := [name for name, is_attached in report.hooks.items() if not is_attached]:
+                return f"hooks did not attach on {report.facts.engine}: {', '.join(missing)}"
+            if UNKNOWN_VERSION in report.coverage.values():
+                return f"{report.facts.engine} runs an unknown version, and nothing is verified"
+        return None

@@ -1,0 +1,1 @@
+"""The settings: their sources, their sections and their kinds of value."""

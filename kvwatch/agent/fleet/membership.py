@@ -1,0 +1,99 @@
+"""This agent's lease in etcd, and the roster of those that have or had one."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from kvwatch.agent.fleet.cache import EtcdCache
+from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.model.members import LEFT, LIVE, LOST, Member, Peer
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.wire import Record, changed
+
+# Long enough for a restart, and for someone to notice a node that vanished.
+_FORGET_AFTER_S = {LEFT: 300.0, LOST: 3600.0}
+
+
+class LeaseHolder(Record):
+    """The value of a key that hangs on a lease."""
+
+    node: str
+
+
+class Membership:
+    def __init__(
+        self,
+        cache: EtcdCache,
+        node: Node,
+        lease_s: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.lease: str | None = None
+        self.holder = LeaseHolder(node=node.name)
+        # Why etcd takes no writes from this agent.
+        self.problem: str | None = None
+        self._cache = cache
+        self._node = node
+        self._lease_s = lease_s
+        self._clock = clock
+        self._renewed = float("-inf")
+        self._gone_since: dict[str, float] = {}
+        self._lock = threading.Lock()
+        self._has_left = False
+
+    @property
+    def may_have_lapsed(self) -> bool:
+        return self._clock() - self._renewed >= self._lease_s
+
+    def holds(self, name: str) -> bool:
+        entry = self._cache.entry(name)
+        return bool(entry and self.lease and entry.lease == self.lease)
+
+    def announce(self, member: Member) -> None:
+        cache, alive, described = self._cache, f"alive/{member.id}", f"nodes/{member.id}"
+        with self._lock:
+            if self._has_left:
+                return
+            try:
+                self._renew()
+                if not self.holds(alive):
+                    cache.put(alive, self.holder, self.lease)
+                if cache.read(described, Member) != member:
+                    cache.put(described, member)
+                self.problem = None
+            except EtcdError as error:
+                self.problem = str(error)
+
+    def leave(self, member: Member) -> None:
+        with self._lock, contextlib.suppress(EtcdError):
+            self._has_left = True
+            if self.lease:
+                self._cache.put(f"nodes/{member.id}", changed(member, left=True))
+                self._cache.etcd.revoke(self.lease)
+
+    def peers(self) -> list[Peer]:
+        cache, peers = self._cache, []
+        for name in cache.under("nodes/"):
+            if (member := cache.read(name, Member)) and member.id != self._node.id:
+                is_live = cache.entry(f"alive/{member.id}")
+                peers.append(Peer(member, LIVE if is_live else LEFT if member.left else LOST))
+        return peers
+
+    def departed(self) -> list[Member]:
+        now, gone = self._clock(), [peer for peer in self.peers() if peer.state != LIVE]
+        since = self._gone_since = {
+            p.member.id: self._gone_since.get(p.member.id, now) for p in gone
+        }
+        return [p.member for p in gone if now - since[p.member.id] >= _FORGET_AFTER_S[p.state]]
+
+    def forget(self, member: Member) -> None:
+        with contextlib.suppress(EtcdError):
+            self._cache.delete(f"nodes/{member.id}")
+
+    def _renew(self) -> None:
+        now, etcd = self._clock(), self._cache.etcd
+        if self.problem or now - self._renewed >= self._lease_s / 4:
+            if not (self.lease and etcd.renew(self.lease)):
+                self.lease = etcd.grant(self._lease_s)
+            self._renewed = now

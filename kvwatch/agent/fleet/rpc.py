@@ -1,0 +1,120 @@
+"""Questions to every node, carried by etcd, so that agents need no way to reach each other."""
+
+import contextlib
+import json
+import logging
+import threading
+import time
+import zlib
+from collections.abc import Callable, Mapping
+
+from kvwatch.agent.fleet.base import Answerer, Answers, Message
+from kvwatch.agent.fleet.cache import EtcdCache
+from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.fleet.membership import Membership
+from kvwatch.agent.model.members import LEFT, LIVE, LOST
+from kvwatch.agent.model.node import Node, new_id
+from kvwatch.agent.model.wire import Record
+from kvwatch.core import records
+from kvwatch.core.errors import FormatError
+
+log = logging.getLogger("kvwatch")
+
+FOLDER = "questions/"
+_POLL_S = 0.05
+_MAX_ANSWER_BYTES = 64 << 20
+_WHY = {LIVE: "it did not answer in time", LEFT: "its agent has stopped", LOST: "its agent is lost"}
+
+
+class _Question(Record):
+    asker: str
+    topic: str
+    body: Message
+
+
+class FleetRpc:
+    def __init__(
+        self, cache: EtcdCache, answers_prefix: str, membership: Membership, node: Node
+    ) -> None:
+        self._cache = cache
+        # Outside the mirror, because only the asker needs them.
+        self._answers = answers_prefix
+        self._membership = membership
+        self._node = node
+        self._heard: set[str] = set()
+
+    def ask(
+        self, topic: str, body: Message, timeout_s: float, own: Callable[[], Answers]
+    ) -> Answers:
+        name, peers = FOLDER + new_id(), self._membership.peers()
+        etcd, folder = self._cache.etcd, self._answers_to(name)
+        deadline, given = time.monotonic() + timeout_s, dict[str, Message]()
+        awaited = {peer.member.id for peer in peers if peer.state == LIVE}
+        problem, answers = self._cache.problem, None
+        if awaited and not problem:
+            question = _Question(asker=self._node.id, topic=topic, body=body)
+            try:
+                self._cache.put(name, question, self._membership.lease)
+                try:
+                    answers = own()
+                    is_late = False
+                    # It looks once more after the deadline, which its own answer may have passed.
+                    while awaited - given.keys() and not is_late:
+                        time.sleep(_POLL_S)
+                        is_late = time.monotonic() >= deadline
+                        for entry in etcd.read(folder)[0]:
+                            if (node := entry.key.removeprefix(folder)) not in given:
+                                given[node] = _unpack(entry.value or b"")
+                finally:
+                    self._cache.delete(name)
+                    etcd.delete_under(folder)
+            except EtcdError as error:
+                problem = str(error)
+        answers = answers or own()
+        for peer in peers:
+            member, why = peer.member, "etcd is unreachable" if problem else _WHY[peer.state]
+            answer = given.get(member.id, {"error": why})
+            if "error" in answer:
+                answers.missing.append(
+                    {"node": member.name, "state": peer.state, "why": answer["error"]}
+                )
+            else:
+                answers.given.append(answer | {"node_id": member.id, "node": member.name})
+        if problem and not peers:
+            answers.missing.append(
+                {"node": "every other node", "state": LOST, "why": "etcd is unreachable"}
+            )
+        return answers
+
+    def hear(self, name: str, answerers: Mapping[str, Answerer]) -> None:
+        entry, question = self._cache.entry(name), self._cache.read(name, _Question)
+        if entry is None:
+            self._heard.discard(name)
+        elif question and question.asker != self._node.id and name not in self._heard:
+            self._heard.add(name)
+            threading.Thread(
+                target=self._reply, args=(name, question, answerers), daemon=True
+            ).start()
+
+    def _answers_to(self, name: str) -> str:
+        return f"{self._answers}{name.removeprefix(FOLDER)}/"
+
+    def _reply(self, name: str, question: _Question, answerers: Mapping[str, Answerer]) -> None:
+        try:
+            answer = answerers[question.topic](question.body)
+        except Exception as error:
+            log.exception("Could not answer a question about %r", question.topic)
+            answer = {"error": f"it failed with {type(error).__name__}"}
+        content = zlib.compress(json.dumps({"format": records.FORMAT_VERSION, **answer}).encode())
+        etcd, key = self._cache.etcd, self._answers_to(name) + self._node.id
+        with contextlib.suppress(EtcdError):
+            etcd.put(key, content, self._membership.lease)
+            if self._cache.entry(name) is None:  # too late: nobody else will delete it
+                etcd.delete(key)
+
+
+def _unpack(content: bytes) -> Message:
+    try:
+        return records.decode(zlib.decompressobj().decompress(content, _MAX_ANSWER_BYTES))
+    except (zlib.error, FormatError) as error:
+        return {"error": f"its answer is unreadable: {error}"}

@@ -1,0 +1,1 @@
+"""The health of this node's GPUs, through NVML."""

@@ -1,0 +1,72 @@
+"""A thread that repeats one step, and outlives its errors."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from kvwatch.agent.storage.database import STORAGE_ERRORS
+
+log = logging.getLogger("kvwatch")
+
+TICK_S = 0.5
+STUCK_AFTER_S = 60.0
+_SAME_ERROR_EVERY_S = 30.0
+Step = Callable[[], object]
+
+
+class Loop(threading.Thread):
+    def __init__(self, step: Step, pause: Step, clock: Callable[[], float]) -> None:
+        super().__init__(daemon=True)
+        self._step = step
+        self._pause = pause
+        self._clock = clock
+        self._logged = ("", float("-inf"))
+        self._began = self._clock()
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._clock() - self._began > STUCK_AFTER_S
+
+    def run(self) -> None:
+        while True:
+            if self.attempt():
+                self._pause()
+            else:
+                time.sleep(TICK_S)
+
+    def attempt(self) -> bool:
+        self._began = self._clock()
+        try:
+            self._step()
+        except Exception as error:
+            what, now = type(error).__name__, self._clock()
+            if what != self._logged[0] or now - self._logged[1] >= _SAME_ERROR_EVERY_S:
+                self._logged = (what, now)
+                log.error(
+                    "%s failed and will be tried again: %s",
+                    self._step.__qualname__,
+                    error,
+                    exc_info=not isinstance(error, STORAGE_ERRORS),
+                )
+            return False
+        return True
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        # Those that findings and latches depend on.
+        self.loops: list[Loop] = []
+
+    def is_working(self) -> bool:
+        return not any(loop.is_stuck for loop in self.loops)
+
+
+def after(seconds: float, wake: threading.Event | None = None) -> Step:
+    event = wake or threading.Event()
+
+    def pause() -> None:
+        if event.wait(seconds):
+            event.clear()
+
+    return pause

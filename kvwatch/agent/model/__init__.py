@@ -1,0 +1,1 @@
+"""The agent's records, and the decisions that need nothing else."""

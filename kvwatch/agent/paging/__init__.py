@@ -1,1 +1,0 @@
-"""Turns problems into PagerDuty incidents, and resolves them."""

@@ -1,1 +1,0 @@
-"""What settings are made of: their sources, sections and kinds of value."""

@@ -1,0 +1,81 @@
+"""Lists findings: this node's, stored or not, and the whole fleet's."""
+
+from dataclasses import dataclass
+
+from kvwatch.agent.fleet.base import Answers, Fleet, Message
+from kvwatch.agent.intake.intake import Intake
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.storage import database
+from kvwatch.agent.storage.backlog import Backlog
+from kvwatch.agent.storage.database import Database
+
+ASK_S = 5.0
+
+
+@dataclass(frozen=True)
+class FindingLists:
+    node: Node
+    db: Database
+    backlog: Backlog
+    intake: Intake
+    fleet: Fleet
+
+    def answer_findings(self, question: Message) -> Message:
+        cursors = question.get("before")
+        if cursors is not None and self.node.id not in cursors:
+            return {"findings": []}
+        filters = {name: question.get(name) for name in ("kind", "model", "since", "until")}
+        before = cursors[self.node.id] if cursors else None
+        limit, held = question["limit"], self.intake.held()
+        unread = len(self.backlog) - sum(len(entry.files) for entry in held)
+        return {
+            "findings": self.own_findings(limit, before, **filters),
+            # Of any model. They are not stored yet, and no page lists them.
+            "waiting": 0 if before else max(0, unread) + max(0, len(held) - max(0, limit - 2)),
+        }
+
+    def own_findings(
+        self,
+        limit: int,
+        before: int | None = None,
+        kind: str | None = None,
+        model: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+    ) -> list[Message]:
+        """Newest first. Those that the disk has not taken lead the first page, and have no numbers.
+
+        They leave room for two stored ones, so that a full page always ends in a sequence.
+        """
+        held = [] if before else self.intake.held()
+        stored = self.db.findings(limit, before, kind, model, since, until)
+        ids = {found["id"] for found in stored}
+        unstored = [
+            database.describe(found, entry.decision) | {"sequence": None, "incident": None}
+            for entry in reversed(held)
+            if (found := entry.finding).id not in ids
+            and kind in (None, found.kind.value)
+            and model in (None, found.model)
+            and (since is None or found.time >= since)
+            and (until is None or found.time <= until)
+        ]
+        return (unstored[: max(0, limit - 2)] + stored)[:limit]
+
+    def ask(self, question: Message) -> Answers:
+        return self.fleet.ask("findings", question, ASK_S, self.answer_findings)
+
+    def findings(self, limit: int, **filters: object) -> Message:
+        answers = self.ask({"limit": limit + 1, **filters})
+        found = sorted(tagged(answers, "findings"), key=lambda f: f["time"], reverse=True)
+        until = found[limit]["time"] if len(found) > limit else None
+        return {
+            "findings": found[:limit],
+            "next": None,
+            "until": until,
+            "unanswered": answers.missing,
+        }
+
+
+def tagged(answers: Answers, name: str) -> list[Message]:
+    """Sequence and incident numbers mean something only to the agent that gave them."""
+    return [item | {"agent": answer["node"]} for answer in answers.given for item in answer[name]]

@@ -1,0 +1,1 @@
+"""The latches, and the two files that keep them."""

@@ -1,1 +1,0 @@
-"""What people read: the status, findings and an incident's report."""

@@ -1,0 +1,1 @@
+"""What a person asks for, where that takes several steps."""

@@ -1,0 +1,233 @@
+"""Walks the path of a leak on every node, out to PagerDuty and back, and disables nothing."""
+
+import concurrent.futures
+import datetime
+import hashlib
+import hmac
+import json
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from kvwatch.agent.actions.base import CONFIRMED, FAILED, SKIPPED, Action, ActionError, Outcome
+from kvwatch.agent.actions.runner import ActionRunner
+from kvwatch.agent.alerting.manager import AlertManager
+from kvwatch.agent.alerting.outbox import Outbox
+from kvwatch.agent.checks.sources import StorageSource
+from kvwatch.agent.config.credentials import Keyring
+from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.config.values import tls_context
+from kvwatch.agent.fleet.base import Fleet, Message
+from kvwatch.agent.inventory.inventory import Inventory
+from kvwatch.agent.model import problems
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.model.history import Event
+from kvwatch.agent.model.node import Node, new_id
+from kvwatch.agent.model.policy import Policy
+from kvwatch.agent.model.problems import Alert, Severity
+from kvwatch.agent.model.wire import changed
+from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
+from kvwatch.agent.workflows.enable import RefusalError
+from kvwatch.core.findings import Finding, Kind
+from kvwatch.engines.transport import Bounded, cause
+
+# Who a drill can be heard from: itself by each of the three routes, or a person.
+NOTE, BUTTON, ALERT, RESPONDER = "pagerduty_note", "pagerduty_button", "alertmanager", "responder"
+ALERT_LABEL = "kvwatch_drill"
+_NODES_S = 30.0
+_PAGE_S = 30.0
+_ECHO_S = 10.0
+_LATE_S = 3.0
+
+
+@dataclass
+class Drill:
+    config: LiveConfig
+    node: Node
+    inventory: Inventory
+    fleet: Fleet
+    actions: ActionRunner
+    alerts: AlertManager
+    outbox: Outbox
+    storage: StorageSource
+    keyring: Keyring
+    db: Database
+    clocks: Clocks
+
+    def __post_init__(self) -> None:
+        self._one_at_a_time = threading.Lock()
+        self._id: str | None = None
+        self._alert: Alert | None = None
+        self._heard: set[str] = set()
+
+    def alert_keys(self) -> set[str]:
+        return {page.key} if (page := self._alert) else set()
+
+    def run(self, model: str, by: str, severity: Severity, wait_s: float) -> dict[str, Any]:
+        if not self._one_at_a_time.acquire(blocking=False):
+            raise RefusalError("another drill is running on this agent")
+        try:
+            drill = self._id = new_id()
+            self._heard = set()
+            answers = self.fleet.ask("drill", {"model": model, "id": drill}, _NODES_S, self.answer)
+            steps = [step | {"node": a["node"]} for a in answers.given for step in a["steps"]]
+            for node in answers.missing:
+                state = SKIPPED if node["state"] == "left" else FAILED
+                steps.append(_step("answer", Outcome(node["why"], state)) | {"node": node["node"]})
+            own = {"page": self._trigger(model, drill, severity), **self._echo(model, drill)}
+            if wait_s:
+                is_heard = _wait(lambda: RESPONDER in self._heard, wait_s)
+                own[RESPONDER] = _outcome(is_heard, "a note or the button", "nothing came in time")
+            if own["page"].state == CONFIRMED:
+                own["resolve"] = self._resolve()
+            steps += [_step(name, found) | {"node": self.node.name} for name, found in own.items()]
+        finally:
+            self._id = self._alert = None
+            self._one_at_a_time.release()
+        passed = all(step["state"] != FAILED for step in steps)
+        verdict = "passed" if passed else "failed"
+        self.db.note(Event(self.clocks.wall(), "drill", model, self.node.name, by, verdict))
+        return {"id": drill, "model": model, "passed": passed, "steps": steps}
+
+    def answer(self, question: Message) -> Message:
+        """This node's part."""
+        model = question["model"]
+        leak = Finding(kind=Kind.CANARY_LEAK, detail="a drill", model=model, node=self.node.name)
+        decision = Policy().decide(leak, self.inventory.mode_of(model), self.config.current.actions)
+        verdict = f"in {decision.mode.value} mode, the action for a leak is {decision.action.value}"
+        problem = self.storage.problem
+        try:
+            self.db.add_event(
+                Event(
+                    self.clocks.wall(),
+                    "rehearsal",
+                    model,
+                    self.node.name,
+                    "kvwatch",
+                    question["id"],
+                )
+            )
+        except STORAGE_ERRORS as error:
+            problem = str(error)
+
+        def dry_run(action: Action) -> Message:
+            try:
+                return _step(action.name, action.dry_run(model, question["id"]))
+            except ActionError as error:
+                return _step(action.name, Outcome(str(error), FAILED))
+
+        configured = self.actions.actions()
+        with concurrent.futures.ThreadPoolExecutor(len(configured)) as pool:
+            actions = list(pool.map(dry_run, configured))
+        stored = _outcome(not problem, "the database took a record", str(problem))
+        return {"steps": [_step("policy", Outcome(verdict)), _step("store", stored), *actions]}
+
+    def hear(self, drill: str, source: str) -> None:
+        """A webhook names a drill, which another agent may be running."""
+        question = {"id": drill, "source": source}
+        if drill == self._id:
+            self.note(question)
+        else:
+            self.actions.spawn(lambda: self._relay(question))
+
+    def note(self, question: Message) -> Message:
+        if question["id"] == self._id:
+            self._heard.add(question["source"])
+        return {}
+
+    def _relay(self, question: Message) -> None:
+        self.fleet.ask("drill_heard", question, _LATE_S, self.note)
+
+    def _trigger(self, model: str, drill: str, severity: Severity) -> Outcome:
+        if not self.config.current.pagerduty.routing_key:
+            return Outcome("no routing key is set", SKIPPED)
+        summary = "this is a test. A note `kvwatch disable` here, or the button, disables nothing"
+        problem = self.alerts.alert(problems.DRILL, model, summary, part=drill)
+        self._alert = problem = changed(problem, severity=severity)
+        self.alerts.open(problem)
+        return self._await_alert(problem.key, "triggered")
+
+    def _resolve(self) -> Outcome:
+        (key,), self._alert = self.alert_keys(), None
+        return self._await_alert(key, "resolved")
+
+    def _await_alert(self, key: str, field: str) -> Outcome:
+        outbox = self.outbox
+
+        def is_done() -> bool:
+            return getattr(outbox.get(key), field, None) is not None
+
+        _wait(lambda: is_done() or outbox.is_rejected(key), _PAGE_S)
+        return _outcome(
+            is_done(), f"PagerDuty took {key}", outbox.failure(key) or "not sent in time"
+        )
+
+    def _echo(self, model: str, drill: str) -> dict[str, Outcome]:
+        """Sends each kind of inbound webhook to the address that their real senders use."""
+        secret = self.config.current.pagerduty.webhook_secret
+        now = datetime.datetime.now(datetime.timezone.utc).isoformat()
+        title = self.alerts.alert(problems.DRILL, model, part=drill).summary
+        bearer = {"Authorization": f"Bearer {self.keyring.for_disabling().token.decode()}"}
+        pressed = {
+            "id": drill,
+            "event": "incident.custom",
+            "created_on": now,
+            "incident": {"title": title},
+        }
+        alert = {"status": "firing", "labels": {ALERT_LABEL: drill}, "startsAt": now}
+        outcomes = {
+            NOTE: Outcome("no webhook secret is set", SKIPPED),
+            BUTTON: self._post(BUTTON, "pagerduty/action", {"messages": [pressed]}, bearer),
+            ALERT: self._post(ALERT, "alertmanager/webhook", {"alerts": [alert]}, bearer),
+        }
+        if secret:
+            data = {"content": "kvwatch disable", "incident": {"summary": title}}
+            note = {
+                "event": {
+                    "id": drill,
+                    "event_type": "incident.annotated",
+                    "occurred_at": now,
+                    "data": data,
+                }
+            }
+            signed = hmac.new(secret.value.encode(), json.dumps(note).encode(), hashlib.sha256)
+            signature = {"X-PagerDuty-Signature": f"v1={signed.hexdigest()}"}
+            outcomes[NOTE] = self._post(NOTE, "pagerduty/webhook", note, signature)
+        return outcomes
+
+    def _post(self, source: str, route: str, body: Message, headers: dict[str, str]) -> Outcome:
+        public = self.config.current.url
+        url = f"{public or self.config.current.own_url()}/v1/{route}"
+        # Its own port needs no proof of identity, and its certificate is for another name.
+        transport = Bounded(httpx.HTTPTransport(verify=tls_context(None) if public else False))
+        headers = headers | {"Content-Type": "application/json"}
+        try:
+            with httpx.Client(transport=transport, timeout=_ECHO_S) as client:
+                response = client.post(url, content=json.dumps(body).encode(), headers=headers)
+        except httpx.HTTPError as error:
+            return Outcome(f"cannot reach {url}: {cause(error)}", FAILED)
+        if not response.is_success:
+            return Outcome(f"{url} answered {response.status_code}", FAILED)
+        is_heard = _wait(lambda: source in self._heard, _LATE_S)
+        return _outcome(
+            is_heard, f"it came in through {url}", f"{url} leads to no agent of this fleet"
+        )
+
+
+def _step(name: str, outcome: Outcome) -> Message:
+    return {"step": name, "state": outcome.state, "detail": outcome.detail}
+
+
+def _outcome(holds: bool, if_so: str, if_not: str) -> Outcome:
+    return Outcome(if_so) if holds else Outcome(if_not, FAILED)
+
+
+def _wait(condition: Callable[[], bool], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()

@@ -1,0 +1,279 @@
+"""`enable`: checks a model while customers are still refused, and only then lets it return."""
+
+import concurrent.futures
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import httpx
+
+from kvwatch.agent.actions.runner import ActionRunner
+from kvwatch.agent.checks.canary.scheduler import CanaryScheduler
+from kvwatch.agent.checks.member import OwnMember
+from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.config.values import revealed
+from kvwatch.agent.fleet.base import Fleet, Message
+from kvwatch.agent.intake.intake import Intake
+from kvwatch.agent.inventory.discovery import Discovery
+from kvwatch.agent.inventory.ranks import LIVE, SILENT
+from kvwatch.agent.model import spans
+from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.model.history import Event
+from kvwatch.agent.model.members import LEFT
+from kvwatch.agent.model.state import Admitted, Enable, ModelState, Trip
+from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
+from kvwatch.agent.switch.switch import Switch
+from kvwatch.core.errors import KvwatchError
+from kvwatch.core.text import printable
+from kvwatch.engines.api import APIS
+from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine
+from kvwatch.preflight import suite
+from kvwatch.preflight.results import Deployment
+
+_ASK_S = 3.0
+_SETTLE_S = 15.0
+_OVERTAKEN = "it was disabled again while the checks ran"
+
+_UNREACHED = "is no longer latched, but was neither flushed nor restored to a router"
+
+
+class RefusalError(KvwatchError):
+    """The request is sound, and the state of things forbids it."""
+
+
+@dataclass
+class EnableResult:
+    changed: bool = False
+    admitted: list[str] = field(default_factory=list)
+    # Engine -> why.
+    kept_out: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class EnableWorkflow:
+    config: LiveConfig
+    member: OwnMember
+    discovery: Discovery
+    switch: Switch
+    fleet: Fleet
+    intake: Intake
+    actions: ActionRunner
+    canary: CanaryScheduler
+    db: Database
+    http: httpx.Client
+    clocks: Clocks
+
+    def __post_init__(self) -> None:
+        # Model -> what its enable is doing now.
+        self.stages: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def enable(
+        self, model: str, by: str, reason: str, *, forced: bool, seen: str | None = None
+    ) -> EnableResult:
+        """`seen` is the state's fingerprint when the sender last looked."""
+        with self._alone(model):
+            try:
+                result = self._enable(model, by, reason, forced, seen)
+            except RefusalError as refusal:
+                why = printable(refusal, 1000)
+                self.db.note(
+                    Event(
+                        self.clocks.wall(), "enable_refused", model, self.member.node.name, by, why
+                    )
+                )
+                raise
+            self.stages[model] = "restoring the router's workers"
+            self.actions.settle(model, _SETTLE_S)
+            return result
+
+    def answer(self, question: Message) -> Message:
+        """This node's state of a model, once it has judged every finding that waits here."""
+        self.intake.before_enable()
+        return {"state": self.switch.state.model(question["model"]).model_dump(mode="json")}
+
+    @contextlib.contextmanager
+    def _alone(self, model: str) -> Iterator[None]:
+        with self._lock:
+            if stage := self.stages.get(model):
+                raise RefusalError(f"another enable of it is {stage}")
+            self.stages[model] = "looking for the engines"
+        try:
+            yield
+        finally:
+            del self.stages[model]
+
+    def _enable(
+        self, model: str, by: str, reason: str, forced: bool, fingerprint: str | None
+    ) -> EnableResult:
+        if problem := self.fleet.problem:
+            raise RefusalError(
+                f"an enable is for the whole fleet, and etcd is unreachable: {problem}"
+            )
+        # Whoever asked cannot have known of a disable that arrives from here on.
+        began, seen = self.clocks.wall(), self.switch.state.model(model)
+        if seen.trips and fingerprint not in (None, seen.fingerprint):
+            trip = max(seen.trips.values(), key=lambda trip: trip.since)
+            raise RefusalError(f"its state has changed since you looked: {_cause(trip)}")
+        result = EnableResult(warnings=self._gather(model))
+        _unless_overtaken(self.switch.state.model(model), seen)
+        if not (seen.trips or any(worker.out for worker in seen.workers.values())):
+            return result
+        others = [peer.member for peer in self.fleet.peers() if peer.state != LEFT]
+        found = self.discovery.find(
+            self.switch.state.model(model), [self.member.describe(), *others]
+        )
+        engines = found.engines
+        if forced:
+            result.warnings += [
+                f"{url} {_UNREACHED}: {why}" for url, why in found.unreadable.items()
+            ]
+        else:
+            result.kept_out = dict(found.unreadable)
+            engines = self._verified(model, engines, result.kept_out)
+
+        # Only these are admitted: one that seems to serve is not flushed, and may yet need it.
+        is_out = self._out_in(seen)
+        stale = [engine for engine in engines if is_out(engine.name, engine.source)]
+        out_s = self.switch.out_for_s(model)
+        waits = (
+            APIS[e.kind].flush_delay_s(e) - min(out_s, self.canary.aborted_s_ago(e)) for e in stale
+        )
+        if (wait_s := max(waits, default=0)) > 0:
+            self.stages[model] = "waiting for the aborted requests' pages"
+            time.sleep(wait_s)
+        self.stages[model] = "clearing the prefix caches"
+        uncleared = self._flush(stale)
+        if forced:
+            result.warnings += [f"{source}: {why}" for source, why in uncleared.items()]
+        else:
+            result.kept_out |= uncleared
+            stale = [engine for engine in stale if engine.source not in uncleared]
+            roles = {engine.role for engine in engines if engine.source not in uncleared}
+            if not (UNIFIED in roles or roles >= {PREFILL, DECODE}):
+                raise RefusalError(
+                    f"too few engines are left to serve it: {_list(result.kept_out)}"
+                )
+            names = {engine.source: engine.name for engine in found.engines}
+            for source in list(result.kept_out):
+                if not is_out(names.get(source, source), source):
+                    why = result.kept_out.pop(source)
+                    result.warnings.append(f"{source} was not out, and is left as it is: {why}")
+            self._gather(model)
+
+        def change(now: ModelState) -> ModelState:
+            _unless_overtaken(now, seen)
+            earlier = now.enable.admitted if now.enable else ()
+            admitted = {e.url: e for e in earlier if not is_out(e.name, e.url)} | {
+                url: Admitted(url=url, name=e.name, instance=e.instance)
+                for e in stale
+                for url in (e.source, *e.also_at)
+            }
+            enable = Enable(
+                serial=now.enable.serial + 1 if now.enable else 1,
+                outage=max(now.outage, seen.outage + seen.is_out_everywhere),
+                began=began,
+                time=self.clocks.wall(),
+                node=self.member.node.name,
+                by=by,
+                reason=reason,
+                forced=forced,
+                admitted=tuple(admitted.values()),
+            )
+            return now.enabled(seen, enable)
+
+        self.fleet.update_model(model, change)
+        spans.enabled(self.switch.state.model(model))
+        if self.switch.state.model(model).is_out_everywhere:
+            raise RefusalError(_OVERTAKEN)
+        result.changed, result.admitted = True, [engine.source for engine in stale]
+        return result
+
+    def _out_in(self, state: ModelState) -> Callable[[str, str], bool]:
+        """Tells by an engine's name and address whether `state` holds it out."""
+        if state.is_out_everywhere:
+            return lambda _name, _url: True
+        nodes = {trip.node_id for trip in state.trips.values()}
+        names = {name for trip in state.trips.values() for name in trip.engines}
+        # A trip does not name the engines that have started on its node since.
+        for member in (self.member.describe(), *(peer.member for peer in self.fleet.peers())):
+            if member.id in nodes:
+                names |= {
+                    engine.name for engine in member.engines if engine.state in (LIVE, SILENT)
+                }
+        urls = {worker.url for worker in state.workers.values() if worker.out}
+        return lambda name, url: name in names or url in urls
+
+    def _gather(self, model: str) -> list[str]:
+        """Returns a warning for each node that did not answer."""
+        answers = self.fleet.ask("latch", {"model": model}, _ASK_S, self.answer)
+        for answer in answers.given:
+            with contextlib.suppress(*STORAGE_ERRORS):  # a trip holds in memory
+                self.switch.merge(ModelState.model_validate(answer["state"]), is_shared=True)
+        return [f"{node['node']} was not asked: {node['why']}" for node in answers.missing]
+
+    def _verified(
+        self, model: str, engines: list[Engine], kept_out: dict[str, str]
+    ) -> list[Engine]:
+        preflight = self.config.current.preflight
+        if not engines:
+            known = f" ({_list(kept_out)})" if kept_out else ""
+            raise RefusalError(f"no engine of it answers{known}, so nothing can be checked")
+        self.stages[model] = "running the preflight checks"
+        deployment = Deployment(
+            engines=engines, backports=frozenset(preflight.backports), link_gbit=preflight.link_gbit
+        )
+        against = [
+            f"{result.check} on {result.subject}: {result.detail}; {result.fix}"
+            for result in suite.run(deployment, {})
+            if suite.counts_against(result, strict=False) is not suite.Safety.SAFE
+        ]
+        if against:
+            more = f" ({len(against) - 3} more)" if len(against) > 3 else ""
+            raise RefusalError(f"the preflight checks fail. {'. '.join(against[:3])}{more}")
+
+        self.stages[model] = "running a canary round"
+        try:
+            found = self.canary.verify(model, engines)
+        except KvwatchError as error:
+            raise RefusalError(f"the canary could not run: {error}") from error
+        # An engine that gave no verdict stays out, and does not keep the others out.
+        if found.hit or not found.passed:
+            raise RefusalError(f"the canary's verdict is {found.verdict.value}: {found.detail}")
+        for engine in engines:
+            if engine.source not in found.passed:
+                kept_out[engine.source] = "the canary could not verify it"
+        return [engine for engine in engines if engine.source in found.passed]
+
+    def _flush(self, engines: list[Engine]) -> dict[str, str]:
+        """What was cached during the fault may be another customer's. Returns the failures."""
+        config = self.config.current
+        key = revealed(config.admin_api_key or config.api_key)
+
+        def flush(engine: Engine) -> str | None:
+            try:
+                response = APIS[engine.kind].flush_cache(self.http, engine, key)
+            except httpx.HTTPError as error:
+                return type(error).__name__
+            advice = "; set admin_api_key" if response.status_code in (401, 403) else ""
+            return None if response.is_success else f"HTTP {response.status_code}{advice}"
+
+        with concurrent.futures.ThreadPoolExecutor(16) as pool:
+            causes = zip(engines, pool.map(flush, engines), strict=True)
+        return {e.source: f"its prefix cache was not cleared ({why})" for e, why in causes if why}
+
+
+def _unless_overtaken(now: ModelState, seen: ModelState) -> None:
+    if unseen := now.trips_beyond(seen):
+        raise RefusalError(f"{_OVERTAKEN}: {_cause(unseen[-1])}")
+
+
+def _cause(trip: Trip) -> str:
+    return f"{trip.reason} ({trip.by} on {trip.node})"
+
+
+def _list(causes: dict[str, str]) -> str:
+    return "; ".join(f"{source}: {why}" for source, why in list(causes.items())[:5])

@@ -1,0 +1,1 @@
+"""Reads and hashes KV pages where they lie, on a CPU or a GPU."""

@@ -1,0 +1,91 @@
+"""A handoff's checksum: the sum of its pages' digests, each bound to the prompt and its position.
+
+Being a sum, it does not depend on how the handoff was cut into chunks.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kvwatch.core.stamp import CHECKSUM_BITS, Checksum, PromptId
+from kvwatch.detectors.device.digest import Digester
+from kvwatch.detectors.device.layout import keys
+from kvwatch.detectors.device.streams import Pending, Stream, Upload
+from kvwatch.detectors.interface import Int64s
+
+# Part of every layout. Raise it when the value changes, and mixed fleets will compare counts only.
+ALGORITHM = 1
+# Bounds the memory that one block needs on the device: 8 bytes a page and buffer, a few times over.
+BLOCK_PAGES = 1024
+# Bounds the launches per poll: a full device queue would block the scheduler.
+_BLOCKS_PER_POLL = 16
+
+
+@dataclass(frozen=True)
+class Span:
+    """Pages of one handoff; the first of them is the handoff's page number `position`."""
+
+    digester: Digester
+    pages: Int64s
+    position: int = 0
+
+
+def finish(layout: int, total: int) -> Checksum:
+    """Every input bit reaches the top bits of the sum, so those are kept."""
+    return Checksum(layout, total % 2**64 >> 64 - CHECKSUM_BITS)
+
+
+class Job:
+    """Sampled, it reads each page's first word, its last, and one that the prompt picks."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        spans: Sequence[Span],
+        prompt: PromptId,
+        *,
+        full: bool,
+        block_pages: int = BLOCK_PAGES,
+    ) -> None:
+        self._stream = stream
+        self._seed = prompt.crc << 32 | prompt.tokens
+        self._sample = None if full else prompt.crc
+        self._blocks: Iterator[Span] = (
+            Span(span.digester, span.pages[first : first + block_pages], span.position + first)
+            for span in spans
+            for first in range(0, len(span.pages), block_pages)
+        )
+        self._total = 0
+        self._pending = self._submit()
+
+    def poll(self) -> int | None:
+        """The sum once it is complete. Never waits for the device."""
+        if self._pending and self._pending.ready():
+            self._advance(self._pending)
+        return None if self._pending else self._total
+
+    def wait(self) -> int:
+        while self._pending:
+            self._advance(self._pending)
+        return self._total
+
+    def _advance(self, pending: Pending) -> None:
+        self._total += pending.result()
+        self._pending = self._submit()
+
+    def _submit(self) -> Pending | None:
+        if not (blocks := list(itertools.islice(self._blocks, _BLOCKS_PER_POLL))):
+            return None
+        return self._stream.submit(
+            lambda upload: functools.reduce(torch.add, (self._sum(b, upload) for b in blocks))
+        )
+
+    def _sum(self, block: Span, upload: Upload) -> torch.Tensor:
+        places = np.arange(len(block.pages)) + block.position
+        pages, page_keys = upload(np.stack([block.pages, keys(places, self._seed)]))
+        # The 1 makes a page of zeroes count.
+        return torch.sum((block.digester(pages, self._sample) + 1) * page_keys)

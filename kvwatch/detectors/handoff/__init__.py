@@ -1,0 +1,1 @@
+"""Compares what prefill sent with what decode reserved and received."""

@@ -1,0 +1,157 @@
+"""Decode's half of a handoff: verifies it before the first token, without ever waiting.
+
+Call `begin` once the transport reports success, and then `poll` until it gives an answer. Call
+`unchecked` in their place where that cannot be done.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kvwatch.core.findings import Kind
+from kvwatch.core.reports import PASSED, Check, Handoff, Total
+from kvwatch.core.stamp import NoStamp
+from kvwatch.core.text import printable
+from kvwatch.detectors.handoff.buffers import HandoffBuffers
+from kvwatch.detectors.handoff.prompts import Prompt
+from kvwatch.detectors.handoff.rules import Reservation
+from kvwatch.detectors.handoff.verification import (
+    ABORTED,
+    DEVICE_TIMEOUT,
+    Destinations,
+    Verification,
+    VerificationResult,
+)
+from kvwatch.detectors.interface import GRACE_S, Seq, Sink, Violation
+from kvwatch.detectors.ledger.pool_ledger import PoolLedger
+
+# Reaches the client, so it says nothing of the cause.
+CLIENT_ERROR = "the KV cache handoff could not be verified"
+_MISPAIRED_REPEAT_S = 1.0
+_MAX_PEERS = 4096
+
+
+@dataclass
+class Inbound:
+    seq: Seq
+    prompt: Prompt
+    peer: str
+    verification: Verification
+
+
+@dataclass(kw_only=True)
+class HandoffReceiver:
+    page_size: int
+    # Or why the bytes cannot be hashed.
+    buffers: HandoffBuffers | str
+    # False where the engine can neither hold up nor fail a request at this point.
+    may_block: bool
+    ledger: PoolLedger | None
+    sink: Sink
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self._stamping_peers: set[str] = set()
+
+    @property
+    def blocks(self) -> bool:
+        return self.may_block and self.sink.mode.blocks
+
+    def begin(
+        self,
+        seq: Seq,
+        prompt: Prompt,
+        peer: str,
+        reserved: range,
+        offered: Destinations | None,
+        *,
+        is_recomputed: bool = False,
+    ) -> Inbound:
+        reservation = Reservation(
+            handoff_id=prompt.handoff_id,
+            prompt=None if is_recomputed else prompt.identify(seq.prompt_tokens),
+            start=reserved.start,
+            tokens=len(reserved),
+            page_size=self.page_size,
+            begins_with=prompt.begins_with,
+        )
+        source: tuple[HandoffBuffers, Destinations] | str = "no_destinations"
+        if isinstance(self.buffers, str):
+            source = self.buffers
+        elif offered:
+            source = (self.buffers, offered)
+        verification = Verification(
+            reservation,
+            source,
+            self.clock(),
+            expects_stamp=peer in self._stamping_peers,
+            grace_s=GRACE_S if self.may_block else 0,
+        )
+        return Inbound(seq, prompt, peer, verification)
+
+    def poll(self, inbound: Inbound, row: Sequence[int]) -> VerificationResult | None:
+        """The adapter fails the request if there is a violation and this `blocks`."""
+        verification = inbound.verification
+        if inbound.prompt.shared_id:
+            verification.reservation = dataclasses.replace(verification.reservation, shared_id=True)
+        if (result := verification.advance(row, self.clock())) is None:
+            return None
+        self._account(result, inbound.peer)
+        if violation := result.violation:
+            # An abort is everyday traffic, so it is a finding only where the request is served.
+            if not (self.blocks and ABORTED in result.outcomes.values()):
+                self._report(violation, result, inbound)
+            if self.blocks:
+                self.sink.add(Total.BLOCKED_REQUESTS)
+        return result
+
+    def unchecked(self, reason: str) -> None:
+        self.sink.count_handoff(Handoff.UNVERIFIED, {Check.LENGTH: reason, Check.CHECKSUM: reason})
+
+    def ended(self, seq: Seq, result: VerificationResult | None) -> None:
+        """Call it last, for every handoff. An error here leaves the ledger incomplete."""
+        if self.ledger:
+            is_verified = bool(result and result.outcomes.get(Check.CHECKSUM) == PASSED)
+            self.ledger.filled(seq, result.missing_tokens if result else 0, is_settled=is_verified)
+            if is_verified:
+                self.ledger.verified(seq)
+
+    def _account(self, result: VerificationResult, peer: str) -> None:
+        outcomes = result.outcomes
+        if result.violation:
+            handoff = Handoff.FAILED
+        elif outcomes[Check.LENGTH] != PASSED:
+            handoff = Handoff.UNVERIFIED
+        else:
+            handoff = Handoff.VERIFIED if {*outcomes.values()} == {PASSED} else Handoff.LENGTH_ONLY
+        self.sink.count_handoff(handoff, outcomes)
+        if not (result.violation and result.violation.kind is Kind.MISPAIRED_REQUEST):
+            for name, amount in result.counts.items():
+                self.sink.add(Total(name), amount)
+
+        if result.stamp is None:
+            self._stamping_peers.discard(peer)
+        elif len(self._stamping_peers) < _MAX_PEERS:
+            self._stamping_peers.add(peer)
+        if DEVICE_TIMEOUT in outcomes.values():
+            self.sink.blind("the device did not return a checksum in time")
+        if outcomes[Check.LENGTH] == NoStamp.TORN.value:
+            self.sink.blind("a prefill node's stamp stayed unreadable")
+
+    def _report(self, violation: Violation, result: VerificationResult, inbound: Inbound) -> None:
+        seq, is_mispaired = inbound.seq, violation.kind is Kind.MISPAIRED_REQUEST
+        if is_mispaired and not self.sink.is_due(violation.kind.value, _MISPAIRED_REPEAT_S):
+            return
+        ledger = self.ledger if result.missing_tokens else None
+        self.sink.report(
+            violation.kind,
+            violation.detail,
+            peer=inbound.peer,
+            request_id=printable(seq.id),
+            prompt_key=self.sink.prompt_key(result.stamp.prompt if result.stamp else seq.id),
+            blocked=self.blocks,
+            counts=result.counts,
+            previous_owner=ledger.previous_owner(seq, seq.committed_tokens - 1) if ledger else None,
+            pages=violation.pages,
+        )

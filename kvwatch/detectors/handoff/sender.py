@@ -1,0 +1,117 @@
+"""Prefill's half of a handoff: counts and hashes what goes out, and makes the stamp.
+
+The scheduler calls `begin`, and `queued` with the last chunk. The transport's worker, which may
+still trim a chunk, calls `sending` for each, and then `as_sent` for a stamp with a checksum.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from kvwatch.core.reports import Total
+from kvwatch.core.stamp import PromptId, Stamp, Unhashed
+from kvwatch.detectors.device import checksum
+from kvwatch.detectors.handoff.buffers import HandoffBuffers, StateIds
+from kvwatch.detectors.handoff.prompts import Prompt
+from kvwatch.detectors.interface import Ids, Seq, Sink
+from kvwatch.detectors.ledger.pool_ledger import PoolLedger
+
+# A decode rank, and the place there that the handoff is for. That is None after an abort.
+Peer = tuple[str, Hashable]
+
+
+@dataclass
+class Outbound:
+    seq: Seq
+    prompt: Prompt
+    prompt_id: PromptId
+    # The sender's count of failures when this began. After another, a chunk may be uncounted.
+    failures: int
+    # As the scheduler counted.
+    stamp: Stamp | None = None
+    # Both by peer, as a reused id can redirect a transfer half-way.
+    pages: collections.Counter[Peer] = field(default_factory=collections.Counter)
+    totals: collections.Counter[Peer] = field(default_factory=collections.Counter)
+
+
+@dataclass(kw_only=True)
+class HandoffSender:
+    page_size: int
+    input_limit: int
+    auto_truncate: bool
+    # Or why the bytes cannot be hashed.
+    buffers: HandoffBuffers | Unhashed
+    full: bool
+    ledger: PoolLedger | None
+    sink: Sink
+    # The adapter raises it when it may have missed a call. No handoff under way is then measured.
+    failures: int = 0
+
+    def begin(self, seq: Seq, prompt: Prompt) -> Outbound:
+        return Outbound(seq, prompt, prompt.identify(seq.prompt_tokens), self.failures)
+
+    def queued(self, outbound: Outbound, start: int, pages: int) -> Stamp:
+        seq, prompt = outbound.seq, outbound.prompt
+        at_limit = prompt.tokens >= self.input_limit
+        truncates = at_limit and self.auto_truncate and not prompt.has_media
+        outbound.stamp = Stamp(
+            prompt=outbound.prompt_id,
+            start=start,
+            tokens=max(0, min(pages * self.page_size, seq.prompt_tokens - start)),
+            pages=pages,
+            unhashed=self.buffers if isinstance(self.buffers, Unhashed) else Unhashed.HOOK_ERROR,
+            shared_id=prompt.shared_id,
+            refused=prompt.rejected and (truncates or not at_limit),
+            truncates=truncates,
+            fault=self.ledger.fault_of(seq) if self.ledger else None,
+        )
+        self.sink.add(Total.STAMPED_HANDOFFS)
+        return outbound.stamp
+
+    def sending(
+        self, outbound: Outbound, peer: Peer, pages: Ids, position: int
+    ) -> Callable[[], None] | None:
+        """The pages must be complete. Call the result once they are sent: it waits for the sum."""
+        outbound.pages[peer] += len(pages)
+        if isinstance(self.buffers, Unhashed) or peer[1] is None:
+            return None
+        span = self.buffers.kv_span(pages, position)
+        job = self.buffers.checksum([span], outbound.prompt_id, full=self.full)
+        return lambda: outbound.totals.update({peer: job.wait()})
+
+    def as_sent(
+        self, outbound: Outbound, stamp: Stamp, peer: Peer, state: StateIds, apart: Unhashed | None
+    ) -> Stamp:
+        """`apart` says why this peer's pages did not pass through `sending`, if they did not."""
+        if outbound.failures != self.failures:
+            return stamp
+        if self.ledger:
+            fault = stamp.fault or self.ledger.fault_after_sending(outbound.seq)
+            stamp = dataclasses.replace(stamp, fault=fault)
+        buffers = None if isinstance(self.buffers, Unhashed) else self.buffers
+        if buffers and apart is not Unhashed.UNSUPPORTED_PARALLELISM:
+            stamp = dataclasses.replace(stamp, full=self.full)
+            if spans := buffers.state_spans(state):
+                total = buffers.checksum(spans, stamp.prompt, full=self.full).wait()
+                hashed = checksum.finish(buffers.state_layout(spans), total)
+                stamp = dataclasses.replace(stamp, state=hashed)
+        if apart:
+            return dataclasses.replace(stamp, unhashed=apart)
+        pages = outbound.pages[peer] + outbound.pages[peer[0], None]
+        tokens = min(stamp.tokens, pages * self.page_size)
+        stamp = dataclasses.replace(stamp, tokens=tokens, pages=pages)
+        if buffers is None:
+            return stamp
+        kv = checksum.finish(buffers.kv_layout, outbound.totals[peer])
+        return dataclasses.replace(stamp, kv=kv, unhashed=None)
+
+
+def aborted(outbound: Outbound, queued: Stamp, sent: Stamp) -> Stamp:
+    """A stamp that shows a fault keeps it. Every other also says "refused, and nothing written".
+
+    A reader that does not know `ABORTED` then fails the request too, and disables nothing.
+    """
+    is_sound = sent.tokens == queued.tokens and not (sent.fault or outbound.prompt.rejected)
+    stamp = dataclasses.replace(sent, kv=None, state=None, unhashed=Unhashed.ABORTED)
+    return dataclasses.replace(stamp, tokens=0, pages=0, refused=True) if is_sound else stamp

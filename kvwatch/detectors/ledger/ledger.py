@@ -1,0 +1,153 @@
+"""Ties the pools' ledgers to the scheduler's steps, and fails a request on every rank at once.
+
+Call `extend` or `decode` before a forward pass is enqueued, `end_step` before its result is used,
+and `settle` after that. Around a request's release call `handed_off`, `releasing` and `settle`.
+Only `end_step` and `idle` may wait for the device.
+"""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+
+from kvwatch.core.findings import CROSS_REQUEST, Kind
+from kvwatch.core.reports import FAILED, PASSED, Check, Gauge
+from kvwatch.detectors.interface import RankVote, Seq, Sink, Tier
+from kvwatch.detectors.ledger.pool_ledger import PoolLedger
+
+# Reaches the client, so it says nothing of the cause.
+CLIENT_ERROR = "the request's KV cache could not be verified"
+_TIMED_STEPS = 64
+
+
+def _vote_for(fault: Kind | None) -> int:
+    return 1 + CROSS_REQUEST.index(fault) if fault else 0
+
+
+class Ledger:
+    def __init__(
+        self,
+        pools: Sequence[PoolLedger],
+        ranks: RankVote,
+        sink: Sink,
+        *,
+        hands_off: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """A rank that `hands_off` fails a request through its stamp, so its transfer ends well."""
+        self.pools = {pool.tracker.spec.name: pool for pool in pools}
+        self.step = 0
+        # Their output is to be withheld. The adapter takes them out as it does so.
+        self.failed = weakref.WeakSet[Seq]()
+        self.is_broken = False
+        self._all = tuple(pools)
+        self._read_by_steps = [pool for pool in pools if pool.tracker.spec.tier is Tier.DEVICE]
+        self._ranks = ranks
+        self._sink = sink
+        self._hands_off = hands_off
+        self._clock = clock
+        self._timed_since: float | None = None
+        self._delay_steps = max((p.seals.delay_steps for p in pools if p.seals), default=0)
+        if self._delay_steps:
+            sink.gauges[Gauge.LATE_WRITE_DELAY_STEPS.value] = self._delay_steps
+
+    def give_up(self) -> None:
+        """After a missed call nothing is concluded. Go on with those that vote, or ranks hang."""
+        self.is_broken = True
+        for pool in self._all:
+            pool.is_broken = True
+
+    def extend(self, seqs: Sequence[Seq], prefixes: Sequence[int], counts: Sequence[int]) -> None:
+        for pool in self._read_by_steps:
+            pool.extend(seqs, prefixes, counts)
+        self._begin_step()
+
+    def decode(self, seqs: Sequence[Seq], allocated: Sequence[int], added: int = 1) -> None:
+        """Each request has slots for so many tokens, the last `added` of them new in this step."""
+        for pool in self._read_by_steps:
+            pool.decode(seqs, allocated, added)
+        self._begin_step()
+
+    def end_step(self, step: int, seqs: Sequence[Seq]) -> None:
+        """`step` is what `self.step` was once the pass had begun. Whatever goes wrong, it votes."""
+        votes = bytearray(len(seqs) + 1)
+        try:
+            for pool in () if self.is_broken else self._all:
+                pool.collect_flags(step)
+                if pool.tracker.violators or pool.wants_purge:
+                    self._vote(pool, seqs, votes)
+        finally:
+            self._agree(seqs, votes)
+
+    def idle(self) -> None:
+        """With no step to carry them, flags are fetched here, before the engine's own audit."""
+        self._timed_since = None
+        for pool in self._all:
+            pool.submit_flags(self.step)
+            pool.collect_flags(self.step)
+
+    def handed_off(self, seq: Seq) -> None:
+        """Prefill's ranks vote once more as a request ends: its transfer outlasts its steps."""
+        if self._hands_off:
+            faults = [pool.fault_of(seq) for pool in self._all] if self._sink.mode.blocks else []
+            (vote,) = self._ranks.combine([max(map(_vote_for, faults), default=0)])
+            if vote:
+                self._fail(seq, CROSS_REQUEST[vote - 1])
+
+    def releasing(self, seq: Seq) -> None:
+        """The engine is about to free the request's pages, or cache them."""
+        if self.is_broken:
+            return
+        held = [(pool, state) for pool in self._all if (state := pool.tracker.states.get(seq))]
+        for pool, state in held:
+            if self._hands_off:
+                pool.report(state, blocked=state.failed is not None)
+            pool.release(state)
+        outcome = FAILED if any(state.reported for _, state in held) else PASSED
+        if counted := outcome if held else seq.exemption:
+            self._sink.count_checks({Check.OWNERSHIP: counted})
+
+    def settle(self) -> None:
+        for pool in self._all:
+            pool.settle()
+
+    def _begin_step(self) -> None:
+        self.step += 1
+        if self.step % _TIMED_STEPS == 0 and self._delay_steps:
+            since, self._timed_since = self._timed_since, self._clock()
+            if since is not None:
+                delay_s = self._delay_steps * (self._timed_since - since) / _TIMED_STEPS
+                self._sink.gauges[Gauge.LATE_WRITE_DELAY_SECONDS.value] = delay_s
+        for pool in self._all:
+            pool.submit_flags(self.step)
+
+    def _vote(self, pool: PoolLedger, seqs: Sequence[Seq], votes: bytearray) -> None:
+        blocks = self._sink.mode.blocks
+        votes[-1] |= pool.wants_purge and blocks
+        pool.wants_purge = False
+        for place, seq in enumerate(seqs):
+            # With overlap, a request that has ended runs one more step, which nobody reads.
+            if seq in pool.tracker.violators and seq.is_running:
+                state = pool.tracker.states[seq]
+                pool.report(state)
+                if blocks and state.violation and state.failed is None:
+                    votes[place] = _vote_for(state.violation.kind)
+
+    def _agree(self, seqs: Sequence[Seq], votes: Sequence[int]) -> None:
+        """If another rank has died, this one's own votes still hold for the result in hand."""
+        try:
+            votes = self._ranks.combine(votes)
+        finally:
+            if votes.count(0) < len(votes):
+                for pool in self._all:
+                    pool.is_containing |= bool(votes[-1])
+                for seq, vote in zip(seqs, votes, strict=False):
+                    if vote:
+                        self._fail(seq, CROSS_REQUEST[vote - 1])
+
+    def _fail(self, seq: Seq, kind: Kind) -> None:
+        self.failed.add(seq)
+        for pool in self._all:
+            if state := pool.tracker.states.get(seq):
+                state.failed = kind
+        if not self._hands_off:
+            seq.fail(CLIENT_ERROR)

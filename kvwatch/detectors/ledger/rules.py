@@ -1,0 +1,197 @@
+"""The page rules. Each is one function from an event to a mask of the pages that break it.
+
+A step ORs the masks on the device, so no rule may read a tensor's values. Diagnosis applies the
+same functions to say what is wrong. Where a page breaks several rules, the first here counts.
+"""
+
+import collections
+import functools
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from kvwatch.core.findings import Kind
+from kvwatch.core.page_maps import PageMap
+from kvwatch.detectors.interface import Violation
+from kvwatch.detectors.ledger.page_table import Entries
+from kvwatch.detectors.ledger.sequences import SequenceState
+
+
+@dataclass
+class Event:
+    page: Entries
+
+
+@dataclass
+class PrefixHit(Event):
+    """A request is bound to pages that it did not just allocate."""
+
+    reader: SequenceState
+    # What its own tokens give. None where nothing may be shared.
+    prefix_hashes: torch.Tensor | None
+    page_size: int
+
+    @functools.cached_property
+    def is_borrowed(self) -> torch.Tensor:
+        """A page with no owner was written by a request that the ledger does not follow."""
+        owner = self.page.owner
+        return (owner != self.reader.serial) & (owner != 0)
+
+
+@dataclass
+class Holding(Event):
+    """A request's pages are looked at again."""
+
+    reader: SequenceState
+    # Of the first pages, from when it was bound. It has claimed the rest since.
+    generations: torch.Tensor
+
+    @functools.cached_property
+    def is_lost(self) -> torch.Tensor:
+        bound = len(self.generations)
+        changed = self.page.generation[:bound] != self.generations
+        if bound == len(self.page.cells):
+            return changed
+        return torch.cat([changed, self.page.owner[bound:] != self.reader.serial])
+
+
+@dataclass
+class Listing(Event):
+    """The engine's table lists these pages for a request."""
+
+    listed: torch.Tensor
+    given: torch.Tensor
+    # Counting takes a wait for the device, so only diagnosis does it.
+    is_repeated: torch.Tensor | bool = False
+
+
+@dataclass
+class Release(Event):
+    ids: torch.Tensor
+    holds_left: torch.Tensor
+
+
+@dataclass
+class SealCheck(Event):
+    ids: torch.Tensor
+    digests: torch.Tensor
+    # The request whose last check this is.
+    ending: SequenceState | None
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: Kind
+    detail: str
+    # The column that names the request whose data was at risk.
+    other: str
+    breaks: Callable[[Event], torch.Tensor]
+
+
+RULES: dict[type, list[Rule]] = collections.defaultdict(list)
+_Event = TypeVar("_Event", bound=Event)
+_Test = Callable[[_Event], torch.Tensor]
+
+
+def rule(kind: Kind, detail: str, other: str) -> Callable[[_Test[_Event]], _Test[_Event]]:
+    """The function's annotation says which event it applies to."""
+
+    def register(test: _Test[_Event]) -> _Test[_Event]:
+        event = next(iter(typing.get_type_hints(test).values()))
+        RULES[event].append(Rule(kind, detail, other, typing.cast(_Test[Event], test)))
+        return test
+
+    return register
+
+
+@rule(Kind.FOREIGN_PAGE, "the prefix cache gave it a page that has been freed", "previous")
+def hit_on_freed_page(hit: PrefixHit) -> torch.Tensor:
+    return hit.page.held < 1
+
+
+@rule(Kind.REQUEST_MISMATCH, "the prefix cache gave it the KV of another prompt", "owner")
+def hit_on_other_prompt(hit: PrefixHit) -> torch.Tensor:
+    found, wanted = hit.page.prefix_hash, hit.prefix_hashes
+    if wanted is None:
+        return hit.is_borrowed
+    return hit.is_borrowed & (found != wanted) & (found != 0) & (wanted != 0)
+
+
+@rule(
+    Kind.UNWRITTEN_PAGES, "the prefix cache gave it a page that was never fully written", "previous"
+)
+def hit_on_unwritten_page(hit: PrefixHit) -> torch.Tensor:
+    return hit.is_borrowed & (hit.page.written < hit.page_size)
+
+
+@rule(
+    Kind.CACHE_IDENTITY,
+    "the prefix cache gave it pages written under another salt or adapter",
+    "owner",
+)
+def hit_on_other_identity(hit: PrefixHit) -> torch.Tensor:
+    return hit.is_borrowed & (hit.page.identity != hit.reader.identity)
+
+
+@rule(Kind.FOREIGN_PAGE, "a page that it reads was freed", "last_owner")
+def page_was_freed(holding: Holding) -> torch.Tensor:
+    return holding.is_lost & (holding.page.held == 0)
+
+
+@rule(Kind.FOREIGN_PAGE, "a page that it reads was handed to another request", "last_owner")
+def page_changed_hands(holding: Holding) -> torch.Tensor:
+    return holding.is_lost
+
+
+@rule(
+    Kind.FOREIGN_PAGE,
+    "its page table names a page that it was not given, or one page twice",
+    "last_owner",
+)
+def page_is_misplaced(listing: Listing) -> torch.Tensor:
+    return (listing.listed != listing.given) | listing.is_repeated
+
+
+@rule(Kind.DOUBLE_FREE, "pages were freed twice", "last_owner")
+def freed_twice(release: Release) -> torch.Tensor:
+    return (release.holds_left < 0) & (release.ids > 0)
+
+
+# The usual writer is a transfer for the page's last owner, which was aborted.
+@rule(Kind.LATE_WRITE, "a complete page was overwritten", "previous")
+def seal_is_broken(check: SealCheck) -> torch.Tensor:
+    seal = check.page.seal
+    return (seal != check.digests) & (seal != 0)
+
+
+def mask(event: Event) -> torch.Tensor:
+    """The pages that break any rule. It does not wait for the device."""
+    return functools.reduce(torch.bitwise_or, [r.breaks(event) for r in RULES[type(event)]])
+
+
+def judge(event: Event) -> Violation | None:
+    """What is wrong with the first faulty page, and where all of them lie. It waits."""
+    places = mask(event).nonzero().flatten().tolist()
+    if not places:
+        return None
+    broken = next(r for r in RULES[type(event)] if r.breaks(event)[places[0]])
+    other = int(getattr(event.page, broken.other)[places[0]])
+    pages = PageMap.of(len(event.page.cells), places)
+    return Violation(broken.kind, broken.detail, {"pages": len(places)}, other, pages)
+
+
+def starts_unwritten(state: SequenceState) -> Violation | None:
+    written, reserved = state.written, state.allocated
+    if written >= reserved:
+        return None
+    detail = f"it began to decode with {written} of its {reserved} tokens written"
+    counts = {"reserved_tokens": reserved, "written_tokens": written}
+    return Violation(Kind.UNWRITTEN_PAGES, detail, counts)
+
+
+def shares_with(writer: SequenceState) -> Violation:
+    detail = "it was given a page that another request still writes to"
+    return Violation(Kind.FOREIGN_PAGE, detail, other=writer.serial)

@@ -1,0 +1,153 @@
+"""Seals complete pages with their digest, and checks them again and again within a budget."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+
+from kvwatch.detectors.device.checksum import BLOCK_PAGES
+from kvwatch.detectors.interface import PageBytes, Seq
+from kvwatch.detectors.ledger import rules
+from kvwatch.detectors.ledger.ownership import OwnershipTracker
+from kvwatch.detectors.ledger.page_table import SEAL, Entries
+from kvwatch.detectors.ledger.sequences import SequenceState
+
+# Pages checked again for each step. A GPU reads them all at once, where a CPU takes each in turn.
+SWEEP_PAGES = {"cpu": 4, "cuda": 64}
+# The budgets of this many steps are spent at once, which saves as many launches.
+SWEEP_EVERY_STEPS = 32
+_ROW_PAGES_PER_SWEEP = 1024
+# No request has this serial, so a page given it as its sealer is only checked.
+_NOBODY = -1
+
+
+class Seals:
+    """All its work is on the scheduler's stream, and so in order with every free."""
+
+    def __init__(
+        self,
+        tracker: OwnershipTracker,
+        content: PageBytes,
+        pages_per_step: int,
+        clock: Callable[[], float],
+    ) -> None:
+        self._tracker = tracker
+        self._table = tracker.table
+        self._page_size = tracker.spec.page_size
+        self._content = content
+        self._clock = clock
+        self._sweep_pages = min(pages_per_step * SWEEP_EVERY_STEPS, tracker.table.pages)
+        self._cursor = 1
+        self._steps = 0
+        # Whose page table is to be read next, and from which page on.
+        self._rota: collections.deque[tuple[SequenceState, int]] = collections.deque()
+
+    @property
+    def delay_steps(self) -> int:
+        """The most steps from a write to a sealed page until it is found."""
+        return SWEEP_EVERY_STEPS * -(-self._table.pages // self._sweep_pages)
+
+    def step(self, seqs: Iterable[Seq], *, has_newcomer: bool) -> None:
+        """A newcomer's pages are checked at once: a late write is likeliest after a handoff."""
+        self._steps += 1
+        sweeping = self._steps % SWEEP_EVERY_STEPS == 0
+        if not (sweeping or has_newcomer):
+            return
+        self._tracker.flush_pending()
+        pages, sealers = self._newly_complete(seqs)
+        if sweeping:
+            end = min(self._cursor + self._sweep_pages, self._table.pages + 1)
+            swept = torch.arange(self._cursor, end, device=pages.device)
+            self._cursor = end if end <= self._table.pages else 1
+            pages = torch.cat([pages, swept])
+            sealers = torch.cat([sealers, torch.full_like(swept, _NOBODY)])
+            self._read_a_page_table()
+        self._check(pages, sealers, None)
+
+    def verified(self, state: SequenceState) -> None:
+        """Seal a prompt whose checksum has just passed. Its first step checks it again."""
+        if state.binding:
+            complete = state.binding.pages[: state.written // self._page_size].long()
+            self._check(complete, torch.full_like(complete, state.serial), None)
+
+    def adopted(self, state: SequenceState, pages: int) -> None:
+        """Check a cached prefix before its first token. Some of it may not be complete yet."""
+        if pages and state.binding:
+            prefix = state.binding.pages[:pages].long()
+            self._check(prefix, torch.full_like(prefix, _NOBODY), None)
+
+    def ending(self, state: SequenceState, pages: torch.Tensor) -> None:
+        """The last check of a request's pages, which also seals those that it leaves cached."""
+        complete = pages[: self._complete_pages(state, self._clock())]
+        self._check(complete, torch.full_like(complete, state.serial), state)
+
+    def _complete_pages(self, state: SequenceState, now: float) -> int:
+        if now < state.seal_after:
+            return 0
+        return min(state.landed_tokens() // self._page_size, state.page_count)
+
+    def _newly_complete(self, seqs: Iterable[Seq]) -> tuple[torch.Tensor, torch.Tensor]:
+        tracker, now, step = self._tracker, self._clock(), self._tracker.spec.slots_per_page
+        runs = []
+        for state in filter(None, map(tracker.states.get, seqs)):
+            # Its last page is still being filled.
+            if state.sealed_pages + 1 < state.page_count:
+                count = self._complete_pages(state, now) - state.sealed_pages
+                if count > 0:
+                    runs.append((tracker.place(state, state.sealed_pages), state.serial, count))
+                    state.sealed_pages += count
+        firsts, serials, counts = np.array(runs, dtype=np.int64).reshape(-1, 3).T
+        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        listed = np.stack([np.repeat(firsts, counts) + within * step, np.repeat(serials, counts)])
+        places, sealers = tracker.bridge.upload(listed)
+        return tracker.pages_at(places), sealers
+
+    def _check(
+        self, pages: torch.Tensor, sealers: torch.Tensor, state: SequenceState | None
+    ) -> None:
+        """Check the pages that have a seal. Seal those that have none, if the sealer owns them."""
+        for first in range(0, len(pages), BLOCK_PAGES):
+            block, own = pages[first : first + BLOCK_PAGES], sealers[first : first + BLOCK_PAGES]
+            compare = functools.partial(self._compare, block, self._table.read(block), own, state)
+            self._content.digest(block, compare)
+
+    def _compare(
+        self,
+        pages: torch.Tensor,
+        asked: Entries,
+        sealers: torch.Tensor,
+        ending: SequenceState | None,
+        digests: torch.Tensor,
+    ) -> None:
+        digests, now = (digests >> 33).int() | 1, asked
+        self._tracker.check(rules.SealCheck(asked, pages, digests, ending))
+        if self._content.is_remote:  # a page may have been sealed, or given out anew, meanwhile
+            now = self._table.read(pages)
+            sealers = torch.where(now.generation == asked.generation, sealers, _NOBODY)
+        sealing = (now.seal == 0) & (now.owner == sealers)
+        # Added and not assigned, as the sweep may name the same page again.
+        self._table.columns[SEAL].index_add_(0, pages, digests * sealing)
+
+    def _read_a_page_table(self) -> None:
+        """A stray write to the engine's own table changes no page's owner, so it is looked for."""
+        tracker = self._tracker
+        if not self._rota:
+            self._rota.extend((state, 0) for state in tracker.states.values())
+        while self._rota:
+            state, first = self._rota.popleft()
+            if state.binding is None or state.row != tracker.pool.row(state.seq):
+                continue
+            bound = state.binding.pages
+            among_bound = first < len(bound)
+            end = min(first + _ROW_PAGES_PER_SWEEP, len(bound) if among_bound else state.page_count)
+            if end < state.page_count:
+                self._rota.appendleft((state, end))
+            pages = tracker.listed(state, first, end)
+            page = self._table.read(pages)
+            if among_bound:
+                tracker.suspect(rules.mask(rules.Listing(page, pages, bound[first:end])))
+            else:
+                tracker.suspect(rules.Holding(page, state, bound[:0]).is_lost)
+            return

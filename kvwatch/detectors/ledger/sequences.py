@@ -1,0 +1,77 @@
+"""What the ledger knows of each request that holds pages of a pool."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from kvwatch.core.findings import Kind
+from kvwatch.detectors.device.layout import keys
+from kvwatch.detectors.interface import Int64s, Seq, Violation
+
+_PREFIX_SEED = 0x6B76
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A request's pages, and the generation of each when it took them. Both in 32 bits."""
+
+    pages: torch.Tensor
+    generations: torch.Tensor
+
+
+@dataclass(eq=False)
+class SequenceState:
+    seq: Seq
+    serial: int
+    # In the engine's table.
+    row: int
+    identity: int
+    # The length of its output when it got its pages. With more, a step of its own has ended.
+    outputs_at_start: int
+    # The tokens that it had slots for when last bound, and how many of them have their KV.
+    allocated: int = 0
+    written: int = 0
+    # Pages past the binding were claimed while decoding, and are its own.
+    page_count: int = 0
+    binding: Binding | None = None
+    prefix_hashes: torch.Tensor | None = None
+    decoding: bool = False
+    sealed_pages: int = 0
+    seal_after: float = 0.0
+    violation: Violation | None = None
+    reported: bool = False
+    # Set on every rank, once they have agreed to fail it.
+    failed: Kind | None = None
+
+    def landed_tokens(self) -> int:
+        """Tokens whose KV is certainly in memory: the step that wrote them has given its result."""
+        outputs, is_short = self.seq.output_tokens, self.written < self.allocated
+        if outputs <= self.outputs_at_start or (is_short and not self.decoding):
+            return 0
+        return self.seq.prompt_tokens + outputs - 1
+
+
+def identity_of(seq: Seq) -> int:
+    digest = hashlib.blake2b(ascii(seq.identity).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+@functools.cache
+def _place_keys(page_size: int) -> Int64s:
+    return keys(np.arange(page_size), _PREFIX_SEED)
+
+
+def prefix_hashes(tokens: Int64s | None, pages: int, page_size: int) -> npt.NDArray[np.int32]:
+    """For each page, a hash of all tokens up to its end. 0 where they do not say what it holds."""
+    hashes = np.zeros(pages, dtype=np.int32)
+    if tokens is None:
+        return hashes
+    whole = min(pages, len(tokens) // page_size)
+    matrix = tokens[: whole * page_size].reshape(whole, page_size)
+    own = np.einsum("ij,j", matrix, _place_keys(page_size)) + 1
+    hashes[:whole] = np.cumsum(own * keys(np.arange(whole), ~_PREFIX_SEED % 2**64)) >> 33 | 1
+    return hashes

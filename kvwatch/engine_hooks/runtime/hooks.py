@@ -1,0 +1,121 @@
+"""Declares hooks, and calls their handlers. No exception of ours reaches the engine."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvwatch.core.reports import Check
+from kvwatch.engine_hooks.runtime.hook_timer import HookTimer
+
+ROLES = ("prefill", "decode", "unified")
+# Returned by a `before_` handler to leave the engine's function uncalled.
+HANDLED = object()
+
+
+@dataclass(frozen=True)
+class Instead:
+    """Returned by a `before_` handler to make the call itself. It gets the engine's function."""
+
+    call: Callable[[Callable[..., Any]], Any]
+
+
+@dataclass(frozen=True)
+class Hook:
+    name: str
+    # A dotted name, or what finds the objects and methods in a scheduler once that is built.
+    target: str | Callable[[Any], list[tuple[Any, str]]]
+    # The checks that cannot run without it, on these roles.
+    needed_by: tuple[Check, ...] = ()
+    roles: tuple[str, ...] = ROLES
+    # The first release that is known to have the target, and what older ones have in its place.
+    since: tuple[int, ...] = ()
+    older: str | None = None
+    # The first release that is known to be without it.
+    until: tuple[int, ...] | None = None
+
+    def serves(self, role: str, check: Check) -> bool:
+        return role in self.roles and check in self.needed_by
+
+
+def lacks(hooks: Iterable[Hook], attached: Mapping[str, bool], role: str, check: Check) -> bool:
+    """`attached` leaves out the named targets that this release is not expected to have."""
+    needed = (hook for hook in hooks if hook.serves(role, check))
+    return not all(attached.get(hook.name, isinstance(hook.target, str)) for hook in needed)
+
+
+@dataclass(slots=True)
+class _Handlers:
+    # Each with its part. Both are replaced whole, so callers need no lock.
+    before: list[tuple[Callable[..., object], object]] = field(default_factory=list)
+    after: list[tuple[Callable[..., object], object]] = field(default_factory=list)
+
+
+class Dispatcher:
+    """A part has a `before_NAME` or `after_NAME` method for each hook that it handles.
+
+    Both get the call's arguments, and `after_` gets its result first. Parts are called in the
+    order in which they were added. One with a `failed` method hears of its own errors.
+    """
+
+    def __init__(self, timer: HookTimer, on_error: Callable[[str, Exception], None]) -> None:
+        self._timer = timer
+        self._on_error = on_error
+        self._parts: list[object] = []
+        self._handlers: dict[str, _Handlers] = collections.defaultdict(_Handlers)
+        timer.on_change = self._bind
+
+    def add(self, *parts: object) -> None:
+        self._parts = [*self._parts, *parts]
+        self._bind()
+
+    def remove(self, *parts: object) -> None:
+        self._parts = [part for part in self._parts if part not in parts]
+        self._bind()
+
+    def wrapper(self, hook: str) -> Callable[..., Any]:
+        """It takes the engine's function, whose own exceptions and result pass untouched."""
+        handlers, failed = self._handlers[hook], self._failed
+        self._bind(hook)
+
+        def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            outcome = None
+            for handler, part in handlers.before:
+                try:
+                    outcome = handler(*args, **kwargs) or outcome
+                except Exception as error:
+                    failed(part, hook, error)
+            if outcome is HANDLED:
+                return None
+            result = (
+                outcome.call(original) if type(outcome) is Instead else original(*args, **kwargs)
+            )
+            for handler, part in handlers.after:
+                try:
+                    handler(result, *args, **kwargs)
+                except Exception as error:
+                    failed(part, hook, error)
+            return result
+
+        return wrapper
+
+    def _bind(self, only: str | None = None) -> None:
+        with self._timer.lock:
+            for hook in [only] if only else list(self._handlers):
+                handlers = self._handlers[hook]
+                handlers.before, handlers.after = (
+                    [
+                        (self._timer.timed(hook, handler), part)
+                        for part in self._parts
+                        if (handler := getattr(part, f"{when}_{hook}", None))
+                    ]
+                    for when in ("before", "after")
+                )
+                self._timer.busy_s.setdefault(hook, 0.0)
+
+    def _failed(self, part: object, hook: str, error: Exception) -> None:
+        with contextlib.suppress(Exception):
+            if failed := getattr(part, "failed", None):
+                failed(hook)
+            self._on_error(hook, error)

@@ -1,0 +1,169 @@
+"""Votes on each handoff just before decode's own reduce, and watches pages that it gives up.
+
+The engine takes the minimum of all ranks' votes, so one rank's "failed" or "not yet" holds on
+all of them without another collective. Its failure path emits no token and caches no page.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kvwatch.core.reports import PASSED, Check, Handoff, Total
+from kvwatch.core.text import printable
+from kvwatch.detectors.handoff import rules
+from kvwatch.detectors.handoff.receiver import CLIENT_ERROR, HandoffReceiver, Inbound
+from kvwatch.detectors.handoff.verification import Destinations, VerificationResult
+from kvwatch.engine_hooks.runtime.coverage import HOOK_ERROR
+from kvwatch.engine_hooks.runtime.reporter import Reporter
+from kvwatch.engine_hooks.sglang import requests, transports
+from kvwatch.engine_hooks.sglang.fake_transfers import FakeTransfers
+from kvwatch.engine_hooks.sglang.record import record_of
+
+# SGLang's KVPoll values.
+VOTE_FAILED, VOTE_TRANSFERRING, VOTE_SUCCESS = 0, 3, 4
+_UNSAFE_RELEASE_REPEAT_S = 1.0
+
+
+@dataclass
+class _Progress:
+    """A request returns to the vote until the slowest rank is done with it."""
+
+    inbound: Inbound | None = None
+    result: VerificationResult | None = None
+    vote: int = VOTE_TRANSFERRING
+
+
+def _peer(req: Any) -> str:
+    return printable(f"{req.bootstrap_host}:{req.bootstrap_port}")
+
+
+def _offered(receiver: Any) -> Destinations | None:
+    found = getattr(receiver, "_kvwatch", None)
+    return found if isinstance(found, Destinations) else None
+
+
+@dataclass(eq=False)
+class DecodeHooks:
+    receiver: HandoffReceiver
+    fakes: FakeTransfers
+    reporter: Reporter
+    end_ledger: Callable[[], None]
+
+    def failed(self, hook: str) -> None:
+        if hook == "gate":  # a handoff may have passed that the ledger did not hear of
+            self.end_ledger()
+
+    def after_reserve(
+        self,
+        _slots: Any,
+        _queue: Any,
+        req: Any,
+        prefix_indices: Any = None,
+        prefix_len: int | None = None,
+        total_prefix_len: int | None = None,
+    ) -> None:
+        record_of(req).reserved = range(
+            total_prefix_len or prefix_len or 0, req.kv.kv_committed_len
+        )
+        if not requests.is_fake_transfer(req):
+            self.fakes.pool_used = True
+
+    def before_offer(
+        self, receiver: Any, kv_indices: Any, aux_index: int, state_indices: Any = None, **more: Any
+    ) -> None:
+        if transports.offers_device_pages(more):
+            receiver._kvwatch = Destinations(kv_indices, state_indices)
+
+    def before_offer_fake(
+        self, receiver: Any, kv_indices: Any, aux_index: int, state_indices: Any = None, **more: Any
+    ) -> None:
+        if transports.offers_device_pages(more):
+            self.fakes.offered(receiver, kv_indices, aux_index, state_indices)
+
+    def after_gate(
+        self, _result: Any, polls: list[int], decode_reqs: list[Any], metadata_buffers: Any
+    ) -> None:
+        for i, decode_req in enumerate(decode_reqs):
+            progress = getattr(decode_req, "_kvwatch_vote", None)
+            if polls[i] == VOTE_FAILED and not (progress and progress.inbound):
+                if _offered(decode_req.kv_receiver):
+                    record_of(decode_req.req).failed_receiver = decode_req.kv_receiver
+            elif polls[i] == VOTE_SUCCESS:
+                progress = decode_req._kvwatch_vote = progress or _Progress()
+                if progress.vote == VOTE_TRANSFERRING:
+                    progress.vote = self._vote(decode_req, progress, metadata_buffers)
+                    if progress.vote != VOTE_TRANSFERRING:
+                        self.receiver.ended(record_of(decode_req.req), progress.result)
+                if self.receiver.may_block:
+                    polls[i] = progress.vote
+
+    def before_abort(self, scheduler: Any, recv_req: Any) -> None:
+        """Counts the requests that a client or a proxy aborts while prefill may be writing."""
+        for req in requests.receiving(scheduler) if requests.order_in(recv_req) is None else ():
+            is_meant = recv_req.abort_all or req.rid.startswith(recv_req.rid)
+            if is_meant and not (requests.is_fake_transfer(req) or record_of(req).is_aborted):
+                record_of(req).is_aborted = True
+                self.reporter.add(Total.MID_TRANSFER_ABORTS)
+
+    def before_release(self, req: Any, *_: Any, **__: Any) -> None:
+        record, reporter = record_of(req), self.reporter
+        receiver, record.failed_receiver = record.failed_receiver, None
+        found = receiver and rules.unsafe_release(
+            is_aborted=receiver.abort_notified,
+            is_acknowledged=transports.is_acknowledged(receiver),
+            pages=len(receiver._kvwatch.kv),
+        )
+        if not found:
+            return
+        reporter.add(Total.UNSAFE_RELEASES)
+        # With deferred release off every such abort is one, and preflight has said so once.
+        if reporter.setup.deferred_release and reporter.is_due(
+            found.kind.value, _UNSAFE_RELEASE_REPEAT_S
+        ):
+            named = {"peer": _peer(req), "request_id": printable(req.rid)}
+            reporter.report(found.kind, found.detail, counts=found.counts, **named)
+
+    def _vote(self, decode_req: Any, progress: _Progress, metadata: Any) -> int:
+        """One request's error must not let the others through unchecked."""
+        try:
+            if requests.is_fake_transfer(decode_req.req):
+                return self._vote_on_fake(decode_req)
+            return self._vote_on_handoff(decode_req, progress, metadata)
+        except Exception as error:
+            self.reporter.hook_failed("gate", error)
+            self.receiver.unchecked(HOOK_ERROR)
+            return VOTE_SUCCESS
+
+    def _vote_on_fake(self, decode_req: Any) -> int:
+        is_harmless = self.fakes.is_harmless(decode_req)
+        outcome = PASSED if is_harmless else "not_zeroed"
+        self.reporter.count_handoff(Handoff.FAKE, {Check.FAKE_TRANSFER: outcome})
+        if is_harmless or not self.receiver.blocks:
+            return VOTE_SUCCESS
+        self.reporter.add(Total.BLOCKED_REQUESTS)
+        # The failure path reads this, and the oldest fake receiver lacks it.
+        decode_req.kv_receiver.abort_notified = False
+        return VOTE_FAILED
+
+    def _vote_on_handoff(self, decode_req: Any, progress: _Progress, metadata: Any) -> int:
+        req, record = decode_req.req, record_of(decode_req.req)
+        if record.prompt is None or record.reserved is None:
+            self.receiver.unchecked("no_reservation")
+            return VOTE_SUCCESS
+        progress.inbound = progress.inbound or self.receiver.begin(
+            record,
+            record.prompt,
+            _peer(req),
+            record.reserved,
+            _offered(decode_req.kv_receiver),
+            is_recomputed=decode_req.is_rebootstrap,
+        )
+        row = metadata.bootstrap_room[decode_req.metadata_buffer_index].tolist()
+        result = progress.result = self.receiver.poll(progress.inbound, row)
+        if result is None:
+            return VOTE_TRANSFERRING
+        record.has_bad_handoff |= result.violation is not None
+        if not (result.violation and self.receiver.blocks):
+            return VOTE_SUCCESS
+        decode_req.kv_receiver.kv_mgr.record_failure(req.bootstrap_room, CLIENT_ERROR)
+        return VOTE_FAILED

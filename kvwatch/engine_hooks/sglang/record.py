@@ -1,0 +1,79 @@
+"""What the hooks keep on each request, which is also how the detectors see it."""
+
+import weakref
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
+
+import numpy as np
+
+from kvwatch.detectors.handoff.prompts import Prompt
+from kvwatch.detectors.interface import Int64s
+
+
+class Record:
+    identity: tuple[object, ...] = ()
+    prompt: Prompt | None = None
+    # How many latches had cut all requests off when it was admitted.
+    cuts: int | None = None
+    # On decode: the positions that prefill is to fill, and what has become of that.
+    reserved: range | None = None
+    failed_receiver: Any = None
+    is_aborted = has_bad_handoff = False
+
+    def __init__(self, req: Any) -> None:
+        self.id = str(req.rid)
+        # Weak, so that a long prompt is freed with its request and not by a later collection.
+        self.req: Any = weakref.ref(req)
+
+    @property
+    def exemption(self) -> str | None:
+        req = self.req()
+        if req.beam_group is not None:
+            return "beam_search"
+        if req.session is not None and req.session.streaming:
+            return "streaming_session"
+        return None if self.identity else "not_seen_arriving"
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.req().origin_input_ids)
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.req().output_ids)
+
+    @property
+    def committed_tokens(self) -> int:
+        return int(self.req().kv.kv_committed_len)
+
+    @property
+    def is_running(self) -> bool:
+        return not (self.req().finished() or self.req().is_retracted)
+
+    def token_ids(self) -> Int64s | None:
+        req = self.req()
+        if req.multimodal_inputs is not None:  # the engine matches media by more than their tokens
+            return None
+        parts = (req.origin_input_ids, req.output_ids)
+        return np.concatenate([np.asarray(ids, dtype=np.int64) for ids in parts])
+
+    def fail(self, message: str) -> None:
+        from sglang.srt.managers.schedule_batch import FINISH_ABORT
+
+        self.req().to_finish = FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+def record_of(req: Any) -> Record:
+    record: Record | None = vars(req).get("_kvwatch")
+    # A copy of a request has its original's record.
+    if record is None or record.req() is not req:
+        record = req._kvwatch = Record(req)
+    return record
+
+
+def records_of(reqs: Sequence[Any]) -> list[Record]:
+    try:
+        return [req._kvwatch for req in reqs]
+    except AttributeError:
+        return list(map(record_of, reqs))

@@ -1,0 +1,145 @@
+"""Each hook: what it wraps, and which checks need it."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from kvwatch.core.reports import Check
+from kvwatch.engine_hooks.runtime.hooks import Hook
+from kvwatch.engine_hooks.sglang import memory, transports, versions
+
+_MANAGERS = "sglang.srt.managers"
+_SCHEDULER, _REQ = f"{_MANAGERS}.scheduler.Scheduler", f"{_MANAGERS}.schedule_batch.Req"
+_PARTS = f"{_MANAGERS}.scheduler_components"
+_CACHE, _PD = "sglang.srt.mem_cache.common", "sglang.srt.disaggregation"
+_HTTP = "sglang.srt.entrypoints.http_server"
+_MEMORY_SAVER = "sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAdapterReal"
+_LATCH, _LEDGER = (Check.LATCH,), (Check.OWNERSHIP,)
+_LENGTH, _CHECKSUM = (Check.LENGTH,), (Check.CHECKSUM,)
+_PREFILL, _DECODE = ("prefill",), ("decode",)
+_HOOKS = (
+    Hook("start", f"{_SCHEDULER}.init_disaggregation"),
+    Hook("ready", f"{_SCHEDULER}.get_init_info"),
+    Hook("shutdown", f"{_SCHEDULER}.handle_shutdown"),
+    Hook("describe", f"{_SCHEDULER}.get_internal_state"),
+    Hook("sigterm", f"{_MANAGERS}.tokenizer_manager.SignalHandler.sigterm_handler"),
+    Hook("http", f"{_HTTP}.set_global_state"),
+    Hook("workers", f"{_MANAGERS}.multi_tokenizer_mixin.write_data_for_multi_tokenizer"),
+    Hook("warm_up", f"{_HTTP}._wait_and_warmup"),
+    Hook("stock_warm_up", f"{_HTTP}._execute_server_warmup"),
+    Hook("named_warm_ups", "sglang.srt.entrypoints.warmup.execute_warmups"),
+    Hook("rust", f"{_SCHEDULER}.maybe_init_rust_server"),
+    Hook("grpc", "sglang.srt.entrypoints.grpc_server.serve_grpc", until=(1, 0, 0)),
+    Hook("kill", "sglang.srt.utils.kill_process_tree"),
+    Hook("pull", f"{_PARTS}.request_receiver.SchedulerRequestReceiver._pull_raw_reqs", _LATCH),
+    Hook("abort", f"{_SCHEDULER}.abort_request", _LATCH),
+    Hook(
+        "send_abort",
+        f"{_SCHEDULER}.send_abort_output",
+        since=(0, 5, 23),
+        older=f"{_PARTS}.output_sender.SenderWrapper.send_output",
+    ),
+    Hook("admit", f"{_SCHEDULER}._add_request_to_queue", _LATCH),
+    Hook("arrive", f"{_REQ}.__init__", _LENGTH + _LEDGER),
+    Hook("reject", f"{_REQ}.set_finish_with_abort", _LENGTH),
+    Hook("create_sender", f"{_PD}.prefill.PrefillBootstrapQueue.create_sender", _LENGTH, _PREFILL),
+    Hook(
+        "prepare_chunk",
+        f"{_PD}.common.conn.CommonKVSender._prepare_send_indices",
+        _LENGTH,
+        _PREFILL,
+    ),
+    # A chunk is made on the scheduler's thread, but may be held and then queued by another.
+    Hook("queue_chunk", f"{_PD}.common.utils.TransferKVChunk.__init__", _CHECKSUM, _PREFILL),
+    Hook("take_chunk", f"{_PD}.common.utils.FastQueue.get", _CHECKSUM, _PREFILL),
+    Hook("send_pages", transports.of_manager("send_kvcache"), _CHECKSUM, _PREFILL),
+    Hook("send_row", transports.of_manager("send_aux"), _CHECKSUM, _PREFILL),
+    Hook("reserve", f"{_PD}.decode.DecodePreallocQueue._pre_alloc", _LENGTH, _DECODE),
+    Hook("offer", transports.offering, _CHECKSUM, _DECODE),
+    Hook(
+        "offer_fake",
+        f"{_PD}.fake.conn.FakeKVReceiver.send_metadata",
+        (Check.FAKE_TRANSFER,),
+        _DECODE,
+    ),
+    Hook("gate", f"{_PD}.utils._apply_metadata_gate", _LENGTH, _DECODE),
+    Hook("launch", f"{_SCHEDULER}.run_batch", _LEDGER),
+    Hook("result", f"{_SCHEDULER}.process_batch_result", _LEDGER),
+    Hook("idle", f"{_SCHEDULER}.on_idle", _LEDGER),
+    Hook("stream", f"{_PARTS}.output_streamer.SchedulerOutputStreamer.stream_output", _LEDGER),
+    Hook("release", f"{_CACHE}.release_kv_cache", (Check.OWNERSHIP, Check.TRIPWIRE)),
+    Hook("allocate", memory.allocating, _LEDGER),
+    Hook("free", memory.freeing, _LEDGER),
+    Hook("clear", memory.clearing, _LEDGER),
+    Hook("cache", memory.caching, _LEDGER),
+    Hook("unmap", f"{_MEMORY_SAVER}.pause"),
+    Hook("map", f"{_MEMORY_SAVER}.resume"),
+    Hook(
+        "restore",
+        f"{_CACHE}.restore_kv_cache",
+        _LEDGER,
+        since=(0, 5, 22),
+        older=f"{_CACHE}.retraction_restore",
+    ),
+    Hook("start_restore", f"{_CACHE}.start_restore_kv_cache", _LEDGER, since=(1, 0, 1)),
+    Hook(
+        "engine_checksum",
+        f"{_PD}.decode.SchedulerDisaggregationDecodeMixin._handle_kv_checksum_mismatch",
+        since=(0, 5, 22),
+    ),
+    Hook("engine_canary", "sglang.srt.kv_canary.runner.violation_reporter._format_violation"),
+)
+HOOKS = {hook.name: hook for hook in _HOOKS}
+
+
+@functools.cache
+def named_target(hook: Hook, assumed_version: str | None = None) -> str | None:
+    """A release that should have the target and lacks it gets no stand-in, and so is blind."""
+    from sglang import __version__
+
+    version = assumed_version or __version__
+    if not isinstance(hook.target, str):
+        return None
+    is_early = hook.since and versions.is_before(version, hook.since)
+    if is_early or (hook.until and versions.release(version) >= hook.until):
+        try:
+            pkgutil.resolve_name(hook.target)
+        except (AttributeError, ImportError):
+            return hook.older
+    return hook.target
+
+
+def register(wrapper: Callable[[str], Callable[..., Any]], assumed_version: str | None) -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for name, hook in HOOKS.items():
+        if isinstance(hook.target, str):
+            around = wrapper(name)
+            if target := named_target(hook, assumed_version):
+                HookRegistry.register(target, around, HookType.AROUND)
+
+
+def attached(assumed_version: str | None) -> dict[str, bool]:
+    """SGLang only logs a missing target and carries on."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    wanted = {name: named_target(hook, assumed_version) for name, hook in HOOKS.items()}
+    return {name: target in HookRegistry._patched for name, target in wanted.items() if target}
+
+
+def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> bool:
+    """Wrap a method of one object, or of a class. Doing so again changes nothing."""
+    if hasattr(vars(owner).get(method), "_kvwatch"):
+        return True
+    is_class = isinstance(owner, type)
+    if (original := getattr(owner if is_class else type(owner), method, None)) is None:
+        return False
+
+    def of_class(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    wrapped: Any = of_class if is_class else functools.partial(wrapper, original, owner)
+    wrapped._kvwatch = True
+    setattr(owner, method, wrapped)
+    return True

@@ -1,0 +1,1 @@
+"""Engines and routers from outside: their APIs, their logs and their hooks' reports."""

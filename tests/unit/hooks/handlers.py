@@ -1,0 +1,23 @@
+"""Every class that handles one of SGLang's hooks."""
+
+from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks
+from kvwatch.engine_hooks.sglang.decode_hooks import DecodeHooks
+from kvwatch.engine_hooks.sglang.front_end_hooks import FrontEndHooks
+from kvwatch.engine_hooks.sglang.ledger_hooks import LedgerHooks, VoteHooks
+from kvwatch.engine_hooks.sglang.native_checks import NativeCheckHooks
+from kvwatch.engine_hooks.sglang.prefill_hooks import PrefillHooks
+from kvwatch.engine_hooks.sglang.rank import Rank
+from kvwatch.engine_hooks.sglang.request_hooks import PromptHooks, TripwireHooks
+
+PARTS = (
+    AdmissionHooks,
+    DecodeHooks,
+    FrontEndHooks,
+    LedgerHooks,
+    VoteHooks,
+    NativeCheckHooks,
+    PrefillHooks,
+    Rank,
+    PromptHooks,
+    TripwireHooks,
+)
