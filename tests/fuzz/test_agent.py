@@ -104,7 +104,7 @@ def test_damaged_files_hold_up_no_leak_and_no_reader(files):
         waiting.rename(waiting.with_name("3.json"))
 
         agent.monitor.step()
-        agent.intake.take_findings()
+        agent.take_findings()
         agent.evaluator.step()
 
         assert "another model" in latched(agent.folder)
@@ -173,7 +173,7 @@ def answers():
         patch.setenv("SECRET", SECRET)
         with running(FILES) as (agent, api):
             agent.monitor.step()
-            agent.intake.take_findings()
+            agent.take_findings()
             disabled = api.post("/v1/models/m/disable", json={"reason": "why"})
             found = {(name,): api.get(f"/v1/{name}") for name in ("status", "findings", "report")}
             found["disable", "m", "--reason", "why"] = disabled

@@ -87,7 +87,7 @@ def leak():
 def act():
     agent = Agent(Config(), folder, client, transport=transport)
     agent.monitor.step()
-    agent.intake.take_findings()
+    agent.take_findings()
     assert len(agent.reader.inventory.ranks.live()) == 1 and not list(folder.spool.iterdir())
 
 def obey():

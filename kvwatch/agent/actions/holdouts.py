@@ -36,10 +36,8 @@ class Holdouts:
             return []
         trip, found = holding[1], []
         confirmed = {job.action for job in jobs if (job.goal, job.state) == (OUT, CONFIRMED)}
-        is_cut_off, off_the_routers = (
-            confirmed & self._cutting_actions(),
-            _off_the_routers(state, jobs),
-        )
+        is_cut_off = confirmed & self._cutting_actions()
+        off_the_routers = _off_the_routers(state, jobs)
         for engine in engines:
             if trip.scope == "node" and not (engine.ranks or engine.engine in trip.engines):
                 continue

@@ -127,12 +127,8 @@ class IncidentSource:
         self._started = self.clocks.awake()
 
     def __call__(self) -> set[str]:
-        now, awake, standing, keys = (
-            self.clocks.steady(),
-            self.clocks.awake(),
-            self.intake.standing,
-            set(),
-        )
+        now, awake = self.clocks.steady(), self.clocks.awake()
+        standing, keys = self.intake.standing, set()
         for ended in [p for p, seen in standing.items() if awake - seen >= STANDING_FOR_S]:
             del standing[ended]
         for incident in giving_way(self.db.open_incidents(), 20):

@@ -146,10 +146,8 @@ class EtcdFleet(Fleet):
         return {name: why for name, why in found if name.startswith(("models/", _SETTINGS))}
 
     def has_published(self, model: str) -> bool:
-        shared, own = (
-            self._cache.read(_key(model), ModelState),
-            self._switch.state.models.get(model),
-        )
+        shared = self._cache.read(_key(model), ModelState)
+        own = self._switch.state.models.get(model)
         if own is None:
             return True
         known = self._compared.get(model)

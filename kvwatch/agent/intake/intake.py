@@ -100,14 +100,6 @@ class Intake:
             give_way()
             self._note_standing(findings[first : first + BATCH])
 
-    def take_findings(self) -> None:
-        """Judge and store all that waits. What cannot be stored stays, and holds up no other."""
-        self._judge_all()
-        for _ in range(1 + (len(self._backlog) + len(self.held())) // BATCH):
-            self.store_some()
-        if self.failure:
-            raise self.failure
-
     def before_enable(self) -> None:
         """Afterwards no finding that waits can set a latch, not even after a restart."""
         self._judge_all()

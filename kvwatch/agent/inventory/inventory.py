@@ -141,10 +141,8 @@ class Inventory:
 
 
 def _of_a_peer(peer: Peer, listed: EngineHere, known: Watched | None) -> Watched:
-    node, engine = (
-        peer.member.name,
-        Watched(model=listed.model, engine=listed.name, role=listed.role),
-    )
+    node = peer.member.name
+    engine = Watched(model=listed.model, engine=listed.name, role=listed.role)
     if listed.state not in (LIVE, SILENT):  # it too knows only the address
         if known:
             return known

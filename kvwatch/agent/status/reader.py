@@ -140,11 +140,8 @@ class StatusReader:
         leaking = (name for name, classes in problems.items() if LEAK in classes)
 
         for name in [only] if only else sorted({*self.catalog.known(), *leaking, *engines}):
-            own, state, jobs = (
-                engines.get(name, []),
-                self.switch.state.model(name),
-                self.board.jobs(name),
-            )
+            own, state = engines.get(name, []), self.switch.state.model(name)
+            jobs = self.board.jobs(name)
             cover = protection.of_model(
                 [(e.engine, e.role, e.covers) for e in own], is_probed=name in probed
             )

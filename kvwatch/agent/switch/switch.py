@@ -83,7 +83,7 @@ class Switch:
         self._refuse_until_known = refuse_until_known
         # For the state and the file. Only an enable holds it while it waits for the database.
         self._lock = threading.RLock()
-        self._saving = threading.Lock()
+        self._saving = threading.RLock()
         # Inside `together`: what has changed so far.
         self._changes: list[_Change] | None = None
         self._written: Control | None = None
@@ -143,9 +143,12 @@ class Switch:
             if changes and saves:
                 self._save()
 
-    def without_enables(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def without_enables(self) -> Iterator[None]:
         """For a write that depends on which latches are cleared. It must not change the switch."""
-        return self._saving
+        with self._saving:
+            self._save()  # the event of an enable closes its incidents
+            yield
 
     def disable(
         self,
@@ -309,8 +312,10 @@ class Switch:
                 self.file.write(control)
                 self._written = control
                 self._cell.state, self.control = state, control
-        self._cell.state, self.control = state, control
-        self._unsaved.extend(events)
+                self._unsaved.extend(events)
+        else:
+            self._cell.state, self.control = state, control
+            self._unsaved.extend(events)
         if self._changes is not None:
             self._changes.append((contextvars.copy_context(), events))
         for event in events:

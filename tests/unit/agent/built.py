@@ -4,6 +4,7 @@ import contextlib
 
 from kvwatch.agent.app import App, Outside, opened
 from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.intake.intake import BATCH
 from kvwatch.agent.model.clocks import Clocks
 
 
@@ -33,6 +34,14 @@ class Agent(App):
         self.lists, self.reports, self.drill = (
             self.answerers[topic].__self__ for topic in ("findings", "history", "drill")
         )
+
+    def take_findings(self):
+        """Judge and store all that waits. What cannot be stored stays, and holds up no other."""
+        self.intake._judge_all()
+        for _ in range(1 + (len(self.backlog) + len(self.intake.held())) // BATCH):
+            self.intake.store_some()
+        if self.intake.failure:
+            raise self.intake.failure
 
     def prune(self):
         kept = self.config.current.retention

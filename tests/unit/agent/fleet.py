@@ -215,7 +215,7 @@ class Node:
         for step in (
             agent.monitor.tend_disk,
             agent.monitor.step,
-            agent.intake.take_findings,
+            agent.take_findings,
             agent.follow_fleet,
             lambda: agent.fleet.announce(agent.member.describe()),
             agent.fleet.publish,

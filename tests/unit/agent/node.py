@@ -44,7 +44,7 @@ def stored(agent):
 
 
 def force(agent, model=MODEL):
-    agent.intake.take_findings()
+    agent.take_findings()
     return agent.reader.enable.enable(model, "me", "mended", forced=True)
 
 
@@ -52,7 +52,7 @@ def tick(agent, seconds=0):
     """Let time pass, then run each of the daemon's loops once."""
     agent.clocks.wall.now += seconds
     agent.monitor.step()
-    agent.intake.take_findings()
+    agent.take_findings()
     agent.actions.step()
     agent.evaluator.step()
     for leaks in (True, False):

@@ -11,6 +11,7 @@ import pytest
 from kvwatch.agent.intake import intake, spool_watch
 from kvwatch.agent.intake.spool_watch import SpoolWatch
 from kvwatch.agent.loops import TICK_S
+from kvwatch.agent.model.state import Enable
 from kvwatch.agent.storage import backlog
 from kvwatch.core.findings import Kind
 from kvwatch.core.modes import Mode
@@ -102,7 +103,7 @@ def test_a_backlog_is_stored_whole_and_in_few_commits(agent, folder):
     statements = []
     agent.db._db.set_trace_callback(statements.append)
 
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert len(stored(agent)) == agent.intake.counts["unwritten_pages"] == MANY
     assert statements.count("COMMIT") <= 10
@@ -113,7 +114,7 @@ def test_many_leaking_models_share_writes_of_the_control_file(agent, folder, mon
     spool(folder, *(finding(model=f"model-{number}") for number in range(MANY)))
     writes = calls(monkeypatch, agent.switch.file, "write")
 
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert (len(latched(folder)), len(writes)) == (MANY, MANY // intake.BATCH)
 
@@ -133,7 +134,7 @@ def test_a_change_of_mode_reads_no_finding_and_each_keeps_its_mode(
     assert (agent.reader.inventory.mode_of(), read) == (new, [])
     agent = start() if restarts else agent
     spool(folder, finding(model="later", time=0))
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert {(f["model"], f["mode"]) for f in stored(agent)} == {(MODEL, old), ("later", new)}
     assert latched(folder) == {MODEL if old is Mode.ENFORCE else "later"}
@@ -145,7 +146,7 @@ def test_the_first_choice_of_a_mode_leaves_a_backlog_in_its_engines(agent, folde
     pile(folder)
 
     agent.settings.set_mode(Mode.ENFORCE, "me")
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert latched(folder) == set()
 
@@ -167,6 +168,24 @@ def test_a_backlog_of_leaks_neither_defeats_nor_undoes_an_enable(
     tick(agent)
 
     assert (latched(folder), pages.classes()) == (set(), [])
+    assert [(i["findings"], bool(i["closed"])) for i in agent.db.incidents(9)] == [(MANY, True)]
+
+
+def test_an_enable_just_before_a_commit_does_not_split_the_incident(agent, folder, monkeypatch):
+    pile(folder)
+    agent.intake.before_enable()
+    agent.intake.store_some()
+    seen = agent.switch.state.model(MODEL)
+    word = {"node": "n", "by": "me", "reason": "mended", "forced": True}
+    cleared = seen.enabled(seen, Enable(serial=1, outage=1, began=9e3, time=9e3, **word))
+
+    def enable_meanwhile():
+        with agent.switch.together(saves=False):
+            agent.switch.merge(cleared)
+
+    monkeypatch.setattr(agent.sender.outbox, "persist", enable_meanwhile)
+    agent.take_findings()
+
     assert [(i["findings"], bool(i["closed"])) for i in agent.db.incidents(9)] == [(MANY, True)]
 
 
@@ -192,12 +211,12 @@ def test_a_leak_that_waited_in_the_hooks_for_room_undoes_no_enable(
 ):
     monkeypatch.setattr(backlog, "FULL", 10)
     pile(folder, count=10 if was_full else 9)
-    agent.intake.take_findings()
+    agent.take_findings()
     enable(agent)
 
     spool(folder, finding(time=agent.clocks.wall() - age_s))
     agent.clocks.wall.lead_s += jump_s
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert bool(latched(folder)) == latches
 
@@ -221,7 +240,7 @@ def test_a_leak_whose_trip_a_crash_lost_latches_again(start, folder, monkeypatch
     watch(agent).latch()
     agent.backlog.save()
 
-    start().intake.take_findings()
+    start().take_findings()
 
     assert latched(folder) == {MODEL}
 
@@ -245,7 +264,7 @@ def test_leaks_that_waited_in_the_hooks_undo_no_enable_however_late_they_are_rea
     watch(agent).latch()
 
     agent.clocks.wall.now += 600
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert (latched(folder), len(stored(agent))) == (set(), MANY + 5)
 
@@ -257,7 +276,7 @@ def test_a_clock_set_back_between_two_runs_hides_no_new_leak(start, folder, monk
     agent = start()
 
     spool(folder, finding(time=agent.clocks.wall()))
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert latched(folder) == {MODEL}
 
@@ -267,9 +286,9 @@ def test_storage_is_not_called_failing_once_it_works_again(agent, folder, monkey
     with monkeypatch.context() as full:
         full.setattr(agent.db, "add", disk_error)
         with pytest.raises(OSError, match="No space"):
-            agent.intake.take_findings()
+            agent.take_findings()
 
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert agent.intake.failure is None
 
@@ -279,7 +298,7 @@ def test_what_a_full_disk_held_up_is_stored_without_pauses(agent, folder, monkey
     with monkeypatch.context() as full:
         full.setattr(agent.db, "add", disk_error)
         with pytest.raises(OSError, match="No space"):
-            agent.intake.take_findings()
+            agent.take_findings()
         assert not agent.intake.store_some()
 
     assert [agent.intake.store_some() for _ in range(4)] == [True, True, True, False]

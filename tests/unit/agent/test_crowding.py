@@ -29,7 +29,7 @@ MODELS = 60
 
 def leak_everywhere(agent):
     spool(agent.folder, *(finding(model=f"model-{number}") for number in range(MODELS)))
-    agent.intake.take_findings()
+    agent.take_findings()
 
 
 class Outside(Action):

@@ -23,7 +23,7 @@ def test_a_spooled_leak_latches_its_model_and_no_other(agent, folder):
     spool(folder, leak := finding())
 
     agent.monitor.step()
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert latched(folder) == {MODEL}
     assert agent.switch.control.latches[MODEL].finding_id == leak.id
@@ -36,7 +36,7 @@ def test_a_finding_that_is_delivered_again_counts_once_and_undoes_no_enable(agen
     force(agent)
 
     spool(folder, leak)
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert (len(stored(agent)), latched(folder)) == (1, set())
 
@@ -74,7 +74,7 @@ def test_what_was_found_under_the_old_mode_is_judged_under_it(start, folder):
     spool(folder, finding(mode=Mode.OBSERVE))
 
     agent.settings.set_mode(Mode.ENFORCE, "me")
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert latched(folder) == set()
 
@@ -141,10 +141,10 @@ def test_a_broken_database_holds_up_no_latch_and_loses_no_finding(agent, folder,
         broken.setattr(agent.db, "save_state", disk_error)
         broken.setattr(agent.db, "add", disk_error)
         with pytest.raises(OSError, match="No space"):
-            agent.intake.take_findings()
+            agent.take_findings()
     assert latched(folder) == {MODEL}
 
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert len(stored(agent)) == 1
     assert agent.db.state().model(MODEL).trips
@@ -160,7 +160,7 @@ def test_on_a_full_disk_a_disable_holds_and_an_enable_fails(agent, folder, monke
             force(agent)
         assert agent.switch.is_disabled(MODEL)
 
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert (latched(folder), len(stored(agent))) == ({MODEL}, 1)
     assert agent.db.state().model(MODEL).trips
@@ -172,7 +172,7 @@ def test_a_bad_spool_record_is_set_aside_and_holds_up_no_other(agent, folder, co
     (folder.spool / "0-bad.json").write_text(content)
     spool(folder, finding())
 
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert sorted(f["kind"] for f in stored(agent)) == ["blind", "unwritten_pages"]
     assert [path.read_text() for path in folder.spool.iterdir()] == [content]
@@ -182,7 +182,7 @@ def test_a_finding_that_breaks_the_agent_is_set_aside_and_holds_up_no_other(agen
     spool(folder, finding(Kind.DOUBLE_FREE, time=1), finding(time=2))
     agent.intake._judge.gpus.attach = lambda found, _: 1 / 0 if found.time == 1 else found
 
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert [f["kind"] for f in stored(agent)] == ["blind", "unwritten_pages"]
     assert [path.suffix for path in folder.spool.iterdir()] == [".unreadable"]
@@ -192,11 +192,11 @@ def test_a_leak_that_could_not_be_opened_at_first_still_latches(agent, folder, m
     spool(folder, finding())
     with monkeypatch.context() as broken:
         broken.setattr(intake, "_read", disk_error)
-        agent.intake.take_findings()
-        agent.intake.take_findings()
+        agent.take_findings()
+        agent.take_findings()
     assert latched(folder) == set()
 
-    agent.intake.take_findings()
+    agent.take_findings()
 
     assert latched(folder) == {MODEL}
     assert [f["kind"] for f in stored(agent)] == ["blind", "unwritten_pages"]

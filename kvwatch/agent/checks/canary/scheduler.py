@@ -235,11 +235,8 @@ class CanaryScheduler:
 
     def _follow(self, model: str) -> None:
         """A lane that another agent has probed goes on where that one stopped."""
-        timetable, mine, now = (
-            self.timetables[model],
-            self.shares[model].lanes,
-            self.clocks.steady(),
-        )
+        timetable, mine = self.timetables[model], self.shares[model].lanes
+        now = self.clocks.steady()
         # With none, they keep their places: an agent that restarts has none at first.
         if not mine:
             return
