@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--no-binary urllib3-future --constraint requirements/pins.txt
 
-.PHONY: demo test newest-lab lint unit fuzz-quick fuzz spec soak scorecard own-faults \
+.PHONY: demo test newest-lab lint unit inside fuzz-quick fuzz spec soak scorecard own-faults \
 	services services-full manifests engine engine-all outage canary llama-cpp matrix gpu \
 	bench bench-agent bench-canary bench-fleet bench-latch bench-gpu bench-audit bench-check \
 	generate pins
@@ -16,10 +16,10 @@ demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo $(if $(STAY),--stay)
 
 # The real engines mostly wait for each other, so the rest runs beside them.
-test: $(VENV)/.dev
-	$(MAKE) --no-print-directory --jobs=2 engine lint unit fuzz-quick services spec newest-lab
+test: $(VENV)/.lab
+	$(MAKE) --no-print-directory --jobs=2 $(VENV)/.dev newest-lab
+	$(MAKE) --no-print-directory --jobs=2 engine lint unit services inside fuzz-quick spec
 
-# The real-engine tests build it too, if it is not there when they come to it.
 newest-lab: $(VENV)/.lab
 	$(BIN)/kvwatch lab build --sglang 1.0.1
 
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit
+
+inside: $(VENV)/.dev
+	$(BIN)/pytest tests/engine/test_inside.py
 
 fuzz-quick: $(VENV)/.dev
 	$(BIN)/pytest tests/fuzz
@@ -51,8 +54,8 @@ manifests: $(VENV)/.dev
 	$(BIN)/pytest tests/manifests --verbose
 
 engine: $(VENV)/.dev
-	$(BIN)/pytest tests/engine --verbose --durations 15
 	$(BIN)/pytest tests/own_faults --verbose
+	$(BIN)/pytest tests/engine --ignore tests/engine/test_inside.py --verbose --durations 15
 
 engine-all: $(VENV)/.dev
 	$(BIN)/pytest tests/engine --verbose --setups all

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvwatch.lab.models import Model
 from tests.engine.deployment import Deployment
 from tests.engine.installs import Installs
 from tests.engine.setups import DISAGGREGATED, IN_CI, SETUPS
@@ -16,6 +17,12 @@ def _setup(item):
     return getattr(item, "callspec", None) and item.callspec.params.get("setup")
 
 
+def _model(item):
+    model = SETUPS[_setup(item)].model if _setup(item) else Model.SMOL
+    is_enough = model is Model.SMOL and not item.get_closest_marker("whole_model")
+    return Model.SHALLOW if is_enough else model
+
+
 def pytest_generate_tests(metafunc):
     if "setup" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("setups")
@@ -23,7 +30,7 @@ def pytest_generate_tests(metafunc):
 
 
 def _is_chosen(item, chosen):
-    """Without `--setups` this is CI's selection, which has 25 minutes."""
+    """Without `--setups` this is CI's selection."""
     setup, marker = _setup(item), item.get_closest_marker("setups")
     if setup is None or chosen:
         return setup is None or setup in chosen
@@ -40,7 +47,11 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sorted(
         (item for item in items if _is_chosen(item, chosen)),
         key=lambda item: (
+            # Those that keep both cores busy come last, when the other suites have ended.
+            _setup(item) is None,
+            _setup(item) == "0.5.19",
             _setup(item) or "",
+            _model(item) is Model.SMOL,
             sum(_hooks(item).values()),
             not item.get_closest_marker("on_new_engines"),
         ),
@@ -54,12 +65,13 @@ def installs(tmp_path_factory):
 
 @pytest.fixture
 def deployment(request, setup, installs, tmp_path_factory, _running):
-    hooks = _hooks(request.node)
-    if _running and _running[0].setup != setup:
+    hooks, model = _hooks(request.node), _model(request.node)
+    if _running and (_running[0].setup, _running[0].lab.spec.model) != (setup, model):
         _running.pop().close()
     if not _running:
         at_start = dict.fromkeys(hooks, all(hooks.values()))
-        _running.append(Deployment(setup, installs, tmp_path_factory.mktemp("lab"), at_start))
+        folder = tmp_path_factory.mktemp("lab")
+        _running.append(Deployment(setup, model, installs, folder, at_start))
     deployment = _running[0]
     try:
         deployment.prepare(hooks)

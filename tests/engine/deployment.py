@@ -16,6 +16,7 @@ from kvwatch.engines import discovery
 from kvwatch.engines.http import Client
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import MODEL
+from kvwatch.lab.models import Model
 from kvwatch.lab.process import wait_until
 from tests.engine import traffic
 from tests.engine.forking import ForkingLab
@@ -32,11 +33,11 @@ def _post(agent, route, **body):
 
 
 class Deployment:
-    def __init__(self, setup, installs, folder, hooks):
+    def __init__(self, setup, model, installs, folder, hooks):
         spec, source = SETUPS[setup], "git" if setup == FROM_GIT else "wheel"
         assert hooks["prefill"] == hooks["decode"]
         spec = dataclasses.replace(
-            spec, hooks=hooks["decode"], hooks_source=getattr(installs, source)
+            spec, model=model, hooks=hooks["decode"], hooks_source=getattr(installs, source)
         )
         self.setup = setup
         self.agent_python = installs.python(source)
@@ -68,8 +69,9 @@ class Deployment:
         self.lab.route(*self.lab.roles)
         if not (self.lab.spec.single_node or self.workers()):
             self.lab.start()  # an agent has emptied the router
-        if self._baseline is None and not any(self._hooks.values()):
-            self._baseline = traffic.greedy_outputs(self.lab)
+        is_quick = self.lab.spec.model is not Model.SMOL
+        if self._baseline is None and is_quick and not any(self._hooks.values()):
+            self._baseline = traffic.greedy_outputs(self.lab)  # it saves a restart later
         for role, agent in self.agents.items():
             if any(model["state"] == "disabled" for model in agent.status()["models"]):
                 _post(agent, f"models/{MODEL}/enable", reason="next test", force=True)
@@ -106,6 +108,7 @@ class Deployment:
         if self._baseline is None:
             hooks = dict(self._hooks)
             self.prepare(dict.fromkeys(hooks, False))
+            self._baseline = self._baseline or traffic.greedy_outputs(self.lab)
             self.prepare(hooks)
         return self._baseline
 
@@ -170,6 +173,13 @@ class Deployment:
         def rewritten():
             return all(report.stat().st_mtime > began + 0.05 for report in reports)
 
+        def are_read():
+            written = [json.loads(report.read_bytes()) for report in reports]
+            read = [rank["counters"] for rank in self.decode.status()["engines"]]
+            spools = (agent.shared / "spool" for agent in self.agents.values())
+            is_stored = not any(list(spool.glob("*.json")) for spool in spools)
+            return is_stored and all(report["counters"] in read for report in written)
+
         if self._hooks[self.reader]:
             wait_until(rewritten, "fresh reports", 30)
-            time.sleep(0.8)  # the agent reads them twice a second
+            wait_until(are_read, "the agents to take them", 30)

@@ -32,6 +32,7 @@ def beside_traffic(deployment, options, *engines):
 
 @pytest.mark.setups("0.5.19")
 @pytest.mark.parametrize("decodes", ["decode", "decode decode2", "decode2"])
+@pytest.mark.whole_model
 def test_the_incident_is_proved_whatever_the_decode_nodes(deployment, decodes):
     options = replace(SHORT, plant_tokens=_PLANT_TOKENS)
 
@@ -41,6 +42,7 @@ def test_the_incident_is_proved_whatever_the_decode_nodes(deployment, decodes):
 
 
 @pytest.mark.setups("0.5.19")
+@pytest.mark.whole_model
 def test_half_stale_pages_are_reported_without_echo(deployment):
     deployment.lab.inject(Fault.LOSE_PAGES)
     options = replace(WITHOUT_ECHO, plant_tokens=_PLANT_TOKENS)
@@ -52,6 +54,7 @@ def test_half_stale_pages_are_reported_without_echo(deployment):
 
 
 @pytest.mark.setups("0.5.19", "1.0.1")
+@pytest.mark.whole_model
 def test_a_healthy_deployment_gives_no_hit_and_its_customers_no_error(deployment):
     prefill = "prefill2" if deployment.setup == "0.5.19" else "prefill"
 

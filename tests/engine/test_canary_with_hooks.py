@@ -25,6 +25,7 @@ def key_of(deployment):
 
 
 @pytest.mark.setups("0.5.19")
+@pytest.mark.whole_model
 def test_the_tripwire_fires_when_a_customer_is_given_a_marker_and_not_when_one_sends_it(deployment):
     deployment.set_mode("observe")
     key, second = key_of(deployment), int(time.time()) + 1

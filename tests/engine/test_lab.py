@@ -14,6 +14,12 @@ from kvwatch.lab.process import wait_until
 KVWATCH = [sys.executable, "-m", "kvwatch"]
 
 
+@pytest.fixture(autouse=True)
+def _alone(_running):
+    while _running:
+        _running.pop().close()
+
+
 def processes_in(folder):
     """Every lab process has the lab's folder as its working directory."""
     found = []
@@ -40,7 +46,8 @@ def test_the_demo_shows_the_leak_and_stops_it(tmp_path):
 
 
 def test_a_crashed_engine_is_reported_with_its_own_error(tmp_path):
-    command = [*KVWATCH, "lab", "up", "--folder", tmp_path, "--engine-arg=--no-such-flag"]
+    command = [*KVWATCH, "lab", "up", "--folder", tmp_path, "--single-node"]
+    command += ["--engine-arg=--no-such-flag"]
 
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
 

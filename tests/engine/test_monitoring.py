@@ -84,6 +84,7 @@ def eventually(condition, what):
 
 
 @pytest.mark.setups("0.5.19")
+@pytest.mark.whole_model
 def test_a_leak_reaches_the_dashboards_the_pager_the_kill_switch_and_one_trace(
     deployment, tmp_path
 ):
@@ -147,8 +148,8 @@ def _check_metrics(agent, prometheus):
     assert monitoring.lint_metrics(agent.get("/metrics").text) == ("", 0)
     assert prometheus.broken_rules() == []
     # A range's last step may be a second old.
-    seen = "max(kvwatch_model_disabled offset 1s) == 1"
-    eventually(lambda: prometheus.now(seen), "the latch in Prometheus")
+    for series in ("kvwatch_model_disabled", "kvwatch_action_state"):
+        eventually(lambda s=series: prometheus.now(f"max({s} offset 1s) == 1"), series)
     values = {}
     for title, query in monitoring.queries():
         found = prometheus.values(query)

@@ -90,6 +90,7 @@ def assert_back(deployment, pagerduty, workers):
 
 
 @pytest.mark.setups("0.5.19")
+@pytest.mark.whole_model
 def test_a_leak_on_decode_cuts_a_stream_and_takes_out_every_node(deployment, pagerduty):
     request = traffic.generation(450, text="Once upon a time", stream=True)
     url = f"{deployment.router}/generate"

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.hooks(prefill=False, decode=False)
 
 
 @pytest.mark.setups("0.5.19")
+@pytest.mark.whole_model
 def test_the_canary_alone_finds_the_leak_and_the_agent_disables_the_model(deployment, tmp_path):
     options = ("--router", deployment.router)
     with LabAgent(tmp_path / "shared", *options, python=deployment.agent_python) as agent:

@@ -134,6 +134,7 @@ def test_a_newcomer_learns_the_latches_of_its_own_deployment(fleet, stack, tmp_p
     eventually(staging.is_connected, "staging to connect")
     assert staging.disable("only-staging").json()["published"]
     assert not staging.refuses("joined")
+    eventually(new.is_connected, "the newcomer's lease")
     assert new.disable("marker").json()["published"]
     everywhere(fleet.nodes, "marker", refused=True)
     assert not any(node.refuses("only-staging") for node in fleet.nodes)
