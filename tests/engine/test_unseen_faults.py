@@ -12,7 +12,7 @@ from tests.engine import traffic
 def test_checks_that_verify_nothing_leave_faults_unseen_until_they_recover(deployment):
     def serve_until(watch):
         def has_it():
-            traffic.generate(deployment.router, text=["Hello"] * 8).raise_for_status()
+            traffic.generate(deployment.router, input_ids=[[9]] * 8).raise_for_status()
             return deployment.decode.status()["models"][0]["protection"]["watch"] == watch
 
         wait_until(has_it, f"the model to be {watch}", 120)
