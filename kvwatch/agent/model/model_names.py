@@ -2,6 +2,7 @@
 
 import collections
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Collection
@@ -18,8 +19,11 @@ _WORD = re.compile(r"[^\W_]+")
 # Punctuation between letters is part of a name, as in GLM-5.3.
 _IN_PROSE = re.compile(r"/?\w+(?:[-./@+]\w+)*")
 _GOES_ON = re.compile(r"[-./@+_]?[^\W_]")
+# A disable compares its name with every known one, and waits for that.
+_remembered = functools.lru_cache(maxsize=1 << 15)
 
 
+@_remembered
 def letters(name: str) -> str:
     """What is left of a name without its case, spaces and punctuation."""
     return "".join(_words(name))
@@ -82,8 +86,9 @@ def listed(models: Collection[str], joiner: str = "or") -> str:
     return f" {joiner} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def _words(name: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFKC", name).casefold())
+@_remembered
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(_WORD.findall(unicodedata.normalize("NFKC", name).casefold()))
 
 
 def _last_part(name: str) -> str:
@@ -105,6 +110,10 @@ def _resembles(name: str, model: str) -> bool:
 
 
 def _are_alike(one: str, other: str, likeness: float) -> bool:
+    # Each letter that the other lacks lowers the likeness, and this is far quicker to count.
+    shared = len(one) - len(set(one).difference(other))
+    if shared < len(one) and 2 * shared / (len(one) + len(other)) < likeness:
+        return False
     is_shuffled = len(one) >= _SHORTEST_PART and sorted(one) == sorted(other)
     cutoff = min(likeness, 0.65) if is_shuffled else likeness
     return bool(one and difflib.get_close_matches(one, [other], cutoff=cutoff))

@@ -12,7 +12,7 @@ class EntryCache(Generic[Entry]):
 
     def __init__(self, plain: Callable[[Entry], object]) -> None:
         self._plain = plain
-        self._known: dict[str, tuple[Entry, str]] = {}
+        self._known: dict[str, tuple[Entry, bytes]] = {}
 
     def encode(self, rest: Mapping[str, object], key: str, entries: Mapping[str, Entry]) -> bytes:
         """JSON of the fields in `rest`, of which there is at least one, and `entries` at `key`."""
@@ -20,6 +20,9 @@ class EntryCache(Generic[Entry]):
         for name, entry in entries.items():
             found = known.get(name)
             if found is None or found[0] is not entry:
-                found = known[name] = (entry, json.dumps({name: self._plain(entry)})[1:-1])
+                text = f", {json.dumps({name: self._plain(entry)})[1:-1]}"
+                found = known[name] = (entry, text.encode())
             texts.append(found[1])
-        return f'{json.dumps(rest)[:-1]}, "{key}": {{{", ".join(texts)}}}}}'.encode()
+        head = f'{json.dumps(rest)[:-1]}, "{key}": {{'.encode()
+        # One join of bytes, as other threads run during that and during no copy of text.
+        return b"".join([head, *(first[2:] for first in texts[:1]), *texts[1:], b"}}"])
