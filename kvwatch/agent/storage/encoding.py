@@ -20,9 +20,8 @@ class EntryCache(Generic[Entry]):
         for name, entry in entries.items():
             found = known.get(name)
             if found is None or found[0] is not entry:
-                text = f", {json.dumps({name: self._plain(entry)})[1:-1]}"
-                found = known[name] = (entry, text.encode())
+                found = known[name] = (entry, json.dumps({name: self._plain(entry)})[1:-1].encode())
             texts.append(found[1])
         head = f'{json.dumps(rest)[:-1]}, "{key}": {{'.encode()
-        # One join of bytes, as other threads run during that and during no copy of text.
-        return b"".join([head, *(first[2:] for first in texts[:1]), *texts[1:], b"}}"])
+        # Other threads run while long bytes are joined, but not while text is.
+        return b"".join([head, b", ".join(texts), b"}}"])
