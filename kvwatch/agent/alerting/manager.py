@@ -12,7 +12,7 @@ from kvwatch.agent.model.members import LIVE
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.policy import LEAK, Decision, Response, problem_class
 from kvwatch.agent.model.problems import Alert
-from kvwatch.agent.model.state import Silence
+from kvwatch.agent.model.state import Replica, Silence
 from kvwatch.agent.model.wire import changed
 from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage import database
@@ -60,17 +60,23 @@ class AlertManager:
         part: str | None = None,
     ) -> Alert:
         state = self._switch.state
-        known = state.model(model or "")
-        if name == problems.NODE_REMOVED:
-            part = part or self._node.id
+        outage = state.model(model or "").outage
         problem = problems.problem(
-            state.deployment, name, model, summary, details, outage=known.outage, part=part
+            state.deployment, name, model, summary, details, outage=outage, part=part
         )
+        return changed(problem, key=self.key(name, model, part, state))
+
+    def key(
+        self, name: str, model: str | None, part: str | None = None, state: Replica | None = None
+    ) -> str:
+        state = state or self._switch.state
+        known = state.model(model or "")
+        part = part or (self._node.id if name == problems.NODE_REMOVED else None)
+        key = problems.key(state.deployment, name, model, known.outage, part)
         if name != LEAK or any(trip.page == LEAK for trip in known.trips.values()):
-            return problem
+            return key
         # An open incident does not notify again, so the disable must be one of its own.
-        page = self._outbox.get(problem.key)
-        return problem if page and page.is_open else changed(problem, key=f"{problem.key}-serving")
+        return key if self._outbox.is_open(key) else f"{key}-serving"
 
     def raise_for(self, finding: Finding, decision: Decision, *, is_news: bool) -> None:
         if name := alert_class(finding, decision):
@@ -115,11 +121,13 @@ class AlertManager:
             for trip in state.trips.values():
                 if trip.page is None:
                     continue
+                part = trip.node_id if trip.page == problems.NODE_REMOVED else None
+                keys.add(key := self.key(trip.page, model, part))
+                if trip.node_id == self._node.id and self._outbox.is_open(key):
+                    continue
                 out = "the model is disabled" if trip.scope == "model" else f"{trip.node} is out"
                 details = {"node": trip.node, "finding_id": trip.finding_id}
-                part = trip.node_id if trip.page == problems.NODE_REMOVED else None
                 problem = self.alert(trip.page, model, f"{out}. {trip.reason}", details, part)
-                keys.add(problem.key)
                 if trip.node_id == self._node.id:
                     self.open(problem)
                 else:

@@ -107,6 +107,9 @@ class Outbox:
     def get(self, key: str) -> OutboxEntry | None:
         return self._entries.get(key)
 
+    def is_open(self, key: str) -> bool:
+        return (entry := self._entries.get(key)) is not None and entry.is_open
+
     def failure(self, key: str) -> str | None:
         failure = self._failures.get(key)
         return failure.cause if failure else None

@@ -73,16 +73,12 @@ def routes(
         while not (fleet.has_published(model) or fleet.problem or time.monotonic() > deadline):
             time.sleep(0.01)
         with urgent():
-            answer = document.describe_model(reader.model(model)) | {
-                "changed": is_new,
-                "warnings": [],
-            }
-            is_served = model in catalog.served()
-        if not is_served:
-            answer["warnings"] = [
-                f"nothing known serves {model}; see the names in `kvwatch status`"
-            ]
-        return answer
+            answer, is_served = (
+                document.describe_model(reader.model(model)),
+                model in catalog.served(),
+            )
+        unserved = f"nothing known serves {model}; see the names in `kvwatch status`"
+        return answer | {"changed": is_new, "warnings": [] if is_served else [unserved]}
 
     @router.post("/models/{model:path}/enable")
     def enable(
@@ -91,6 +87,7 @@ def routes(
         result = enabler.enable(
             known(model), change.actor(who), change.reason, forced=change.force, seen=change.seen
         )
+        reader.open_incidents.refresh()
         return document.describe_model(reader.model(model)) | dataclasses.asdict(result)
 
     @router.post("/mode")

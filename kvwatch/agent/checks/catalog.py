@@ -31,7 +31,8 @@ class Catalog:
         alerts = (entry.problem for entry in self.outbox.entries())
         return {
             *self._running(),
-            *(s.name for s in states if s.workers or any(t.finding_id for t in s.trips.values())),
+            *(state.name for state in states if state.workers),
+            *(state.name for state in states for trip in state.trips.values() if trip.finding_id),
             *(alert.model for alert in alerts if alert.model and alert.name in _OF_FINDINGS),
             *(incident.get("model") or "" for peer in peers for incident in peer.member.incidents),
         } - {"", UNKNOWN_MODEL}

@@ -74,13 +74,12 @@ def failed_actions(board: JobBoard, alerts: AlertManager, node: Node) -> set[str
     keys = set()
     for job in giving_way(board.jobs(), 20):
         if job.state in (PENDING, FAILED):
+            keys.add(alerts.key(problems.ACTION_FAILED, job.model, job.action))
+        if job.state == FAILED:
             aim = "take the model out" if job.goal == OUT else "bring the model back"
             summary = f"{job.action} could not {aim}: {job.detail}"
-            details = {"action": job.action, "node": node.name, "cause": job.detail}
-            alert = alerts.alert(problems.ACTION_FAILED, job.model, summary, details, job.action)
-            keys.add(alert.key)
-            if job.state == FAILED:
-                alerts.open(alert)
+            about = {"action": job.action, "node": node.name, "cause": job.detail}
+            alerts.open(alerts.alert(problems.ACTION_FAILED, job.model, summary, about, job.action))
     return keys
 
 
@@ -141,10 +140,9 @@ class IncidentSource:
                     incident["id"], max(self.clocks.wall(), incident["last_seen"])
                 )
             elif incident["pages"]:
-                alert = self.alerts.alert(name, model, gap or "")
-                keys.add(alert.key)
+                keys.add(self.alerts.key(name, model))
                 if gap:  # its one finding may have come during a silence
-                    self.alerts.open(alert)
+                    self.alerts.open(self.alerts.alert(name, model, gap))
         return keys
 
     def _lasting_gap(self, model: str) -> str | None:

@@ -7,12 +7,13 @@ latch or page judged at once. `store_some` starts with the oldest, and stores al
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from kvwatch.agent.alerting.outbox import Outbox
 from kvwatch.agent.intake.judge import Held, Judge, summary
@@ -36,7 +37,7 @@ QUIET_S = 900.0
 # The canary may look only once in a quarter of an hour.
 _LONGER_QUIET_S = dict.fromkeys([LEAK, Kind.CANARY_ANOMALY.value], 3600.0)
 # These keep each piece of work, and so a new leak's wait for it, to some milliseconds.
-BATCH = 50
+BATCH, STORED_AT_ONCE = 25, 200
 _SKIMMED_AT_ONCE, _SKIMMED_BYTES = 500, 1 << 20
 _USUAL_BYTES = 1 << 14
 
@@ -130,18 +131,18 @@ class Intake:
     def store_some(self) -> bool:
         """One batch of files, and one of findings in memory. Returns whether more is due."""
         with self.lock:
-            places = [p for _ in range(BATCH) if (p := self._backlog.next_to_read())]
-            read = self._judge_files(places)
+            read = [held for _ in range(STORED_AT_ONCE // BATCH) for held in self._judge_files()]
             # In the order of their files, as far as that costs no waiting.
             due = {held.finding.id: held for held in read}
             others = {h.finding.id: h for h in self.held() if h.finding.id not in due}
             retried = [key for key in self._failures if key in others]
             untried = [key for key in others if key not in self._failures]
-            turn = (untried + retried)[:BATCH]
+            turn = (untried + retried)[:STORED_AT_ONCE]
             self._keep([*(others[key] for key in turn), *due.values()])
             self._backlog.tidy()
             is_failing = any(key in self._failures for key in turn)
-            return not self._backlog.is_read or len(untried if is_failing else others) > BATCH
+            waiting = untried if is_failing else others
+            return not self._backlog.is_read or len(waiting) > STORED_AT_ONCE
 
     def _judge_all(self) -> None:
         self._backlog.look()
@@ -181,9 +182,10 @@ class Intake:
         is_counted = kind == Kind.CHECKSUM_MISMATCH.value
         return None if is_counted else (facts, id(mode_cut), *(trip.serial for trip in trips))
 
-    def _judge_files(self, places: Iterable[Place]) -> list[Held]:
+    def _judge_files(self) -> list[Held]:
+        """The next batch."""
         sound: list[tuple[Finding, Place]] = []
-        for place in places:
+        for place in itertools.islice(iter(self._backlog.next_to_read, None), BATCH):
             give_way()
             try:
                 sound.append((hook_files.parse(self._content(place), Finding), place))
@@ -192,7 +194,9 @@ class Intake:
             except (OSError, FormatError) as error:
                 self._set_aside(str(place.file), error)
         held = []
-        for (_, place), outcome in zip(sound, self._judge.take(sound), strict=True):
+        for (_, place), outcome in zip(
+            sound, self._judge.take(sound) if sound else (), strict=True
+        ):
             if isinstance(outcome, Held):
                 held.append(outcome)
             elif outcome:

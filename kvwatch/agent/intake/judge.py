@@ -15,7 +15,7 @@ from kvwatch.agent.inventory.local import LocalEngines
 from kvwatch.agent.model import spans
 from kvwatch.agent.model.policy import Decision, Policy, Response
 from kvwatch.agent.model.state import Scope
-from kvwatch.agent.process.urgency import urgent
+from kvwatch.agent.process.urgency import giving_way, urgent
 from kvwatch.agent.storage.backlog import Backlog, Place, TripCut
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
@@ -68,7 +68,7 @@ class Judge:
         with self._lock:
             held = self.held()
         named = {(alert_class(h.finding, h.decision), h.finding.model) for h in held}
-        return {self.alerts.alert(name, model).key for name, model in named if name}
+        return {self.alerts.key(name, model) for name, model in giving_way(named, 100) if name}
 
     def take(
         self, findings: Sequence[tuple[Finding, Place]], *, are_standing: bool = False

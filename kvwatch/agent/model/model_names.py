@@ -29,9 +29,10 @@ def letters(name: str) -> str:
     return "".join(_words(name))
 
 
-def spellings(model: str) -> set[str]:
+@_remembered
+def spellings(model: str) -> frozenset[str]:
     """The `letters` of the name, with and without its owner or folder."""
-    return {letters(model), letters(_last_part(model))} - {""}
+    return frozenset({letters(model), letters(_last_part(model))} - {""})
 
 
 def respelt(name: str, known: Collection[str]) -> list[str]:
@@ -91,22 +92,25 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(_WORD.findall(unicodedata.normalize("NFKC", name).casefold()))
 
 
+@_remembered
 def _last_part(name: str) -> str:
     return name.rstrip("/").rpartition("/")[2]
 
 
 def _resembles(name: str, model: str) -> bool:
-    if len(letters(name)) < _SHORTEST_PART:
-        return False
-    for pair in ((name, model), (_last_part(name), _last_part(model))):
-        shorter, longer = sorted(map(_words, pair), key=len)
-        if len("".join(shorter)) >= _SHORTEST_PART and shorter == longer[: len(shorter)]:
-            return True
+    last, their_last = _last_part(name), _last_part(model)
+    if _begin_alike(_words(name), _words(model)) or _begin_alike(_words(last), _words(their_last)):
+        return True
     # Two models of one owner would be alike for the owner's sake, so the last parts must be too.
-    own, theirs = letters(_last_part(name)), letters(_last_part(model))
-    return _are_alike(own, theirs, _LIKENESS) or (
-        _are_alike(letters(name), letters(model), _LIKENESS) and _are_alike(own, theirs, 0.6)
+    own, theirs, whole = letters(last), letters(their_last), letters(name)
+    return (len(whole) >= _SHORTEST_PART and _are_alike(own, theirs, 0.6)) and (
+        _are_alike(own, theirs, _LIKENESS) or _are_alike(whole, letters(model), _LIKENESS)
     )
+
+
+def _begin_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    shared = one[: len(other)]
+    return shared == other[: len(one)] and len("".join(shared)) >= _SHORTEST_PART
 
 
 def _are_alike(one: str, other: str, likeness: float) -> bool:

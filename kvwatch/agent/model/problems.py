@@ -1,5 +1,6 @@
 """The classes of problem that page, and the names by which PagerDuty knows an incident."""
 
+import functools
 import hashlib
 import re
 from dataclasses import dataclass
@@ -86,6 +87,11 @@ def problem(
         summary=f"[{reference}] {name} on {subject}: {printable(summary, 500)}",
         details=details or {},
     )
+
+
+@functools.lru_cache(maxsize=1 << 16)  # every open alert's is asked for twice a second
+def key(deployment: str, name: str, model: str | None, outage: int, part: str | None) -> str:
+    return problem(deployment, name, model, outage=outage, part=part).key
 
 
 def reference_in(text: str) -> Reference | None:

@@ -9,12 +9,16 @@ import contextlib
 import gc
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 _TURN_S = 0.0005
 # Urgent work may hang on a disk, never end, or need a lock that the waiting thread holds.
 _LONGEST_WAIT_S = 0.1
+# A thread that makes quick system calls takes the interpreter back before a waiting one has woken,
+# time after time. So all bulk work rests together at the start of each period, and `/readyz` runs.
+_PERIOD_S, _REST_S = 0.01, 0.002
 # A full collection of garbage stops every thread. It is due after so many lesser ones, and waits
 # for a calm moment until so many.
 _COLLECTION_DUE, _COLLECTION_FORCED = 1000, 100_000
@@ -51,9 +55,13 @@ def urgent() -> Iterator[None]:
 
 
 def give_way() -> None:
-    if _urgent and threading.get_ident() not in _urgent:
+    if threading.get_ident() in _urgent:
+        return
+    if _urgent:
         with _changed:
             _changed.wait_for(lambda: not _urgent, _LONGEST_WAIT_S)
+    elif (rest_s := _REST_S - time.monotonic() % _PERIOD_S) > 0:
+        time.sleep(rest_s)
 
 
 def giving_way(pieces: Iterable[Piece], every: int = 1) -> Iterator[Piece]:

@@ -116,7 +116,6 @@ class StatusReader:
         )
 
     def model(self, name: str) -> ModelSnapshot:
-        self.open_incidents.refresh()
         return next(self._models(name))
 
     def _models(self, only: str | None) -> Iterator[ModelSnapshot]:

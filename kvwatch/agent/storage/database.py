@@ -82,7 +82,7 @@ class _Reader:
 
     def query(self, sql: str, parameters: Sequence[object]) -> list[dict[str, Any]]:
         with self._lock:
-            return [dict(row) for row in self._db.execute(sql, parameters)]
+            return [dict(row) for row in giving_way(self._db.execute(sql, parameters), 200)]
 
     def close(self) -> None:
         with self._lock:

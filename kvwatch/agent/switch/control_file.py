@@ -19,7 +19,8 @@ class ControlFile:
         # Blocks that are set aside. Overwriting them needs no new ones.
         self._spare = folder.root / ".control.spare"
         self._latches = EntryCache[Latch](vars)
-        self._encoded: tuple[Control | None, bytes] = (None, b"")
+        # The newest first. A read beside a write may find any of them, and decoding takes long.
+        self._encoded: list[tuple[Control | None, bytes]] = [(None, b"")]
         # Each disabled model asks once a second, so what was read is kept while the file stays.
         self._read: tuple[object, Control] = (None, Control())
 
@@ -27,9 +28,9 @@ class ControlFile:
         status = self.path.stat()
         version, known = (status.st_ino, status.st_size, status.st_ctime_ns), self._read
         if version != known[0]:
-            content, (control, encoded) = self._content(), self._encoded
-            control = control if control and content == encoded else Control.decode(content)
-            known = self._read = (version, control)
+            content = self._content()
+            control = next((own for own, encoded in self._encoded if encoded == content), None)
+            known = self._read = (version, control or Control.decode(content))
         return known[1]
 
     def holds(self, control: Control) -> bool:
@@ -51,7 +52,7 @@ class ControlFile:
 
     def keep_a_spare(self) -> None:
         descriptors.refill()
-        size = _SPARE_BYTES + len(self._encoded[1])
+        size = _SPARE_BYTES + len(self._encoded[0][1])
         with contextlib.suppress(OSError):
             # An attempt to use it may have cut it short.
             if not (self._spare.exists() and self._spare.stat().st_size >= size):
@@ -61,11 +62,12 @@ class ControlFile:
         return descriptors.with_reserve(self.path.read_bytes)
 
     def _encode(self, control: Control) -> bytes:
-        if control is not self._encoded[0]:
+        if control is not self._encoded[0][0]:
             rest = {"format": records.FORMAT_VERSION, **vars(control)}
             del rest["latches"]
-            self._encoded = (control, self._latches.encode(rest, "latches", control.latches))
-        return self._encoded[1]
+            content = self._latches.encode(rest, "latches", control.latches)
+            self._encoded = [(control, content), *self._encoded[:2]]
+        return self._encoded[0][1]
 
     def _write_into_spare(self, content: bytes) -> None:
         with self._spare.open("r+b") as file:

@@ -19,7 +19,12 @@ from kvwatch.engines import hook_files
 from tests.unit.agent.node import disk_error, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, finding
 
-MANY = 4 * intake.BATCH
+MANY = 8 * intake.BATCH
+
+
+@pytest.fixture(autouse=True)
+def stored_in_four_commits(monkeypatch):
+    monkeypatch.setattr(intake, "STORED_AT_ONCE", MANY // 4)
 
 
 def pile(folder, kind=Kind.UNWRITTEN_PAGES, count=MANY, **changes):
