@@ -7,7 +7,7 @@ A finding goes from `intake` through the policy to `switch`. From there `fleet` 
 import contextlib
 import fcntl
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import httpx
@@ -16,9 +16,9 @@ from fastapi import FastAPI
 from kvwatch.agent.actions.factory import ActionFactory
 from kvwatch.agent.actions.holdouts import Holdouts
 from kvwatch.agent.actions.jobs import JobBoard
-from kvwatch.agent.actions.lanes import Work
 from kvwatch.agent.actions.load_balancer import ReadinessChecks
 from kvwatch.agent.actions.runner import ActionRunner
+from kvwatch.agent.actions.work_queue import Work
 from kvwatch.agent.alerting.manager import AlertManager, is_open_elsewhere
 from kvwatch.agent.alerting.outbox import Outbox
 from kvwatch.agent.alerting.pagerduty import Enqueue, PagerDutySender
@@ -48,7 +48,7 @@ from kvwatch.agent.inventory.ranks import Ranks
 from kvwatch.agent.loops import Watchdog
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.node import Node
-from kvwatch.agent.model.state import Replica, StateCell
+from kvwatch.agent.model.state import StateCell, SwitchState
 from kvwatch.agent.status.findings import FindingLists
 from kvwatch.agent.status.incident_report import IncidentReports
 from kvwatch.agent.status.metrics.collector import AgentCollector
@@ -59,7 +59,6 @@ from kvwatch.agent.storage import permissions
 from kvwatch.agent.storage.backlog import Backlog
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.storage.disk import Reserve, WriteProbe
-from kvwatch.agent.storage.open_incidents import OpenIncidents
 from kvwatch.agent.storage.retention import Retention
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.agent.workflows.drill import Drill
@@ -84,207 +83,174 @@ class Outside:
     clocks: Clocks
 
 
-@dataclass(frozen=True)
 class App:
     """What the daemon's loops and its server run."""
 
-    config: LiveConfig
-    folder: Folder
-    node: Node
-    clocks: Clocks
-    db: Database
-    backlog: Backlog
-    retention: Retention
-    discovery: Discovery
-    switch: Switch
-    fleet: Fleet
-    answerers: Mapping[str, Answerer]
-    actions: ActionRunner
-    sender: PagerDutySender
-    intake: Intake
-    canary: CanaryScheduler
-    monitor: NodeMonitor
-    evaluator: AlertEvaluator
-    member: OwnMember
-    settings: SettingsWorkflow
-    reader: StatusReader
-    api: Callable[[], FastAPI]
+    def __init__(
+        self, config: LiveConfig, folder: Folder, outside: Outside, resources: contextlib.ExitStack
+    ) -> None:
+        first, client, clocks = config.current, outside.client, outside.clocks
+        resources.callback(client.close)
+        folder.create()
+        permissions.secure(folder)
+        credentials.make_private_folder(folder)
+        lock = resources.enter_context((folder.private / "lock").open("w"))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        reserve = Reserve(folder)
+        reserve.release_if_full()
+        node, db = Node.of(folder, first.node), Database(folder.private / "kvwatch.db")
+        resources.callback(db.close)
+        # With a transport of its own, the client sends no key to a proxy.
+        http = httpx.Client(transport=Bounded(outside.transport or fresh_connections()))
+        resources.callback(http.close)
+        backlog = self.backlog = Backlog(folder, db, clocks)
+
+        cell, ranks = (
+            StateCell(SwitchState(deployment=first.deployment)),
+            Ranks(folder, clocks.awake),
+        )
+        discovery, gpus = Discovery(config, client, cell), Gpus(clocks.steady)
+        inventory = Inventory(config, ranks, discovery, cell, clocks)
+        local = LocalEngines(inventory, db)
+        waits = bool(first.fleet and first.fleet.refuse_until_known)
+        switch = self.switch = Switch(
+            folder, db, backlog, cell, local, node, clocks, refuse_until_known=waits
+        )
+        permissions.keep_from_ageing(folder)
+        fleet = self.fleet = (
+            EtcdFleet(switch, node, first.fleet) if first.fleet else Fleet(switch, node)
+        )
+        resources.callback(fleet.close)
+
+        board, readiness = JobBoard(), ReadinessChecks(clocks.awake)
+        holdouts = Holdouts(config, node.id, inventory, clocks)
+        factory = ActionFactory(
+            config,
+            node,
+            switch,
+            fleet,
+            local,
+            holdouts,
+            board,
+            readiness,
+            client,
+            http,
+            outside.transport,
+            clocks,
+        )
+        actions = self.actions = ActionRunner(
+            config, factory.current, board, switch, db, node.name, outside.spawn, clocks.awake
+        )
+        outbox = Outbox(db, functools.partial(is_open_elsewhere, switch, fleet), clocks.steady)
+        alerts = AlertManager(outbox, switch, fleet, node, clocks)
+        sender = self.sender = PagerDutySender(
+            config, outbox, db, node.name, outside.enqueue, clocks
+        )
+        judge = Judge(config, backlog, db, switch, alerts, inventory, local, gpus)
+        intake = self.intake = Intake(folder, backlog, judge, db, switch, outbox, clocks)
+
+        targets = Targets(config, folder, client, discovery, ranks, switch, fleet, clocks.steady)
+        canary = self.canary = CanaryScheduler(targets, node, intake.report_anyway, clocks)
+        preflight = PreflightMonitor(config, db, inventory.mode_of, clocks.steady)
+        storage = sources.StorageSource(folder, node, reserve, WriteProbe(folder), intake, alerts)
+        of_fleet = sources.FleetSource(config, node, fleet, switch, alerts, clocks)
+        self.monitor = NodeMonitor(
+            config,
+            folder,
+            inventory,
+            switch,
+            intake,
+            storage,
+            of_fleet,
+            preflight,
+            canary,
+            db,
+            clocks,
+        )
+        catalog = Catalog(inventory, switch, fleet, canary, outbox)
+        member = self.member = OwnMember(config, node, inventory, switch, board, outbox, canary, db)
+
+        keyring = credentials.Keyring(folder, first.tokens())
+        settings = self.settings = SettingsWorkflow(
+            config, node.name, keyring, switch, fleet, outbox, clocks
+        )
+        enable = EnableWorkflow(
+            config, member, discovery, switch, fleet, intake, actions, canary, db, http, clocks
+        )
+        drill = Drill(
+            config, node, inventory, fleet, actions, alerts, outbox, storage, keyring, db, clocks
+        )
+        of_actions = functools.partial(sources.failed_actions, board, alerts, node)
+        of_incidents = sources.IncidentSource(db, ranks, switch, intake, alerts, clocks)
+        raising = (alerts.of_latches, of_fleet, of_actions, storage, of_incidents)
+        self.evaluator = AlertEvaluator(
+            config,
+            alerts,
+            outbox,
+            switch,
+            intake,
+            storage,
+            (*raising, judge.held_alerts, drill.alert_keys),
+        )
+
+        lists = FindingLists(node, db, backlog, intake, fleet)
+        reports = IncidentReports(first.deployment, folder, db, fleet, lists, clocks)
+        reader = self.reader = StatusReader(
+            config,
+            db,
+            inventory,
+            gpus,
+            switch,
+            fleet,
+            board,
+            holdouts,
+            readiness,
+            alerts,
+            sender,
+            intake,
+            storage,
+            preflight,
+            canary,
+            catalog,
+            member,
+            enable,
+            Watchdog(),
+        )
+        self.answerers: dict[str, Answerer] = {
+            "latch": enable.answer,
+            "drill": drill.answer,
+            "drill_heard": drill.note,
+            "findings": lists.answer_findings,
+            "history": reports.answer_history,
+        }
+
+        def api() -> FastAPI:
+            auth = Auth(keyring, first.listen, clocks.steady)
+            page = StatusPage(reader, Offenders(db, lists, outside.spawn, clocks))
+            replies = Replies(alerts, outbox, switch, fleet, db, clocks)
+            triggers = Triggers(node, catalog, switch, fleet, drill, replies, clocks)
+            return create_app(
+                read_routes.open_routes(
+                    switch, preflight, readiness, AgentCollector(reader.snapshot)
+                ),
+                read_routes.guarded_routes(auth, reader, page, lists, reports),
+                write_routes.routes(auth, reader, settings, enable, drill),
+                webhooks.routes(auth, config, triggers),
+            )
+
+        settings.set_own_mode(first.mode)
+        self.retention = Retention(db, clocks.steady)
+        self.config, self.folder, self.node, self.clocks = config, folder, node, clocks
+        self.db, self.discovery, self.api = db, discovery, api
 
 
 @contextlib.contextmanager
 def opened(config: LiveConfig, folder: Folder, outside: Outside) -> Iterator[App]:
     with contextlib.ExitStack() as resources:
         try:
-            app = _build(config, folder, outside, resources)
+            app = App(config, folder, outside, resources)
         except BlockingIOError:
             raise InputError(f"another agent is already running on {folder.root}") from None
         except STORAGE_ERRORS as error:
             raise InputError(f"cannot use {folder.root} (KVWATCH_DIR): {error}") from error
         yield app
-
-
-def _build(
-    config: LiveConfig, folder: Folder, outside: Outside, resources: contextlib.ExitStack
-) -> App:
-    first, client, clocks = config.current, outside.client, outside.clocks
-    resources.callback(client.close)
-    folder.create()
-    permissions.secure(folder)
-    credentials.make_private_folder(folder)
-    lock = resources.enter_context((folder.private / "lock").open("w"))
-    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    reserve = Reserve(folder)
-    reserve.release_if_full()
-    node, db = Node.of(folder, first.node), Database(folder.private / "kvwatch.db")
-    resources.callback(db.close)
-    # With a transport of its own, the client sends no key to a proxy.
-    http = httpx.Client(transport=Bounded(outside.transport or fresh_connections()))
-    resources.callback(http.close)
-    backlog, open_incidents = Backlog(folder, db, clocks), OpenIncidents(db)
-
-    cell, ranks = StateCell(Replica(deployment=first.deployment)), Ranks(folder, clocks.awake)
-    discovery, gpus = Discovery(config, client, cell), Gpus(clocks.steady)
-    inventory = Inventory(config, ranks, discovery, cell, clocks)
-    local = LocalEngines(inventory, db)
-    waits = bool(first.fleet and first.fleet.refuse_until_known)
-    switch = Switch(folder, db, backlog, cell, local, node, clocks, refuse_until_known=waits)
-    permissions.keep_from_ageing(folder)
-    fleet = EtcdFleet(switch, node, first.fleet) if first.fleet else Fleet(switch, node)
-    resources.callback(fleet.close)
-
-    board, readiness = JobBoard(), ReadinessChecks(clocks.awake)
-    holdouts = Holdouts(config, node.id, inventory, clocks)
-    factory = ActionFactory(
-        config,
-        node,
-        switch,
-        fleet,
-        local,
-        holdouts,
-        board,
-        readiness,
-        client,
-        http,
-        outside.transport,
-        clocks,
-    )
-    actions = ActionRunner(
-        config, factory.current, board, switch, db, node.name, outside.spawn, clocks.awake
-    )
-    outbox = Outbox(db, functools.partial(is_open_elsewhere, switch, fleet), clocks.steady)
-    alerts = AlertManager(outbox, switch, fleet, node, clocks)
-    sender = PagerDutySender(config, outbox, db, node.name, outside.enqueue, clocks)
-    judge = Judge(config, backlog, db, switch, alerts, inventory, local, gpus)
-    intake = Intake(folder, backlog, judge, db, switch, outbox, clocks)
-
-    targets = Targets(config, folder, client, discovery, ranks, switch, fleet, clocks.steady)
-    canary = CanaryScheduler(targets, node, intake.report_anyway, clocks)
-    preflight = PreflightMonitor(config, db, inventory.mode_of, clocks.steady)
-    storage = sources.StorageSource(folder, node, reserve, WriteProbe(folder), intake, alerts)
-    of_fleet = sources.FleetSource(config, node, fleet, switch, alerts, clocks)
-    monitor = NodeMonitor(
-        config,
-        folder,
-        inventory,
-        switch,
-        intake,
-        storage,
-        of_fleet,
-        preflight,
-        canary,
-        open_incidents,
-        clocks,
-    )
-    catalog = Catalog(inventory, switch, fleet, canary, outbox)
-    member = OwnMember(config, node, inventory, switch, board, outbox, canary, open_incidents)
-
-    keyring = credentials.Keyring(folder, first.tokens())
-    settings = SettingsWorkflow(config, node.name, keyring, switch, fleet, outbox, clocks)
-    enable = EnableWorkflow(
-        config, member, discovery, switch, fleet, intake, actions, canary, db, http, clocks
-    )
-    drill = Drill(
-        config, node, inventory, fleet, actions, alerts, outbox, storage, keyring, db, clocks
-    )
-    of_actions = functools.partial(sources.failed_actions, board, alerts, node)
-    of_incidents = sources.IncidentSource(db, ranks, switch, intake, alerts, clocks)
-    raising = (alerts.of_latches, of_fleet, of_actions, storage, of_incidents)
-    evaluator = AlertEvaluator(
-        config,
-        alerts,
-        outbox,
-        switch,
-        intake,
-        storage,
-        (*raising, judge.held_alerts, drill.alert_keys),
-    )
-
-    lists = FindingLists(node, db, backlog, intake, fleet)
-    reports = IncidentReports(first.deployment, folder, db, fleet, lists, clocks)
-    reader = StatusReader(
-        config,
-        db,
-        open_incidents,
-        inventory,
-        gpus,
-        switch,
-        fleet,
-        board,
-        holdouts,
-        readiness,
-        alerts,
-        sender,
-        intake,
-        storage,
-        preflight,
-        canary,
-        catalog,
-        member,
-        enable,
-        Watchdog(),
-    )
-    answerers = {
-        "latch": enable.answer,
-        "drill": drill.answer,
-        "drill_heard": drill.note,
-        "findings": lists.answer_findings,
-        "history": reports.answer_history,
-    }
-
-    def api() -> FastAPI:
-        auth = Auth(keyring, first.listen, clocks.steady)
-        page = StatusPage(reader, Offenders(db, lists, outside.spawn, clocks))
-        replies = Replies(alerts, outbox, switch, fleet, db, clocks)
-        triggers = Triggers(node, catalog, switch, fleet, drill, replies, clocks)
-        return create_app(
-            read_routes.open_routes(switch, preflight, readiness, AgentCollector(reader.snapshot)),
-            read_routes.guarded_routes(auth, reader, page, lists, reports),
-            write_routes.routes(auth, reader, settings, enable, drill),
-            webhooks.routes(auth, config, triggers),
-        )
-
-    settings.set_own_mode(first.mode)
-    retention = Retention(db, clocks.steady)
-    return App(
-        config,
-        folder,
-        node,
-        clocks,
-        db,
-        backlog,
-        retention,
-        discovery,
-        switch,
-        fleet,
-        answerers,
-        actions,
-        sender,
-        intake,
-        canary,
-        monitor,
-        evaluator,
-        member,
-        settings,
-        reader,
-        api,
-    )

@@ -1,7 +1,6 @@
 """Runs the agent: its background loops and its HTTP server."""
 
 import contextlib
-import logging
 import os
 import signal
 import socket
@@ -31,10 +30,9 @@ from kvwatch.agent.status.metrics.collector import AgentCollector
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
+from kvwatch.core.log import log
 from kvwatch.engines.http import Client
 from kvwatch.telemetry import export
-
-log = logging.getLogger("kvwatch")
 
 _RECONNECT_S = 0.2
 _PRUNE_EVERY_S = 60.0

@@ -1,13 +1,11 @@
 """A thread that repeats one step, and outlives its errors."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
 
 from kvwatch.agent.storage.database import STORAGE_ERRORS
-
-log = logging.getLogger("kvwatch")
+from kvwatch.core.log import log
 
 TICK_S = 0.5
 STUCK_AFTER_S = 60.0

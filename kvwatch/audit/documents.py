@@ -15,6 +15,7 @@ from kvwatch.audit.records import Record
 from kvwatch.audit.shapes import Shape, Shapes
 from kvwatch.audit.values import Outcome
 from kvwatch.core.text import printable
+from kvwatch.logs.files import without_colour
 
 _MAX_DEPTH = 50
 _MAY_HOLD_SOMETHING = re.compile(r"[{}=:]|HTTP/")
@@ -178,7 +179,7 @@ class Documents:
 
     def take_line(self, line: str, outer: Record | str = "") -> tuple[payloads.Payload | None, int]:
         """What the line holds, with its documents taken. Its damage is the caller's to report."""
-        whole = self.parts.join_line(payloads.without_colour(line))
+        whole = self.parts.join_line(without_colour(line))
         if whole is None or self.take_short_answer(whole, outer):
             return payloads.Payload(), int(whole is not None)
         if served := sglang_text.SERVED_MODEL.search(whole):

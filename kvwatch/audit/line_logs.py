@@ -9,7 +9,7 @@ from kvwatch.audit.documents import Documents
 from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.json_stream import JsonStream
 from kvwatch.audit.loose_ends import Place
-from kvwatch.logs.files import for_json
+from kvwatch.logs.files import for_json, without_colour
 
 _ENDINGS = ("\n", "\r\n", ",\n", "")
 _PADDING = "\ufeff\x1e \t\r\n"
@@ -58,8 +58,7 @@ class LineLog:
     def _take(self, line: str) -> None:
         if not self._is_servers_log:
             self._is_servers_log = bool(
-                sglang_text.STAMP.search(payloads.without_colour(line[:400]))
-                or sglang_text.FINISHED in line
+                sglang_text.STAMP.search(without_colour(line[:400])) or sglang_text.FINISHED in line
             )
         payload, _ = self._documents.take_line(line)
         if payload is None:

@@ -23,7 +23,6 @@ _OF_A_REQUEST = re.compile(
 # What is left of a record that lost its start.
 _TAIL = re.compile(r'":\s*[\d"{\[tfn]|[\d"}\]]\}[\s,]*$')
 _IN_CELL = re.compile(r'(?:^|([,;\t|]))"[^"]*$')
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 # As a traceback quotes it.
 _CODE = re.compile(r"(= |\()[{\[]$|[\w)\]]\[$")
 _BETWEEN = re.compile(r"[\s,\x1e\ufeff]*")
@@ -39,10 +38,6 @@ class Payload(NamedTuple):
     damage: str = ""
     # Where a JSON document begins that does not end in this line.
     open_at: int | None = None
-
-
-def without_colour(line: str) -> str:
-    return _COLOUR.sub("", line) if "\x1b" in line else line
 
 
 def read(line: str) -> Payload | None:

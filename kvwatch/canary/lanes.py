@@ -9,7 +9,7 @@ from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine, RankSize
 
 
 @dataclass(frozen=True)
-class Node:
+class LaneNode:
     """An engine, or one of its data-parallel ranks."""
 
     engine: Engine
@@ -49,14 +49,14 @@ class Lane:
     """The nodes that a probe may pass. Through a URL they can be many, or unknown."""
 
     name: str
-    prefills: tuple[Node, ...] = ()
+    prefills: tuple[LaneNode, ...] = ()
     # Decode nodes and ordinary servers.
-    readers: tuple[Node, ...] = ()
+    readers: tuple[LaneNode, ...] = ()
     # The canary chooses the nodes, so there is one reader and at most one prefill node.
     pinned: bool = False
 
     @property
-    def nodes(self) -> tuple[Node, ...]:
+    def nodes(self) -> tuple[LaneNode, ...]:
         return self.prefills + self.readers
 
     @property
@@ -79,7 +79,7 @@ class Lane:
         return sum(node.pool_tokens for node in self.readers) or None
 
     @property
-    def writers(self) -> tuple[Node, ...]:
+    def writers(self) -> tuple[LaneNode, ...]:
         """The nodes that compute a prompt's KV."""
         return self.prefills + tuple(n for n in self.readers if n.engine.role == UNIFIED)
 
@@ -109,12 +109,12 @@ def breadth(lanes: Sequence[Lane]) -> int:
     return max(1, min(len(writers), len(readers)))
 
 
-def _nodes(engine: Engine) -> list[Node]:
+def _nodes(engine: Engine) -> list[LaneNode]:
     ranks = engine.direct.dp_ranks if engine.direct else 1
-    return [Node(engine, rank) for rank in range(ranks)] if ranks > 1 else [Node(engine)]
+    return [LaneNode(engine, rank) for rank in range(ranks)] if ranks > 1 else [LaneNode(engine)]
 
 
-def _pairs(prefills: list[Node], decodes: list[Node]) -> list[Lane]:
+def _pairs(prefills: list[LaneNode], decodes: list[LaneNode]) -> list[Lane]:
     """A short prefill pool shows only before a decode node that takes more, so each prefill node
     meets one of the largest."""
     if not (prefills and decodes):

@@ -7,7 +7,6 @@ a chance of at most alpha, however long the test goes on (Ville's inequality).
 
 from kvwatch.core import markers
 
-SECONDS_A_YEAR = 365.25 * 86400
 # Of one test. Influence disables; Recall and Timing page.
 INFLUENCE_ALPHA = 1e-14
 ANOMALY_ALPHA = 1e-6
@@ -15,8 +14,6 @@ ANOMALY_ALPHA = 1e-6
 ECHO_WORDS = 8
 ECHO_ANSWERS = 8
 ECHO_LETTERS = 4000
-# For the tripwire: a whole deployment's output, all of it chosen by someone who is guessing.
-GUESSES_A_SECOND = 1e7
 
 _WIN, _LOSS = 1.8, 0.2
 _KEPT = 0.1
@@ -55,15 +52,3 @@ def sign_payout(won: bool) -> float:
 def rank_payout(rank: int) -> float:
     """For the planted marker's rank among those of its second. By chance it is any of them."""
     return _KEPT + (1 - _KEPT) * markers.PER_SECOND * _RANK_WEIGHTS[rank - 1] / sum(_RANK_WEIGHTS)
-
-
-def false_disables_a_year() -> dict[str, float]:
-    """Upper bounds for one model. A canary draws one marker a second at most, and each Influence
-    test needs one."""
-    parts = markers.TAG_WORDS + 1 - ECHO_WORDS + 1
-    echo = ECHO_ANSWERS * ECHO_LETTERS * parts * len(markers.WORDS) ** -ECHO_WORDS
-    return {
-        "influence": SECONDS_A_YEAR * INFLUENCE_ALPHA,
-        "echo": SECONDS_A_YEAR * echo,
-        "tripwire": SECONDS_A_YEAR * GUESSES_A_SECOND * len(markers.WORDS) ** -markers.TAG_WORDS,
-    }

@@ -20,8 +20,6 @@ from kvwatch.engines.http import BusyError, Client, RefusedError, UnavailableErr
 from kvwatch.engines.model import Engine
 from kvwatch.telemetry import tracing
 
-__all__ = ["Canary", "Round", "Verdict"]
-
 # By `Engine.kind`: how to probe chosen nodes without their router.
 _NATIVE = {"sglang": SglangEndpoint}
 

@@ -40,23 +40,18 @@ class Sample:
     seconds: float
 
 
+@dataclass(eq=False)
 class Session:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        lane: Lane,
-        result: Round,
-        options: Options,
-        timer: Timer,
-        progress: Callable[[str], None],
-        must_stop: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self.endpoint = endpoint
-        self.lane = lane
-        self.result = result
-        self.options = options
-        self.timer = timer
-        self.limit = lane.input_limit
+    endpoint: Endpoint
+    lane: Lane
+    result: Round
+    options: Options
+    timer: Timer
+    progress: Callable[[str], None]
+    must_stop: Callable[[], bool] = lambda: False
+
+    def __post_init__(self) -> None:
+        self.limit = self.lane.input_limit
         # What an endpoint whose engines cannot be read says of itself.
         self.stated_context: int | None = None
         # Where the pools are unknown: the longest prompt that prefill is known to have read.
@@ -72,13 +67,11 @@ class Session:
         self.ceiling = math.inf
         # Only a 4xx or an honest cut counts as refused: any other failure may be a passing one.
         self.longest_sent = self.longest_served = self.longest_refused = 0
-        self._progress = progress
-        self._must_stop = must_stop
-        self._charged = result.tokens_spent
+        self._charged = self.result.tokens_spent
         self._in_flight, self._busy_since = 0, 0.0
 
     def tell(self, message: str) -> None:
-        self._progress(f"{self.lane.name}: {message}")
+        self.progress(f"{self.lane.name}: {message}")
 
     def record(self, signal: Signal, tokens: int, verdict: Verdict, outcome: str) -> None:
         """The signal is charged with all that was spent since the last record."""
@@ -107,7 +100,7 @@ class Session:
     async def ask(self, ask: Ask, *, fresh: bool = False) -> Answer:
         """A `fresh` prompt is in no cache, so its time tells how fast prefill is."""
         tokens = ask.prompt.tokens
-        if self._must_stop():
+        if self.must_stop():
             raise StoppedError("the model or one of the lane's nodes was disabled meanwhile")
         if tokens >= self.ceiling:
             raise NotSentError("not sent, to spare the router's circuit breaker another failure")

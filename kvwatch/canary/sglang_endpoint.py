@@ -15,7 +15,7 @@ import httpx
 
 from kvwatch.canary import wire
 from kvwatch.canary.endpoints import Abilities, Answer, Ask, Send
-from kvwatch.canary.lanes import Node
+from kvwatch.canary.lanes import LaneNode
 from kvwatch.canary.openai_answers import finite
 from kvwatch.canary.prompts import Layout, Piece, compose
 from kvwatch.canary.timer import Timer
@@ -31,12 +31,12 @@ _TOP_LOGPROBS = 20
 # A fixed prefill node refuses a prompt within this time, and decode then reserves nothing.
 _HEAD_START_S, _HEAD_START_S_PER_TOKEN = 0.5, 3e-6
 _WIND_DOWN_S = 5.0
-_Half = tuple[Node, "asyncio.Task[Any]"]
+_Half = tuple[LaneNode, "asyncio.Task[Any]"]
 
 
 class SglangEndpoint:
     def __init__(
-        self, link: wire.Wire, prefill: Node | None, reader: Node, key: bytes, timer: Timer
+        self, link: wire.Wire, prefill: LaneNode | None, reader: LaneNode, key: bytes, timer: Timer
     ) -> None:
         """`reader` is a decode node, or without `prefill` an ordinary server."""
         self.abilities = Abilities(logprobs=True, salts=True)
@@ -83,7 +83,7 @@ class SglangEndpoint:
     async def _ask(self, ask: Ask, request_id: str, halves: list[_Half]) -> Answer:
         fields, ids = self._fields(ask, request_id), ask.prompt.ids_json()
 
-        def send(node: Node) -> "asyncio.Task[Any]":
+        def send(node: LaneNode) -> "asyncio.Task[Any]":
             own = {} if node.rank is None else {"routed_dp_rank": node.rank}
             # On 0.5.19, a prefill node crashes when it is asked for those of a prompt it rejects.
             if ask.logprobs and node is self._reader:
@@ -136,7 +136,7 @@ class SglangEndpoint:
             wanted = {"token_ids_logprob": self._word_ids}
         return {"return_logprob": True, "return_text_in_logprobs": True, **wanted}
 
-    async def _generate(self, node: Node, content: bytes) -> Any:
+    async def _generate(self, node: LaneNode, content: bytes) -> Any:
         url = f"{node.engine.source}/generate"
         body = await self._link.document(url, content)
         try:
@@ -175,7 +175,7 @@ class SglangEndpoint:
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _abort(self, node: Node, request_id: str) -> None:
+    async def _abort(self, node: LaneNode, request_id: str) -> None:
         """Where this needs an admin key, the engine sees the closed connection a little later."""
         self.on_abort(node.engine.source)
         with contextlib.suppress(KvwatchError):

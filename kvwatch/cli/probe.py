@@ -16,6 +16,7 @@ from kvwatch.canary.verdicts import Round, Signal, Verdict
 from kvwatch.cli import output
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
+from kvwatch.core.text import few
 from kvwatch.engines import discovery
 from kvwatch.engines.addresses import base_url
 from kvwatch.engines.http import Client, UnavailableError
@@ -120,8 +121,7 @@ def _choose_model(client: Client, url: str, wanted: str | None, survey: Survey) 
     if wanted is None and not served:
         raise InputError(f"{url} lists no model: name one with --model")
     if wanted is None or (served and wanted not in served):
-        more = f" and {len(served) - 20} more" if len(served) > 20 else ""
-        raise InputError(f"--model must be one of: {', '.join(served[:20])}{more}")
+        raise InputError(f"--model must be one of: {few(served, 20)}")
     return wanted
 
 

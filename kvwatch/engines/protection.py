@@ -12,7 +12,7 @@ from typing import Any
 
 from kvwatch.core.findings import Kind
 from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, EngineReport, Total
-from kvwatch.core.text import printable
+from kvwatch.core.text import few, printable
 from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine
 
 # A check is skipping once it has left out this many of its latest requests, and this share.
@@ -205,13 +205,8 @@ def _shared(found: Sequence[tuple[str, Cover]]) -> Cover:
             by_cause[cover.why].append(name)
     if len(by_cause) == 1 and len(by_cause[worst.why]) == len(found) > 1:
         return Cover(worst.level, f"{worst.why} (on every engine)")
-    causes = [f"{why} (on {_some(names, ', ')})" for why, names in by_cause.items()]
-    return Cover(worst.level, _some(causes, "; "))
-
-
-def _some(items: Sequence[str], between: str) -> str:
-    more = f" and {len(items) - _NAMED} more" if len(items) > _NAMED else ""
-    return between.join(items[:_NAMED]) + more
+    causes = [f"{why} (on {few(names, _NAMED)})" for why, names in by_cause.items()]
+    return Cover(worst.level, few(causes, _NAMED, "; "))
 
 
 def _cover(fault: Fault, reports: Sequence[EngineReport]) -> Cover:

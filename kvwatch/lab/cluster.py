@@ -9,7 +9,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import TracebackType
 
 import httpx
 
@@ -77,7 +76,6 @@ class Lab:
             self.ports["router"] = self.ports[UNIFIED]
         self.processes: dict[str, Process] = {}
         self._pools = dict.fromkeys(self.roles, spec.decode_pool) | {"prefill": spec.prefill_pool}
-        self._own_flags: dict[str, tuple[str, ...]] = {}
         self._bootstrap_ports: dict[str, int] = collections.defaultdict(free_port)
         self._routed: tuple[str, ...] = self.roles
         self._overlays: dict[bool, Path] = {}
@@ -91,12 +89,7 @@ class Lab:
             raise
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         for process in self.processes.values():
             process.kill()
         if self._temporary and not isinstance(error, Exception):
@@ -104,11 +97,6 @@ class Lab:
 
     def url(self, name: str = "router") -> str:
         return f"http://{HOST}:{self.ports[name]}"
-
-    def pairing(self, room: int, prefill: str = "prefill") -> dict[str, object]:
-        """The fields that the router would add to both halves of a request."""
-        port = self._bootstrap_ports[prefill]
-        return {"bootstrap_host": HOST, "bootstrap_port": port, "bootstrap_room": room}
 
     def kvwatch_dir(self, role: str = "decode") -> Path:
         return self.folder / (f"kvwatch-{role}" if self.spec.folder_per_role else "kvwatch-node")
@@ -151,26 +139,6 @@ class Lab:
                 self._launch(name, [python, *self._router_arguments()])
             self._wait_for(name)
             self._progress(f"{name} is up at {self.url(name)} ({time.monotonic() - began:.0f} s)")
-
-    def add(
-        self, pools: Mapping[str, int], *, hooks: bool | None = None, flags: tuple[str, ...] = ()
-    ) -> None:
-        """Start more engines, named by their role and a number, such as "decode2"."""
-        for name, tokens in pools.items():
-            self._pools[name], self._own_flags[name] = tokens, flags
-            self.ports[name] = free_port()
-        self.start(*pools, hooks=hooks)
-
-    def remove(self, *added: str) -> None:
-        self.route(*self.roles)
-        for name in added:
-            self.processes.pop(name).kill()
-
-    def route(self, *engines: str) -> None:
-        """Start a fresh router before these engines."""
-        if engines != self._routed:
-            self._routed = engines
-            self.start()
 
     def python(self, hooks: bool | None = None) -> Path:
         """The engines' interpreter."""
@@ -231,7 +199,6 @@ class Lab:
         spec = self.spec
         flags = [f"--{option}={value}" for option, value in self.options(name).items()]
         flags += ["--enable-metrics", "--sleep-on-idle", *spec.engine_args]
-        flags += self._own_flags.get(name, ())
         if _role(name) == "decode":
             flags += ["--disaggregation-decode-retraction-backup=cpu_tensor", *spec.decode_args]
         return ["-m", "sglang.launch_server", *flags]

@@ -17,13 +17,11 @@ _TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_TINY_MLA = {
+_TINY_MLA = _TINY | {
     "architectures": ["DeepseekV2ForCausalLM"],
     "model_type": "deepseek_v2",
-    "vocab_size": 49152,
     "hidden_size": 128,
     "intermediate_size": 256,
-    "num_hidden_layers": 2,
     # No layer has experts.
     "first_k_dense_replace": 2,
     "n_routed_experts": 4,
@@ -38,7 +36,6 @@ _TINY_MLA = {
     "qk_nope_head_dim": 32,
     "qk_rope_head_dim": 16,
     "v_head_dim": 32,
-    "max_position_embeddings": 8192,
     "rope_scaling": {
         "type": "yarn",
         "factor": 2,
@@ -46,8 +43,6 @@ _TINY_MLA = {
         "mscale": 1,
         "mscale_all_dim": 1,
     },
-    "bos_token_id": 1,
-    "eos_token_id": 2,
 }
 
 

@@ -32,6 +32,7 @@ _UNSUPPORTED = {
 # ASCII in UTF-16 or UTF-32, read as if its characters were narrower.
 _PADDED_WITH_ZEROS = re.compile(r"\0{0,3}(?:[^\0]{1,8}\0{1,3}){8}")
 _JSON = re.compile(r'\s*(\[\s*)*[\[{]\s*"')
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _ESCAPE = re.compile(r"\\[\\x]")
 
 # Gets the share of the file that has been read, or None for a pipe.
@@ -78,6 +79,10 @@ def for_json(written: str) -> str:
     if "\\x" not in written:
         return written
     return _ESCAPE.sub(lambda escape: "\\\\x" if escape[0] == "\\x" else escape[0], written)
+
+
+def without_colour(line: str) -> str:
+    return _COLOUR.sub("", line) if "\x1b" in line else line
 
 
 def whole_lines(

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvwatch.logs.files import for_json
+from kvwatch.logs.files import for_json, without_colour
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _JSON_START = re.compile(r'(?:\[\s?)?\{\s*"')
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.?|"")*)"?')
 _ESCAPE = re.compile(r'\\(["\\])|"(")')
@@ -158,9 +157,7 @@ class Records:
         return _kept_under(path, lines)
 
     def _text(self, text: str, path: str, depth: int) -> list[Line]:
-        text = text.rstrip("\r\n").replace("\xa0", " ")
-        if "\x1b" in text:
-            text = _COLOUR.sub("", text)
+        text = without_colour(text.rstrip("\r\n").replace("\xa0", " "))
         if not (words := self._wanted.words.search(text)):
             return []
         is_json, at = _JSON_START.match(text), words.start()

@@ -1,7 +1,6 @@
 """Both roles have the same model, page size and KV dtype."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from kvwatch.engines.model import Engine
 from kvwatch.preflight.results import Deployment, Result, Status, Subject, lacks_peers
@@ -21,50 +20,37 @@ def _dtypes_agree(ours: Engine, theirs: Engine) -> bool | None:
     return None if not agree and "auto" in (a.kv_dtype_follows, b.kv_dtype_follows) else agree
 
 
-@dataclass(frozen=True)
-class _Property:
-    check: str
-    flag: str
-    shown: Callable[[Engine], object]
-    agrees: Callable[[Engine, Engine], bool | None]
-
-
-_PROPERTIES = (
-    _Property(
-        "model", "--served-model-name", lambda e: e.model, lambda a, b: _equal(a.model, b.model)
-    ),
-    _Property(
-        "page_size",
-        "--page-size",
-        lambda e: e.page_size,
-        lambda a, b: _equal(a.page_size, b.page_size),
-    ),
-    _Property(
-        "kv_dtype",
+# Check -> its flag, and what is shown of an engine.
+_PROPERTIES: dict[str, tuple[str, Callable[[Engine], object]]] = {
+    "model": ("--served-model-name", lambda e: e.model),
+    "page_size": ("--page-size", lambda e: e.page_size),
+    "kv_dtype": (
         "--kv-cache-dtype and --dtype",
         lambda e: e.setup.kv_dtype or e.setup.kv_dtype_follows,
-        _dtypes_agree,
     ),
-)
+}
 
 
 def run(deployment: Deployment) -> Iterator[Result]:
-    for wanted in _PROPERTIES:
+    for check in _PROPERTIES:
         for engine, peers in deployment.paired():
-            subject = Subject(wanted.check, [engine])
-            yield _judge(subject, wanted, engine, peers) if peers else lacks_peers(subject)
+            subject = Subject(check, [engine])
+            yield _judge(subject, engine, peers) if peers else lacks_peers(subject)
 
 
-def _judge(subject: Subject, wanted: _Property, engine: Engine, peers: list[Engine]) -> Result:
-    verdicts = [wanted.agrees(engine, peer) for peer in peers]
+def _judge(subject: Subject, engine: Engine, peers: list[Engine]) -> Result:
+    (flag, shown), is_dtype = _PROPERTIES[subject.check], subject.check == "kv_dtype"
+    verdicts = [
+        _dtypes_agree(engine, p) if is_dtype else _equal(shown(engine), shown(p)) for p in peers
+    ]
     worst = next((verdict for verdict in (False, None) if verdict in verdicts), True)
     peer = peers[verdicts.index(worst)]
-    ours, theirs = (wanted.shown(side) or None for side in (engine, peer))
+    ours, theirs = (shown(side) or None for side in (engine, peer))
     values = {engine.role: ours, peer.role: theirs}
     if worst:
         return subject.result(Status.PASS, f"{ours}, as on every {peer.role} node", **values)
     detail = f"{ours or 'unknown'} here, and {theirs or 'unknown'} on {peer.source}"
     if worst is None:
-        fix = f"set {wanted.flag} on both roles, and give their addresses or whole logs"
+        fix = f"set {flag} on both roles, and give their addresses or whole logs"
         return subject.result(Status.UNKNOWN, detail, fix, **values)
-    return subject.result(Status.FAIL, detail, f"give both roles the same {wanted.flag}", **values)
+    return subject.result(Status.FAIL, detail, f"give both roles the same {flag}", **values)

@@ -5,6 +5,7 @@ This is the one check that sends requests: a long prompt to time, then two that 
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from kvwatch.core.errors import KvwatchError
 from kvwatch.core.reports import Total
@@ -28,23 +29,19 @@ _FIX = (
 )
 
 
+@dataclass(eq=False)
 class Trial:
-    def __init__(
-        self,
-        client: Client,
-        url: str,
-        engines: Sequence[Engine],
-        clock: Callable[[], float] = time.monotonic,
-        sleep: Callable[[float], None] = time.sleep,
-    ) -> None:
-        """`engines` are those of one model behind the proxy at `url`."""
-        self._client = client
-        self._url = url
-        self._engines = engines
-        self._decodes = [engine for engine in engines if engine.role == DECODE]
-        self._subject = Subject(CHECK, self._decodes, url)
-        self._clock = clock
-        self._sleep = sleep
+    """`engines` are those of one model behind the proxy at `url`."""
+
+    client: Client
+    url: str
+    engines: Sequence[Engine]
+    clock: Callable[[], float] = time.monotonic
+    sleep: Callable[[float], None] = time.sleep
+
+    def __post_init__(self) -> None:
+        self._decodes = [engine for engine in self.engines if engine.role == DECODE]
+        self._subject = Subject(CHECK, self._decodes, self.url)
 
     def run(self) -> Result:
         if not self._decodes or any(engine.from_log for engine in self._decodes):
@@ -59,13 +56,13 @@ class Trial:
         result, model = self._subject.result, self._decodes[0].model
 
         def count_tokens(prompt: str) -> int:
-            return self._client.count_tokens(self._url, model, prompt, _PROMPT_TIMEOUT_S)
+            return self.client.count_tokens(self.url, model, prompt, _PROMPT_TIMEOUT_S)
 
         prompts = Sizer(count_tokens)
-        tokens = min(_LONGEST_PROMPT, *(engine.input_limit - 16 for engine in self._engines))
-        before, began = self._aborts(), self._clock()
+        tokens = min(_LONGEST_PROMPT, *(engine.input_limit - 16 for engine in self.engines))
+        before, began = self._aborts(), self.clock()
         count_tokens(prompts.at_most(tokens))
-        took_s = self._clock() - began
+        took_s = self.clock() - began
         values = {"prompt_tokens": tokens, "handoff_s": round(took_s, 1)}
         if self._aborts() != before:
             detail = "other requests are being aborted, so this trial's cannot be told from them"
@@ -75,7 +72,7 @@ class Trial:
         in_time = took_s - after_s > _NOTICED_WITHIN_S
         for stream in (True, False):
             prompt = prompts.at_most(tokens)
-            in_time &= self._client.abandon(self._url, model, prompt, after_s, stream=stream)
+            in_time &= self.client.abandon(self.url, model, prompt, after_s, stream=stream)
             if self._rises(before, took_s + _NOTICED_WITHIN_S):
                 kind = "streamed" if stream else "plain"
                 detail = f"hanging up on a {kind} request aborted it before its KV had arrived"
@@ -90,9 +87,9 @@ class Trial:
         return result(Status.PASS, detail, **values)
 
     def _rises(self, before: float, within_s: float) -> bool:
-        deadline = self._clock() + within_s
-        while self._clock() < deadline:
-            self._sleep(_POLL_S)
+        deadline = self.clock() + within_s
+        while self.clock() < deadline:
+            self.sleep(_POLL_S)
             if self._aborts() > before:
                 return True
         return False
@@ -102,7 +99,7 @@ class Trial:
 
     def _aborts_on(self, engine: Engine) -> float:
         if engine.reports:
-            reports = discovery.describe(self._client, engine.source).reports
+            reports = discovery.describe(self.client, engine.source).reports
             return sum(r.counters.totals.get(Total.MID_TRANSFER_ABORTS.value, 0) for r in reports)
         # This counts every abort, but a request for one token can only have been in its handoff.
-        return APIS[engine.kind].count_aborts(self._client, engine)
+        return APIS[engine.kind].count_aborts(self.client, engine)

@@ -49,7 +49,7 @@ class Subject:
         return Result(self.check, label, status, detail, fix, values, names)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Deployment:
     engines: Sequence[Engine]
     # Whether these are all of its engines. One host's own are not.

@@ -1,15 +1,14 @@
 """Reads the standard `OTEL_*` variables. The SDK is not even imported while they ask nothing."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from kvwatch.core.log import log
+
 if TYPE_CHECKING:
     from prometheus_client.registry import Collector
-
-log = logging.getLogger("kvwatch")
 
 SIGNALS = ("traces", "metrics", "logs")
 PROTOCOLS = ("http/protobuf", "grpc")

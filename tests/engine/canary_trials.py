@@ -20,8 +20,9 @@ from kvwatch.canary.verdicts import HITS, Signal, Verdict
 from kvwatch.engines import discovery
 from kvwatch.engines.http import Client
 from kvwatch.lab import customers
-from kvwatch.lab.cluster import MODEL, Lab, LabSpec
+from kvwatch.lab.cluster import MODEL, LabSpec
 from kvwatch.lab.faults import Fault
+from tests.engine.steering import SteeredLab
 
 # The incident in small, so that a pool's worth of plants takes a second or two.
 SMALL = LabSpec(
@@ -162,7 +163,9 @@ def main():
     for version, known in (("0.5.19", _OLD), ("1.0.1", _NEW)):
         if trials := [known[name] for name in names if name in known]:
             spec = dataclasses.replace(SMALL, sglang=version)
-            with Lab(spec, lambda text: print(text, file=sys.stderr), arguments.folder) as lab:
+            with SteeredLab(
+                spec, lambda text: print(text, file=sys.stderr), arguments.folder
+            ) as lab:
                 used = set(itertools.chain(*(trial.engines for trial in trials)))
                 lab.add({name: pool for name, pool in _EXTRA_POOLS.items() if name in used})
                 met += [run(lab, trial) for trial in trials]

@@ -5,8 +5,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from kvwatch.lab.cluster import Lab
 from kvwatch.lab.process import Process
+from tests.engine.steering import SteeredLab
 
 _SERVER = Path(__file__).with_name("fork_server.py")
 
@@ -39,7 +39,7 @@ _forks = _ForkServer()
 atexit.register(_forks.stop)
 
 
-class ForkingLab(Lab):
+class ForkingLab(SteeredLab):
     """Unless its spec `saves_cpu`, its engines start as real ones do."""
 
     def _engine_arguments(self, name):

@@ -15,12 +15,13 @@ from kvwatch.core.files import write_atomically
 from kvwatch.core.folder import Folder
 from kvwatch.engine_hooks.runtime.control_watcher import REFUSAL
 from kvwatch.engines.model import UNIFIED
-from kvwatch.lab.cluster import MODEL, Lab, LabSpec
+from kvwatch.lab.cluster import MODEL, LabSpec
 from kvwatch.lab.faults import Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import HOST, free_port, wait_until
 from tests.engine import test_aborts, traffic
 from tests.engine.setups import VERSIONS
+from tests.engine.steering import SteeredLab
 
 _SPEC = LabSpec(single_node=True, model=Model.TINY, saves_cpu=True)
 _LATCH = Latch(deployment="lab", scope="model", since=0, by="test", reason="test", finding_id=None)
@@ -38,7 +39,7 @@ def set_latch(lab, latched, name="control.json"):
 
 
 def new_lab(setup, folder, *flags, latched=True, **changes):
-    lab = Lab(replace(_SPEC, sglang=setup, engine_args=flags, **changes), print, folder)
+    lab = SteeredLab(replace(_SPEC, sglang=setup, engine_args=flags, **changes), print, folder)
     set_latch(lab, latched)
     return lab
 

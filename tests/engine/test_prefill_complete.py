@@ -5,9 +5,10 @@ import pytest
 from kvwatch.core.folder import Folder
 from kvwatch.engines import discovery
 from kvwatch.engines.http import Client
-from kvwatch.lab.cluster import Lab, LabSpec
+from kvwatch.lab.cluster import LabSpec
 from kvwatch.lab.models import Model
 from tests.engine import traffic
+from tests.engine.steering import SteeredLab
 
 
 @pytest.mark.setups("1.0.1", ci=())
@@ -16,7 +17,7 @@ def test_held_chunks_are_counted_and_hashed(setup, tmp_path):
         "--disaggregation-decode-allocation-policy=prefill_complete",
         "--chunked-prefill-size=64",
     )
-    with Lab(
+    with SteeredLab(
         LabSpec(setup, model=Model.TINY, saves_cpu=True, engine_args=flags), print, tmp_path
     ) as lab:
         for length in (5, 200, 300):

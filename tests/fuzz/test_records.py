@@ -15,7 +15,7 @@ from kvwatch.agent.config.canary import CanaryConfig
 from kvwatch.agent.fleet import rpc
 from kvwatch.agent.model import wire
 from kvwatch.agent.model.members import Member
-from kvwatch.agent.model.state import ModelState, Replica
+from kvwatch.agent.model.state import ModelState, SwitchState
 from kvwatch.canary.verdicts import Round
 from kvwatch.core import records
 from kvwatch.core.canary_key import CanaryKey
@@ -38,7 +38,7 @@ STATE = ModelState(
         "w": _WHO | {"out": True, "router": "r", "url": "u", "engine": None, "spec": {"a": 1}}
     },
 )
-REPLICA = Replica(
+REPLICA = SwitchState(
     deployment="default",
     models={"m": STATE},
     settings={
@@ -110,9 +110,9 @@ def test_a_report_is_refused_or_can_be_judged(content):
 @fuzz(content=damage.json_bytes(REPLICA.encode()))
 def test_a_replica_is_refused_or_merges_the_same_either_way(content):
     with refusing(FormatError):
-        replica = wire.decode(Replica, content)
+        replica = SwitchState.decode(content)
 
-        assert wire.decode(Replica, replica.encode()) == replica
+        assert SwitchState.decode(replica.encode()) == replica
         replica.model_dump_json()
         assert replica.settings.merge(REPLICA.settings) == REPLICA.settings.merge(replica.settings)
         for state in replica.models.values():
@@ -123,9 +123,9 @@ def test_a_replica_is_refused_or_merges_the_same_either_way(content):
 def test_a_member_is_refused_or_can_be_shown(content):
     wire.is_from_a_later_release(content)
     with refusing(FormatError):
-        member = wire.decode(Member, content)
+        member = Member.decode(content)
 
-        assert wire.decode(Member, member.encode()) == member
+        assert Member.decode(member.encode()) == member
         member.model_dump_json()
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvwatch.lab.agents import LabAgent
-from kvwatch.lab.cluster import Lab
 from kvwatch.lab.process import wait_until
 from tests.engine import canary_trials, scenarios, traffic
+from tests.engine.steering import SteeredLab
 from tests.scorecard.cases import SHORT_PREFILL, SLOW_PREFILL
 
 _SPEC = replace(
@@ -30,7 +30,7 @@ class Score:
 
 @contextlib.contextmanager
 def opened(folder, progress, *, hooks):
-    with Lab(replace(_SPEC, hooks=hooks), progress, folder) as lab:
+    with SteeredLab(replace(_SPEC, hooks=hooks), progress, folder) as lab:
         lab.add({SHORT_PREFILL: canary_trials.SMALL.prefill_pool, SLOW_PREFILL: _SPEC.prefill_pool})
         yield Bench(lab)
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from kvwatch.core.reports import BATCH_BOUND, DEFERRED_RELEASE, RELEASE_TIMEOUT, Gauge
 from kvwatch.lab.agents import LabAgent
-from kvwatch.lab.cluster import Lab, LabSpec
+from kvwatch.lab.cluster import LabSpec
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import wait_until
 from tests.engine import traffic
+from tests.engine.steering import SteeredLab
 from tests.soak import meters
 from tests.soak.crowd import Crowd
 from tests.soak.results import Result
@@ -65,7 +66,7 @@ def run(name, requests, folder, seed, progress):
     spec = replace(spec, engine_env=spec.engine_env | {"PROMETHEUS_MULTIPROC_DIR": str(folder)})
     config = folder / "agent.yaml"
     config.write_text(_AGENT_CONFIG)
-    with Lab(spec, progress, folder) as lab:
+    with SteeredLab(spec, progress, folder) as lab:
         way_in = "--engine" if spec.single_node else "--router"
         with LabAgent(lab.kvwatch_dir(), "--config", str(config), way_in, lab.url()) as agent:
             agent.wait_for_ranks(mode="enforce")

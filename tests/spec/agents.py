@@ -16,7 +16,6 @@ from kvwatch.agent.config.schema import Config
 from kvwatch.agent.fleet import etcd_fleet
 from kvwatch.agent.fleet.base import Answers
 from kvwatch.agent.fleet.etcd_client import EtcdError
-from kvwatch.agent.model import wire
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.workflows.enable import RefusalError
@@ -184,7 +183,7 @@ class Agents(contextlib.AbstractContextManager):
     def observe(self):
         copies = [self._copy(node.state, node.is_latched) for node in self.nodes]
         stored = [e.value for key, e in self.etcd.entries().items() if "/models/" in key]
-        in_etcd = wire.decode(ModelState, *stored) if stored else ModelState(name=MODEL)
+        in_etcd = ModelState.decode(*stored) if stored else ModelState(name=MODEL)
         return [*copies, self._copy(in_etcd, None)]
 
     def expect(self, state):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kvwatch.agent.fleet.etcd_client import EtcdError
 from kvwatch.agent.model.state import SharedSettings, Silence
-from kvwatch.agent.storage.database import STORAGE_ERRORS
+from kvwatch.agent.storage.database import STORAGE_ERRORS, Filter
 from kvwatch.agent.workflows.enable import RefusalError
 from kvwatch.core.modes import Mode
 from tests.unit.agent.fleet import Fleet, Node
@@ -201,7 +201,7 @@ class History:
         return {
             found["id"]: found["detail"]
             for node in self._fleet.running
-            for found in node.agent.lists.own_findings(1000, kind="blind")
+            for found in node.agent.lists.own_findings(1000, None, Filter("blind"))
             if "canary round" in found["detail"]
         }
 
@@ -246,7 +246,7 @@ class History:
             node.stop()
         elif part == "agent" and not node.agent:
             node.start()
-            node.agent.reader.open_incidents.refresh()
+            node.agent.reader.db.refresh_incidents()
         elif part == "etcd" and not works:
             node.cut_off()
         elif part == "etcd":

@@ -2,11 +2,9 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Any
 
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.state import ModelState
-from kvwatch.core import records
 from kvwatch.core.errors import KvwatchError
 
 PENDING, CONFIRMED, SKIPPED, FAILED = "pending", "confirmed", "skipped", "failed"
@@ -31,9 +29,8 @@ class Action(abc.ABC):
     # Whether an enable leaves it something to undo.
     has_undo = False
 
-    def __init__(self, name: str, deployment: str, node: Node) -> None:
+    def __init__(self, name: str, node: Node) -> None:
         self.name = name
-        self._deployment = deployment
         self._node = node
 
     def covers(self, state: ModelState) -> bool:
@@ -52,21 +49,3 @@ class Action(abc.ABC):
     @abc.abstractmethod
     def dry_run(self, model: str, drill: str) -> Outcome:
         """Go as far as is possible without taking anything out."""
-
-    def _notice(self, event: str, state: ModelState) -> dict[str, Any]:
-        """What a webhook or command is told. The `id` is the same each time that it is repeated."""
-        holding = state.holding(self._node.id) if event == "disable" else None
-        trip, enable = holding[1] if holding else None, state.enable
-        cause = trip or enable
-        return {
-            "format": records.FORMAT_VERSION,
-            "id": holding[0] if holding else f"enable-{enable.serial if enable else 0}",
-            "event": event,
-            "deployment": self._deployment,
-            "model": state.name,
-            "node": self._node.name,
-            "scope": trip.scope if trip else None,
-            "by": cause.by if cause else None,
-            "reason": cause.reason if cause else None,
-            "finding_id": trip.finding_id if trip else None,
-        }

@@ -19,7 +19,7 @@ class EngineLatch(Action):
     def __init__(
         self, node: Node, switch: Switch, fleet: Fleet, holdouts: Holdouts, board: JobBoard
     ) -> None:
-        super().__init__(NAME, switch.state.deployment, node)
+        super().__init__(NAME, node)
         self._switch = switch
         self._fleet = fleet
         self._holdouts = holdouts

@@ -9,16 +9,15 @@ import httpx
 from pydantic import BaseModel
 
 from kvwatch.agent.actions.base import Action
-from kvwatch.agent.actions.command import Command
 from kvwatch.agent.actions.engines import EngineLatch
 from kvwatch.agent.actions.fleet import FleetLatch
 from kvwatch.agent.actions.holdouts import Holdouts
 from kvwatch.agent.actions.jobs import JobBoard
 from kvwatch.agent.actions.load_balancer import LoadBalancer, ReadinessChecks
+from kvwatch.agent.actions.own import Command, Webhook
 from kvwatch.agent.actions.router.action import Router
 from kvwatch.agent.actions.router.api import RouterApi
 from kvwatch.agent.actions.router.engines import WorkerEngines
-from kvwatch.agent.actions.webhook import Webhook
 from kvwatch.agent.config.schema import Config, LiveConfig
 from kvwatch.agent.config.values import Secret, revealed
 from kvwatch.agent.fleet.base import Fleet
@@ -54,23 +53,22 @@ class ActionFactory:
             self._made = (config, list(self._make(config)))
         return self._made[1]
 
+    def _expects_checks(self, model: str) -> bool:
+        return self.config.current.switch.load_balancer and bool(self.local.names(model))
+
     def _make(self, config: Config) -> Iterator[Action]:
         switch, here, routers = config.switch, (config.deployment, self.node), config.routers()
         yield EngineLatch(self.node, self.switch, self.fleet, self.holdouts, self.board)
-        yield LoadBalancer(
-            *here,
-            self.readiness,
-            lambda model: switch.load_balancer and bool(self.local.names(model)),
-        )
+        yield LoadBalancer(self.node, self.readiness, self._expects_checks)
         if self.fleet.is_shared:
-            yield FleetLatch(*here, self.fleet)
+            yield FleetLatch(self.node, self.fleet)
         key = revealed(switch.router_key or config.api_key)
         describe = functools.partial(discovery.describe, self.client)
         engines = WorkerEngines(self.holdouts.inventory.discovery, describe, self.clocks.steady)
         for url in routers:
             yield Router(
                 _router_name(url, routers),
-                *here,
+                self.node,
                 RouterApi(url, self.http, key, revealed(config.api_key)),
                 self.switch,
                 engines,
@@ -80,9 +78,9 @@ class ActionFactory:
                 has_own_actions=bool(switch.webhooks or switch.commands),
             )
         for webhook in switch.webhooks:
-            yield Webhook(*here, webhook, self.transport)
+            yield Webhook(here, webhook, self.transport)
         for command in switch.commands:
-            yield Command(*here, command, frozenset(_secret_variables(config)))
+            yield Command(here, command, set(_secret_variables(config)))
 
 
 def _router_name(url: str, routers: list[str]) -> str:

@@ -10,8 +10,8 @@ NAME = "fleet"
 
 
 class FleetLatch(Action):
-    def __init__(self, deployment: str, node: Node, fleet: Fleet) -> None:
-        super().__init__(NAME, deployment, node)
+    def __init__(self, node: Node, fleet: Fleet) -> None:
+        super().__init__(NAME, node)
         self._fleet = fleet
 
     def covers(self, state: ModelState) -> bool:

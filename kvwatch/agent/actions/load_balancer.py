@@ -45,13 +45,9 @@ class ReadinessChecks:
 
 class LoadBalancer(Action):
     def __init__(
-        self,
-        deployment: str,
-        node: Node,
-        checks: ReadinessChecks,
-        is_expected: Callable[[str], bool],
+        self, node: Node, checks: ReadinessChecks, is_expected: Callable[[str], bool]
     ) -> None:
-        super().__init__("load_balancer", deployment, node)
+        super().__init__("load_balancer", node)
         self._checks = checks
         # One stray request for /readyz must not make a page of the silence after it.
         self._is_expected = is_expected

@@ -4,26 +4,24 @@ Each action has threads of its own, and its first attempts wait for none of its 
 """
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kvwatch.agent.actions.base import CONFIRMED, FAILED, PENDING, Action, ActionError
 from kvwatch.agent.actions.jobs import BACK, NOT_TRIED, OUT, Job, JobBoard
-from kvwatch.agent.actions.lanes import Lane, Work
+from kvwatch.agent.actions.work_queue import Work, WorkQueue
 from kvwatch.agent.config.schema import LiveConfig
-from kvwatch.agent.model import spans, wire
-from kvwatch.agent.model.history import Event
+from kvwatch.agent.model import spans
 from kvwatch.agent.model.state import ModelState
+from kvwatch.agent.model.wire import Record
 from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
+from kvwatch.core.log import log
 from kvwatch.core.text import printable
 from kvwatch.telemetry import tracing
-
-log = logging.getLogger("kvwatch")
 
 _LONGEST_PAUSE_S = 5.0
 _RECHECK_BACK_S = 10.0
@@ -34,52 +32,44 @@ ATTEMPTS_AT_ONCE = 8
 _WITHIN_THE_AGENT = ("engines", "load_balancer", "fleet")
 
 
-class _Done(wire.Record):
+class _Done(Record):
     """An action that has taken a model out, and owes it the way back."""
 
     action: str
     model: str
 
 
+@dataclass(eq=False)
 class ActionRunner:
-    def __init__(
-        self,
-        config: LiveConfig,
-        actions: Callable[[], Sequence[Action]],
-        board: JobBoard,
-        switch: Switch,
-        db: Database,
-        node: str,
-        spawn: Callable[[Work], None],
-        clock: Callable[[], float],
-    ) -> None:
-        self.actions = actions
-        self.jobs = board.jobs
-        self.spawn = spawn
-        self._config = config
-        self._board = board
+    config: LiveConfig
+    actions: Callable[[], Sequence[Action]]
+    board: JobBoard
+    switch: Switch
+    db: Database
+    node: str
+    spawn: Callable[[Work], None]
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self.jobs = self.board.jobs
         self.wake = threading.Event()
-        switch.listeners.append(self.wake)
-        self._switch = switch
-        self._db = db
-        self._node = node
-        self._clock = clock
+        self.switch.listeners.append(self.wake)
         self._lock = threading.RLock()
-        self._lanes: dict[tuple[str, bool], Lane] = {}
-        self._history = Lane(lambda work: self.spawn(work))
+        self._queues: dict[tuple[str, bool], WorkQueue] = {}
+        self._history = WorkQueue(lambda work: self.spawn(work))
         self._running: set[tuple[str, str]] = set()
-        done = (wire.decode(_Done, content) for content in db.records(_NAMESPACE).values())
+        done = (_Done.decode(content) for content in self.db.records(_NAMESPACE).values())
         self._owing = {(entry.action, entry.model) for entry in done}
 
     def step(self) -> None:
         with self._lock:
             jobs, actions = dict[str, dict[str, Job]](), self.actions()
-            for model, state in giving_way(self._switch.on_disk().models.items(), 50):
+            for model, state in giving_way(self.switch.on_disk().models.items(), 50):
                 for action in actions:
                     if job := self._job(action, state):
                         jobs.setdefault(model, {})[action.name] = job
                         self._advance(action, job)
-            self._board.by_model = jobs
+            self.board.by_model = jobs
 
     def settle(self, model: str, timeout_s: float) -> None:
         """Wait until each of the model's actions has had one attempt at its present goal."""
@@ -97,21 +87,21 @@ class ActionRunner:
             goal = BACK
         else:
             return None
-        job = self._board.by_model.get(state.name, {}).get(action.name)
+        job = self.board.by_model.get(state.name, {}).get(action.name)
         if job is None or job.goal != goal:
-            job = Job(action.name, state.name, goal, self._clock())
+            job = Job(action.name, state.name, goal, self.clock())
         nodes = {trip.node_id for trip in state.trips.values() if trip.scope == "node"}
         extent = (state.is_out_everywhere or nodes, state.enable)
         if job.extent != extent:
             # A copy, so that an attempt which is under way confirms only what it was given.
             job = replace(job, extent=extent, due=float("-inf"), attempts=0)
             if job.state not in (PENDING, FAILED):
-                job.state, job.detail, job.since = PENDING, NOT_TRIED, self._clock()
+                job.state, job.detail, job.since = PENDING, NOT_TRIED, self.clock()
         return job
 
     def _advance(self, action: Action, job: Job) -> None:
-        key, now = (job.action, job.model), self._clock()
-        if job.state == PENDING and now - job.since >= self._config.current.switch.page_after_s:
+        key, now = (job.action, job.model), self.clock()
+        if job.state == PENDING and now - job.since >= self.config.current.switch.page_after_s:
             job.state = FAILED
             log.error("The action %s has failed for %r: %s", job.action, job.model, job.detail)
             self._history.add(lambda: self._record(job), 1)
@@ -119,15 +109,17 @@ class ActionRunner:
             self._running.add(key)
             if job.goal == OUT and action.has_undo:
                 self._owing.add(key)
-            lane = (action.name, job.attempts == 0)
-            if lane not in self._lanes:
-                self._lanes[lane] = Lane(lambda work: self.spawn(work), is_newest_first=lane[1])
+            queue = (action.name, job.attempts == 0)
+            if queue not in self._queues:
+                self._queues[queue] = WorkQueue(
+                    lambda work: self.spawn(work), is_newest_first=queue[1]
+                )
             threads = 1 if action.name in _WITHIN_THE_AGENT else ATTEMPTS_AT_ONCE
-            self._lanes[lane].add(lambda: self._unless_overtaken(action, job), threads)
+            self._queues[queue].add(lambda: self._unless_overtaken(action, job), threads)
 
     def _unless_overtaken(self, action: Action, job: Job) -> None:
         """The switch may have moved while the attempt waited for its turn."""
-        state = self._switch.on_disk().model(job.model)
+        state = self.switch.on_disk().model(job.model)
         if action.covers(state) == (job.goal == OUT):
             self._traced_attempt(action, state, job)
         else:
@@ -161,14 +153,14 @@ class ActionRunner:
                 log.exception("The action %s broke", job.action)
             job.detail = printable(error, 500) if is_known else f"it broke: {type(error).__name__}"
             if before not in (PENDING, FAILED):
-                job.since, job.state = self._clock(), PENDING
+                job.since, job.state = self.clock(), PENDING
             job.failures += 1
             pause_s = min(0.1 * 2 ** min(job.failures, 10), _LONGEST_PAUSE_S)
             # An action that fails in part is still to do the rest as often as one that works.
-            job.due = self._clock() + min(pause_s, action.repeat_s)
+            job.due = self.clock() + min(pause_s, action.repeat_s)
         else:
             job.state, job.detail, job.failures = outcome.state, outcome.detail, 0
-            job.due = self._clock() + (action.repeat_s if job.goal == OUT else _RECHECK_BACK_S)
+            job.due = self.clock() + (action.repeat_s if job.goal == OUT else _RECHECK_BACK_S)
             if outcome.state == PENDING:  # nothing is wrong, and only time will confirm it
                 job.since = job.due
             if outcome.state == CONFIRMED and not (job.was_confirmed and before != FAILED):
@@ -182,8 +174,8 @@ class ActionRunner:
     def _save_debt(self, key: tuple[str, str], *, owes: bool) -> None:
         with contextlib.suppress(*STORAGE_ERRORS):
             done = _Done(action=key[0], model=key[1]) if owes else None
-            self._db.save_record(_NAMESPACE, ascii(key), done)
+            self.db.save_record(_NAMESPACE, ascii(key), done)
 
     def _record(self, job: Job) -> None:
         what = f"action_{job.state}"
-        self._db.note(Event(time.time(), what, job.model, self._node, job.action, job.detail))
+        self.db.note(time.time(), what, job.model, self.node, job.action, job.detail)

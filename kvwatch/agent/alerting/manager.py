@@ -1,6 +1,5 @@
 """Decides which problems have a page open: one for each model and class in the whole fleet."""
 
-import logging
 from typing import Any
 
 from kvwatch.agent.alerting.outbox import Outbox
@@ -12,15 +11,14 @@ from kvwatch.agent.model.members import LIVE
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.policy import LEAK, Decision, Response, problem_class
 from kvwatch.agent.model.problems import Alert
-from kvwatch.agent.model.state import Replica, Silence
+from kvwatch.agent.model.state import Silence, SwitchState
 from kvwatch.agent.model.wire import changed
 from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage import database
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.findings import Finding
+from kvwatch.core.log import log
 from kvwatch.core.reports import CLOCK_JUMP_S
-
-log = logging.getLogger("kvwatch")
 
 # A node pages for what it finds. If it has not within this time, the others do.
 STAND_IN_AFTER_S = 15.0
@@ -67,7 +65,11 @@ class AlertManager:
         return changed(problem, key=self.key(name, model, part, state))
 
     def key(
-        self, name: str, model: str | None, part: str | None = None, state: Replica | None = None
+        self,
+        name: str,
+        model: str | None,
+        part: str | None = None,
+        state: SwitchState | None = None,
     ) -> str:
         state = state or self._switch.state
         known = state.model(model or "")

@@ -5,21 +5,18 @@ Memory comes first and the database second, so a full disk does not keep a page 
 
 import contextlib
 import itertools
-import logging
 import random
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from kvwatch.agent.model import wire
 from kvwatch.agent.model.policy import LEAK
 from kvwatch.agent.model.problems import Alert
 from kvwatch.agent.model.wire import Record, changed
 from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.core.errors import FormatError
-
-log = logging.getLogger("kvwatch")
+from kvwatch.core.log import log
 
 TRIGGER, RESOLVE = "trigger", "resolve"
 # New evidence is sent this often at most. It reopens an incident that a responder has resolved.
@@ -70,19 +67,17 @@ class _Failure:
     cause: str
 
 
+@dataclass(eq=False)
 class Outbox:
-    def __init__(
-        self,
-        db: Database,
-        is_open_elsewhere: Callable[[Alert], bool | None],
-        clock: Callable[[], float],
-    ) -> None:
-        """`is_open_elsewhere` is None while other nodes are out of reach. `clock` is steady."""
-        self.is_open_elsewhere = is_open_elsewhere
+    """`is_open_elsewhere` is None while other nodes are out of reach. `clock` is steady."""
+
+    db: Database
+    is_open_elsewhere: Callable[[Alert], bool | None]
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
         # One for the sender of leaks, and one for the sender of the rest.
         self.wakes = {True: threading.Event(), False: threading.Event()}
-        self._db = db
-        self._clock = clock
         self._lock = threading.RLock()
         self._entries: dict[str, OutboxEntry] = {}
         self._unsaved: set[str] = set()
@@ -93,9 +88,9 @@ class Outbox:
             (action, is_leak): {} for action in (TRIGGER, RESOLVE) for is_leak in (True, False)
         }
         self._failures: dict[str, _Failure] = {}
-        for key, content in db.records(_NAMESPACE).items():
+        for key, content in self.db.records(_NAMESPACE).items():
             try:
-                self._entries[key] = wire.decode(OutboxEntry, content).no_later_than(clock())
+                self._entries[key] = OutboxEntry.decode(content).no_later_than(self.clock())
             except FormatError as error:
                 log.error("Cannot read the stored page %s: %s", key, error)
         for key, entry in sorted(self._entries.items(), key=lambda item: item[1].owed_since or 0):
@@ -125,7 +120,7 @@ class Outbox:
         """
         with self._lock:
             self._opened_lately.add(problem.key)
-            now, entry = self._clock(), self._entries.get(problem.key)
+            now, entry = self.clock(), self._entries.get(problem.key)
             if entry and entry.owed_since is not None:
                 if not entry.is_open:
                     self._put(changed(entry, is_open=True, ended=None))
@@ -140,13 +135,13 @@ class Outbox:
         """Take on resolving what another node has triggered."""
         with self._lock:
             if problem.key not in self._entries:
-                self._put(OutboxEntry(problem=problem, triggered=self._clock()))
+                self._put(OutboxEntry(problem=problem, triggered=self.clock()))
 
     def end(self, key: str) -> None:
         """For news that has become untrue: a trigger that is still owed is not sent."""
         with self._lock:
             if (entry := self._entries.get(key)) and entry.is_open:
-                self._put(changed(entry, is_open=False, ended=self._clock(), owed_since=None))
+                self._put(changed(entry, is_open=False, ended=self.clock(), owed_since=None))
 
     def begin_review(self) -> None:
         """A page that is opened from here on outlives the next `end_all_but`."""
@@ -156,7 +151,7 @@ class Outbox:
     def end_all_but(self, keys: Collection[str], *, can_send: bool) -> None:
         for key in giving_way(list(self._entries), 100):
             with self._lock:
-                now, entry = self._clock(), self._entries[key]
+                now, entry = self.clock(), self._entries[key]
                 is_wanted = key in keys or key in self._opened_lately or entry.lasts(now)
                 if entry.is_open and not is_wanted:
                     self._put(changed(entry, is_open=False, ended=now))
@@ -182,7 +177,7 @@ class Outbox:
     def next(self, *, leaks: bool) -> Delivery | None:
         """While a leak waits, nothing else may use up the rate limit."""
         with self._lock:
-            now, failures = self._clock(), self._failures
+            now, failures = self.clock(), self._failures
             if not leaks and not all(map(self.is_rejected, self._owed[TRIGGER, True])):
                 return None
             keys = [*self._owed[TRIGGER, leaks], *self._owed[RESOLVE, leaks]]
@@ -196,7 +191,7 @@ class Outbox:
 
     def delivered(self, delivery: Delivery) -> None:
         with self._lock:
-            key, now = delivery.entry.problem.key, self._clock()
+            key, now = delivery.entry.problem.key, self.clock()
             self._failures.pop(key, None)
             entry = self._entries.get(key)
             if entry and delivery.action == TRIGGER:
@@ -211,7 +206,7 @@ class Outbox:
         count = self._failures[key].count + 1 if key in self._failures else 1
         pause = min(0.25 * 2 ** min(count, 10), _LONGEST_PAUSE_S[delivery.entry.is_leak])
         pause = max(pause * random.uniform(0.8, 1), min(retry_after_s, REPEAT_S))
-        self._failures[key] = _Failure(count, self._clock() + pause, cause)
+        self._failures[key] = _Failure(count, self.clock() + pause, cause)
 
     def rejected(self, delivery: Delivery, cause: str) -> None:
         """It is kept, and tried again only when the settings are reloaded or the agent restarts."""
@@ -226,9 +221,9 @@ class Outbox:
                 with self._lock:
                     keys = list(itertools.islice(self._unsaved, _SAVED_AT_ONCE))
                     entries = {key: self._entries.get(key) for key in keys}
-                with self._db.transaction():
+                with self.db.transaction():
                     for key, entry in entries.items():
-                        self._db.save_record(_NAMESPACE, key, entry)
+                        self.db.save_record(_NAMESPACE, key, entry)
                 with self._lock:
                     self._unsaved -= {
                         k for k, entry in entries.items() if self._entries.get(k) is entry

@@ -2,7 +2,6 @@
 
 import collections
 import datetime
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,12 +12,10 @@ from kvwatch.agent.config.pagerduty import PagerDutyConfig
 from kvwatch.agent.config.schema import LiveConfig
 from kvwatch.agent.config.values import tls_context
 from kvwatch.agent.model.clocks import Clocks
-from kvwatch.agent.model.history import Event
 from kvwatch.agent.storage.database import Database
 from kvwatch.core.errors import KvwatchError
+from kvwatch.core.log import log
 from kvwatch.telemetry import tracing
-
-log = logging.getLogger("kvwatch")
 
 SENT, FAILED, REJECTED = "sent", "failed", "rejected"
 Enqueue = Callable[[PagerDutyConfig, str, str, dict[str, Any]], None]
@@ -74,17 +71,17 @@ class PagerDutySender:
             self._send(delivery)
 
     def _send(self, delivery: Delivery) -> None:
-        problem, action = delivery.entry.problem, delivery.action
+        alert, action = delivery.entry.problem, delivery.action
         try:
             properties = self._properties(delivery) if action == TRIGGER else {}
-            cause = problem.details.get("finding_id") or problem.details.get("id")
-            with tracing.span(f"page {action}", under=cause, problem=problem.name):
-                self.enqueue(self.config.current.pagerduty, action, problem.key, properties)
+            cause = alert.details.get("finding_id") or alert.details.get("id")
+            with tracing.span(f"page {action}", under=cause, problem=alert.name):
+                self.enqueue(self.config.current.pagerduty, action, alert.key, properties)
         except Exception as error:
             known = (
                 error if isinstance(error, DeliveryError) else DeliveryError(type(error).__name__)
             )
-            log.error("Could not %s the page %s: %s", action, problem.key, known)
+            log.error("Could not %s the page %s: %s", action, alert.key, known)
             self.attempts[REJECTED if known.is_final else FAILED] += 1
             if known.is_final:
                 self.outbox.rejected(delivery, f"{known}: check pagerduty.routing_key")
@@ -95,30 +92,28 @@ class PagerDutySender:
         self.outbox.delivered(delivery)
         if action == RESOLVE or delivery.entry.triggered is None:
             done = "paged" if action == TRIGGER else "page_resolved"
-            self.db.note(
-                Event(self.clocks.wall(), done, problem.model, self.node, "kvwatch", problem.name)
-            )
+            self.db.note(self.clocks.wall(), done, alert.model, self.node, "kvwatch", alert.name)
 
     def _properties(self, delivery: Delivery) -> dict[str, Any]:
-        config, problem = self.config.current, delivery.entry.problem
+        config, alert = self.config.current, delivery.entry.problem
         address = config.public_url()
         runbook = config.pagerduty.runbook_url or f"{address}/runbooks/{{class}}"
         at = datetime.datetime.fromtimestamp(
             self.clocks.to_wall(delivery.since), datetime.timezone.utc
         )
         payload = {
-            "summary": problem.summary[:1024],
+            "summary": alert.summary[:1024],
             "source": self.node,
-            "severity": problem.severity,
+            "severity": alert.severity,
             "timestamp": at.isoformat(timespec="milliseconds"),
-            "component": problem.model,
+            "component": alert.model,
             "group": config.deployment,
-            "class": problem.name,
-            "custom_details": problem.details,
+            "class": alert.name,
+            "custom_details": alert.details,
         }
         return {
             "payload": {name: value for name, value in payload.items() if value is not None},
             "client": "kvwatch",
             "client_url": address,
-            "links": [{"href": runbook.replace("{class}", problem.name), "text": "Runbook"}],
+            "links": [{"href": runbook.replace("{class}", alert.name), "text": "Runbook"}],
         }

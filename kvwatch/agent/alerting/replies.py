@@ -5,21 +5,19 @@ incident's title. So a reply is an alert of its own, which goes through the outb
 """
 
 import contextlib
-import logging
 import threading
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from kvwatch.agent.alerting.manager import AlertManager
 from kvwatch.agent.alerting.outbox import Outbox
 from kvwatch.agent.fleet.base import Fleet
-from kvwatch.agent.model import problems, wire
+from kvwatch.agent.model import problems
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.wire import Record, changed
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.errors import FormatError
-
-log = logging.getLogger("kvwatch")
 
 # One that calls for action outlasts an escalation policy's usual half hour.
 OPEN_S, URGENT_OPEN_S = 600.0, 3600.0
@@ -34,27 +32,21 @@ class _Sent(Record):
     time: float
 
 
+@dataclass(eq=False)
 class Replies:
-    def __init__(
-        self,
-        alerts: AlertManager,
-        outbox: Outbox,
-        switch: Switch,
-        fleet: Fleet,
-        db: Database,
-        clocks: Clocks,
-    ) -> None:
-        self._alerts = alerts
-        self._outbox = outbox
-        self._switch = switch
-        self._fleet = fleet
-        self._db = db
-        self._clocks = clocks
+    alerts: AlertManager
+    outbox: Outbox
+    switch: Switch
+    fleet: Fleet
+    db: Database
+    clocks: Clocks
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._sent: dict[str, _Sent] = {}
         with contextlib.suppress(FormatError, *STORAGE_ERRORS):  # at worst a reply is repeated
-            stored = db.records(_NAMESPACE).items()
-            self._sent = {key: wire.decode(_Sent, content) for key, content in stored}
+            stored = self.db.records(_NAMESPACE).items()
+            self._sent = {key: _Sent.decode(content) for key, content in stored}
 
     def send(
         self,
@@ -73,23 +65,23 @@ class Replies:
         part = problems.digest(event, 24)
         name = problems.DISABLE_FAILED if is_urgent else problems.REPLY
         meant = [model] if model else sorted(served)
-        awaits = [name for name in meant if not self._switch.state.model(name).is_out_everywhere]
+        awaits = [name for name in meant if not self.switch.state.model(name).is_out_everywhere]
         problem = changed(
-            self._alerts.alert(name, model, text, details | {"outcome": text}, part),
+            self.alerts.alert(name, model, text, details | {"outcome": text}, part),
             severity="critical" if is_urgent else "info",
             lasts_s=URGENT_OPEN_S if is_urgent else OPEN_S,
             awaits=tuple(awaits[:_MAX_AWAITED]) if is_urgent else (),
         )
-        theirs = (page for peer in self._fleet.peers() for page in peer.member.pages)
+        theirs = (page for peer in self.fleet.peers() for page in peer.member.pages)
         with self._lock:
             if part in self._sent:
                 return
             if not any(page.delivered and page.problem.key.endswith(part) for page in theirs):
-                self._alerts.open(problem)
+                self.alerts.open(problem)
             self._remember(part)
 
     def _remember(self, part: str) -> None:
-        now = self._clocks.steady()
+        now = self.clocks.steady()
         self._sent[part] = _Sent(time=now)
         newest_first = sorted(self._sent.items(), key=lambda sent: -sent[1].time)
         stale = [
@@ -100,6 +92,6 @@ class Replies:
         for key in stale:
             del self._sent[key]
         with contextlib.suppress(*STORAGE_ERRORS):
-            self._outbox.persist()  # first, or a crash could leave it remembered and unsent
+            self.outbox.persist()  # first, or a crash could leave it remembered and unsent
             for key in (part, *stale):
-                self._db.save_record(_NAMESPACE, key, self._sent.get(key))
+                self.db.save_record(_NAMESPACE, key, self._sent.get(key))

@@ -23,6 +23,7 @@ from kvwatch.agent.status.metrics import exposition
 from kvwatch.agent.status.metrics.collector import AgentCollector
 from kvwatch.agent.status.reader import StatusReader
 from kvwatch.agent.status.web.render import StatusPage
+from kvwatch.agent.storage.database import Filter
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.findings import Kind
 
@@ -122,7 +123,7 @@ def guarded_routes(
             return list(bulk.json_pieces(found))
 
         def own() -> Iterator[bytes]:
-            found = lists.own_findings(limit + 1, before, name, model, until=until)
+            found = lists.own_findings(limit + 1, before, Filter(name, model, until=until))
             last = found[limit - 1]["sequence"] if len(found) > limit else None
             return bulk.json_pieces({"findings": found[:limit], "next": last})
 

@@ -6,7 +6,6 @@ each authentic event gets a 200, and its outcome is in the body.
 
 import hashlib
 import hmac
-import logging
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -21,9 +20,8 @@ from kvwatch.agent.config.values import revealed
 from kvwatch.agent.workflows import drill
 from kvwatch.agent.workflows.triggers import Trigger, TriggerResult, Triggers
 from kvwatch.core import documents
+from kvwatch.core.log import log
 from kvwatch.core.text import printable
-
-log = logging.getLogger("kvwatch")
 
 _NOTE, _PRESS = "incident.annotated", "incident.custom"
 Answer = dict[str, Any]

@@ -11,7 +11,6 @@ from kvwatch.agent.api.auth import Auth
 from kvwatch.agent.api.schemas import ModelName
 from kvwatch.agent.config.credentials import Credential
 from kvwatch.agent.model import model_names
-from kvwatch.agent.model.history import Event
 from kvwatch.agent.model.node import new_id
 from kvwatch.agent.model.state import MAX_SILENCES, SharedSettings, Silence
 from kvwatch.agent.model.wire import changed
@@ -87,7 +86,7 @@ def routes(
         result = enabler.enable(
             known(model), change.actor(who), change.reason, forced=change.force, seen=change.seen
         )
-        reader.open_incidents.refresh()
+        reader.db.refresh_incidents()
         return document.describe_model(reader.model(model)) | dataclasses.asdict(result)
 
     @router.post("/mode")
@@ -140,9 +139,7 @@ def routes(
     @router.post("/reload")
     def reload(change: schemas.Change, who: Annotated[Credential, admin]) -> dict[str, bool]:
         settings.reload()
-        reader.db.note(
-            Event(settings.clocks.wall(), "reload", None, settings.node, change.actor(who), "")
-        )
+        reader.db.note(settings.clocks.wall(), "reload", None, settings.node, change.actor(who), "")
         return {"reloaded": True}
 
     return router

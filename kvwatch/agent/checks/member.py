@@ -14,7 +14,7 @@ from kvwatch.agent.inventory.inventory import Inventory
 from kvwatch.agent.model.members import AlertHere, EngineHere, Member, ModelHere
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.wire import changed
-from kvwatch.agent.storage.open_incidents import OpenIncidents
+from kvwatch.agent.storage.database import Database
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.canary.verdicts import Verdict
 
@@ -32,11 +32,11 @@ class OwnMember:
     board: JobBoard
     outbox: Outbox
     canary: CanaryScheduler
-    open_incidents: OpenIncidents
+    db: Database
 
     def describe(self) -> Member:
         """It holds nothing that changes all the time, as every change goes to every node."""
-        incidents = self.open_incidents.refresh()[:_MAX_LISTED]
+        incidents = self.db.refresh_incidents()[:_MAX_LISTED]
         return Member(
             id=self.node.id,
             name=self.node.name,

@@ -15,7 +15,7 @@ from kvwatch.agent.model.blind import blind_finding
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.node import new_id
 from kvwatch.agent.storage import permissions
-from kvwatch.agent.storage.open_incidents import OpenIncidents
+from kvwatch.agent.storage.database import Database
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
@@ -32,7 +32,7 @@ class NodeMonitor:
     fleet: FleetSource
     preflight: PreflightMonitor
     canary: CanaryScheduler
-    open_incidents: OpenIncidents
+    db: Database
     clocks: Clocks
 
     def __post_init__(self) -> None:
@@ -72,7 +72,7 @@ class NodeMonitor:
             standing += self.preflight.step(inventory.discovery.latest, reports)
         finally:
             self.intake.note_standing(standing)
-            self.open_incidents.refresh()
+            self.db.refresh_incidents()
         self.canary.watch()
 
     def _repair_control_file(self) -> None:

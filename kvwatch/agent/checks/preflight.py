@@ -17,7 +17,7 @@ from kvwatch.core.reports import EngineReport, Handoff, Total
 from kvwatch.engines import hook_reports, versions
 from kvwatch.engines.model import Engine, Survey
 from kvwatch.preflight import suite
-from kvwatch.preflight.results import Deployment, Result, Status
+from kvwatch.preflight.results import Result, Status
 
 # Long enough for the limits of a new engine's peers to have been read.
 NEW_FOR_S = 60.0
@@ -52,12 +52,8 @@ class PreflightMonitor:
         facts = [dataclasses.replace(engine, reports=()) for engine in engines], found.unreadable
         findings = []
         if facts != self._checked[0] or now - self._checked[1] >= _RECHECK_S:
-            deployment = Deployment(
-                engines=engines,
-                complete=bool(config.router and survey and not found.unreadable),
-                backports=frozenset(config.preflight.backports),
-                link_gbit=config.preflight.link_gbit,
-            )
+            is_complete = bool(config.router and survey and not found.unreadable)
+            deployment = config.preflight.deployment(engines, complete=is_complete)
             self.engines, self.results = engines, suite.run(deployment, found.unreadable)
             self._checked = (facts, now)
             findings = self._findings()

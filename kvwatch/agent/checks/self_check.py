@@ -2,15 +2,13 @@
 
 import collections
 import dataclasses
-import logging
 
 from kvwatch.agent.model.blind import blind_finding
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.node import new_id
 from kvwatch.core.findings import Finding
+from kvwatch.core.log import log
 from kvwatch.core.reports import CLOCK_JUMP_S
-
-log = logging.getLogger("kvwatch")
 
 FROZEN = "the agent was frozen, and acted on no finding meanwhile"
 CLOCK_JUMPED = "the agent's clock jumped, so times from before and after it do not compare"

@@ -1,6 +1,5 @@
 """What the agent raises alerts for, besides findings as they come and latches."""
 
-import logging
 from dataclasses import dataclass
 
 from kvwatch.agent.actions.base import FAILED, PENDING
@@ -21,9 +20,8 @@ from kvwatch.agent.storage.disk import Reserve, WriteProbe
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
+from kvwatch.core.log import log
 from kvwatch.core.reports import UNKNOWN_VERSION
-
-log = logging.getLogger("kvwatch")
 
 # Longer than a restarted agent needs to notice a silent rank again.
 STANDING_FOR_S = 45.0

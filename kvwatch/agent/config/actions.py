@@ -24,7 +24,7 @@ def _runnable(command: list[str]) -> list[str]:
 Command = Annotated[list[str], Field(min_length=1), AfterValidator(_runnable)]
 
 
-class OwnAction(Section):
+class _ActionConfig(Section):
     name: Name
     # With "node" it also runs when only this node is taken out.
     scope: Annotated[Literal["model", "node"], ANY_CASE] = "model"
@@ -32,14 +32,14 @@ class OwnAction(Section):
     repeat_s: Seconds = 60
 
 
-class WebhookConfig(OwnAction):
+class WebhookConfig(_ActionConfig):
     url: Url
     secret: Secret
     bearer: Secret | None = None
     ca_file: CaFile | None = None
 
 
-class CommandConfig(OwnAction):
+class CommandConfig(_ActionConfig):
     disable: Command
     enable: Command | None = None
     check: Command | None = None

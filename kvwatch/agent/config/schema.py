@@ -34,8 +34,9 @@ from kvwatch.core.findings import Kind
 from kvwatch.core.modes import DEFAULT_MODE, Mode
 from kvwatch.core.text import printable
 from kvwatch.engines import versions
+from kvwatch.engines.model import Engine
 from kvwatch.preflight import build
-from kvwatch.preflight.results import DEFAULT_LINK_GBIT
+from kvwatch.preflight.results import DEFAULT_LINK_GBIT, Deployment
 
 DEFAULT_LISTEN = "127.0.0.1:19710"
 # A reload cannot change these.
@@ -73,6 +74,9 @@ class PreflightConfig(Section):
     backports: Annotated[list[str], AfterValidator(_backports)] = []
     assume_version: Annotated[str | None, BeforeValidator(_release)] = None
     link_gbit: Annotated[float, NUMBER] = Field(default=DEFAULT_LINK_GBIT, ge=0.001)
+
+    def deployment(self, engines: list[Engine], *, complete: bool = True) -> Deployment:
+        return Deployment(engines, complete, frozenset(self.backports), self.link_gbit)
 
 
 class TlsConfig(Section):

@@ -21,8 +21,27 @@ class Answers:
     missing: list[dict[str, str]] = field(default_factory=list)
 
 
+class CanaryClaims:
+    """A node on its own has every claim, and its own key."""
+
+    def claim(self, model: str, *, displace: bool = False) -> bool:
+        """With `displace`, it is taken from whoever holds it."""
+        return True
+
+    def runner(self, model: str) -> str | None:
+        """The name of the node that holds the claim. None where no claim is needed."""
+        return None
+
+    def release_idle(self) -> None:
+        """Give up each claim that was not made again since the last call."""
+
+    def agree_on_key(self, own: bytes) -> bytes:
+        return own
+
+
 class Fleet:
     is_shared = False
+    canary = CanaryClaims()
 
     def __init__(self, switch: Switch, node: Node) -> None:
         # Why a latch might not be written to the fleet's store, although it answers.
@@ -60,19 +79,6 @@ class Fleet:
     def ask(self, topic: str, question: Message, timeout_s: float, own: Answerer) -> Answers:
         """Put a question to every node. `own` answers for this one."""
         return Answers([own(question) | {"node_id": self._node.id, "node": self._node.name}])
-
-    def claim_canary(self, model: str, *, displace: bool = False) -> bool:
-        return True
-
-    def agree_on_canary_key(self, own: bytes) -> bytes:
-        return own
-
-    def canary_runner(self, model: str) -> str | None:
-        """The name of the node that holds the claim. None where no claim is needed."""
-        return None
-
-    def release_idle_canaries(self) -> None:
-        """Give up each claim that was not made again since the last call."""
 
     def departed(self) -> list[Member]:
         """Nodes that have been gone long enough to be forgotten."""

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable
 
 from kvwatch.agent.fleet.etcd_client import CompactedError, Entry, Etcd, EtcdError
-from kvwatch.agent.model import wire
 from kvwatch.agent.model.wire import AnyRecord, Record
 from kvwatch.core.errors import FormatError
 
@@ -68,7 +67,7 @@ class EtcdCache:
             return None
         if cached is None or cached[0] is not entry:
             try:
-                cached = entry, wire.decode(kind, entry.value or b"")
+                cached = entry, kind.decode(entry.value or b"")
             except FormatError as error:
                 cached = entry, error
             self._decoded[name] = cached

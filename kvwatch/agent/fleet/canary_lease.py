@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from pydantic import Field
 
+from kvwatch.agent.fleet.base import CanaryClaims
 from kvwatch.agent.fleet.cache import EtcdCache
 from kvwatch.agent.fleet.etcd_client import EtcdError
 from kvwatch.agent.fleet.membership import LeaseHolder, Membership
@@ -19,14 +20,13 @@ class _Key(Record):
     hex: str = Field(repr=False, pattern=r"^([0-9a-f]{2}){32}$")
 
 
-class CanaryClaims:
+class LeasedClaims(CanaryClaims):
     def __init__(self, cache: EtcdCache, membership: Membership) -> None:
         self._cache = cache
         self._membership = membership
         self._wanted: set[str] = set()
 
     def claim(self, model: str, *, displace: bool = False) -> bool:
-        """With `displace`, it is taken from whoever holds it."""
         cache, membership, name = self._cache, self._membership, _name(model)
         self._wanted.add(name)
         # etcd may then have given the claim to another agent without a word.

@@ -6,7 +6,6 @@ loses no latch and undoes no enable.
 
 import collections
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
@@ -16,7 +15,7 @@ from kvwatch.agent.config.fleet import FleetConfig
 from kvwatch.agent.fleet import rpc
 from kvwatch.agent.fleet.base import Answerer, Answers, Fleet, Message
 from kvwatch.agent.fleet.cache import CONNECTING, EtcdCache
-from kvwatch.agent.fleet.canary_lease import CanaryClaims
+from kvwatch.agent.fleet.canary_lease import LeasedClaims
 from kvwatch.agent.fleet.etcd_client import Etcd, EtcdError
 from kvwatch.agent.fleet.membership import Membership
 from kvwatch.agent.model import wire
@@ -26,8 +25,7 @@ from kvwatch.agent.model.state import ModelState, SharedSettings
 from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.switch.switch import Switch
-
-log = logging.getLogger("kvwatch")
+from kvwatch.core.log import log
 
 _SETTINGS = "settings"
 _SWAP_TRIES = 50
@@ -59,7 +57,7 @@ class EtcdFleet(Fleet):
         self._probe_key = f"{root}probe"
         self._cache = EtcdCache(self._etcd, f"{root}shared/", self._on_change)
         self._membership = Membership(self._cache, node, config.lease_s)
-        self._claims = CanaryClaims(self._cache, self._membership)
+        self.canary = LeasedClaims(self._cache, self._membership)
         self._rpc = rpc.FleetRpc(self._cache, f"{root}answers/", self._membership, node)
         self._was_connected: bool | None = None
 
@@ -168,18 +166,6 @@ class EtcdFleet(Fleet):
         return self._rpc.ask(
             topic, question, timeout_s, lambda: Fleet.ask(self, topic, question, timeout_s, own)
         )
-
-    def claim_canary(self, model: str, *, displace: bool = False) -> bool:
-        return self._claims.claim(model, displace=displace)
-
-    def agree_on_canary_key(self, own: bytes) -> bytes:
-        return self._claims.agree_on_key(own)
-
-    def canary_runner(self, model: str) -> str | None:
-        return self._claims.runner(model)
-
-    def release_idle_canaries(self) -> None:
-        self._claims.release_idle()
 
     def departed(self) -> list[Member]:
         return self._membership.departed()

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from kvwatch.agent.fleet.cache import EtcdCache
 from kvwatch.agent.fleet.etcd_client import EtcdError
@@ -21,22 +22,18 @@ class LeaseHolder(Record):
     node: str
 
 
+@dataclass(eq=False)
 class Membership:
-    def __init__(
-        self,
-        cache: EtcdCache,
-        node: Node,
-        lease_s: int,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    cache: EtcdCache
+    node: Node
+    lease_s: int
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
         self.lease: str | None = None
-        self.holder = LeaseHolder(node=node.name)
+        self.holder = LeaseHolder(node=self.node.name)
         # Why etcd takes no writes from this agent.
         self.problem: str | None = None
-        self._cache = cache
-        self._node = node
-        self._lease_s = lease_s
-        self._clock = clock
         self._renewed = float("-inf")
         self._gone_since: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -44,14 +41,14 @@ class Membership:
 
     @property
     def may_have_lapsed(self) -> bool:
-        return self._clock() - self._renewed >= self._lease_s
+        return self.clock() - self._renewed >= self.lease_s
 
     def holds(self, name: str) -> bool:
-        entry = self._cache.entry(name)
+        entry = self.cache.entry(name)
         return bool(entry and self.lease and entry.lease == self.lease)
 
     def announce(self, member: Member) -> None:
-        cache, alive, described = self._cache, f"alive/{member.id}", f"nodes/{member.id}"
+        cache, alive, described = self.cache, f"alive/{member.id}", f"nodes/{member.id}"
         with self._lock:
             if self._has_left:
                 return
@@ -69,19 +66,19 @@ class Membership:
         with self._lock, contextlib.suppress(EtcdError):
             self._has_left = True
             if self.lease:
-                self._cache.put(f"nodes/{member.id}", changed(member, left=True))
-                self._cache.etcd.revoke(self.lease)
+                self.cache.put(f"nodes/{member.id}", changed(member, left=True))
+                self.cache.etcd.revoke(self.lease)
 
     def peers(self) -> list[Peer]:
-        cache, peers = self._cache, []
+        cache, peers = self.cache, []
         for name in cache.under("nodes/"):
-            if (member := cache.read(name, Member)) and member.id != self._node.id:
+            if (member := cache.read(name, Member)) and member.id != self.node.id:
                 is_live = cache.entry(f"alive/{member.id}")
                 peers.append(Peer(member, LIVE if is_live else LEFT if member.left else LOST))
         return peers
 
     def departed(self) -> list[Member]:
-        now, gone = self._clock(), [peer for peer in self.peers() if peer.state != LIVE]
+        now, gone = self.clock(), [peer for peer in self.peers() if peer.state != LIVE]
         since = self._gone_since = {
             p.member.id: self._gone_since.get(p.member.id, now) for p in gone
         }
@@ -89,11 +86,11 @@ class Membership:
 
     def forget(self, member: Member) -> None:
         with contextlib.suppress(EtcdError):
-            self._cache.delete(f"nodes/{member.id}")
+            self.cache.delete(f"nodes/{member.id}")
 
     def _renew(self) -> None:
-        now, etcd = self._clock(), self._cache.etcd
-        if self.problem or now - self._renewed >= self._lease_s / 4:
+        now, etcd = self.clock(), self.cache.etcd
+        if self.problem or now - self._renewed >= self.lease_s / 4:
             if not (self.lease and etcd.renew(self.lease)):
-                self.lease = etcd.grant(self._lease_s)
+                self.lease = etcd.grant(self.lease_s)
             self._renewed = now

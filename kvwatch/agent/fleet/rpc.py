@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import threading
 import time
 import zlib
@@ -17,8 +16,7 @@ from kvwatch.agent.model.node import Node, new_id
 from kvwatch.agent.model.wire import Record
 from kvwatch.core import records
 from kvwatch.core.errors import FormatError
-
-log = logging.getLogger("kvwatch")
+from kvwatch.core.log import log
 
 FOLDER = "questions/"
 _POLL_S = 0.05

@@ -14,6 +14,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from kvwatch.agent.alerting.outbox import Outbox
 from kvwatch.agent.intake.judge import Held, Judge, summary
@@ -28,9 +29,8 @@ from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
+from kvwatch.core.log import log
 from kvwatch.engines import hook_files
-
-log = logging.getLogger("kvwatch")
 
 # An incident is over after this long without a finding. Hooks repeat `blind` every ten minutes.
 QUIET_S = 900.0
@@ -42,39 +42,33 @@ _SKIMMED_AT_ONCE, _SKIMMED_BYTES = 500, 1 << 20
 _USUAL_BYTES = 1 << 14
 
 
+@dataclass(eq=False)
 class Intake:
-    def __init__(
-        self,
-        folder: Folder,
-        backlog: Backlog,
-        judge: Judge,
-        db: Database,
-        switch: Switch,
-        outbox: Outbox,
-        clocks: Clocks,
-    ) -> None:
+    folder: Folder
+    backlog: Backlog
+    judge: Judge
+    db: Database
+    switch: Switch
+    outbox: Outbox
+    clocks: Clocks
+
+    def __post_init__(self) -> None:
         # While it is held, no finding is stored. Latches do not wait for it.
         self.lock = threading.RLock()
         # Set when there is something to store.
         self.wake = threading.Event()
-        self.counts = judge.counts
-        self.held = judge.held
+        self.counts = self.judge.counts
+        self.held = self.judge.held
         # Model and class -> when the agent last saw for itself that the problem was still there.
         self.standing: dict[tuple[str, str], float] = {}
-        self._spool = folder.spool
-        self._backlog = backlog
-        self._judge = judge
-        self._db = db
-        self._switch = switch
-        self._outbox = outbox
-        self._clocks = clocks
+        self._spool = self.folder.spool
         self._skimming = threading.Lock()
         # What a decision rests on -> the number of the newest such finding that was judged.
         self._judged: dict[object, int] = {}
         # By a finding's id or a file's name. The longest untried comes first.
         self._failures: dict[str, Exception] = {}
         with contextlib.suppress(*STORAGE_ERRORS):  # the clock may have been set back
-            db.be_quiet_by(clocks.steady() + max(_LONGER_QUIET_S.values()))
+            self.db.be_quiet_by(self.clocks.steady() + max(_LONGER_QUIET_S.values()))
 
     @property
     def failure(self) -> Exception | None:
@@ -83,7 +77,7 @@ class Intake:
 
     def report(self, finding: Finding) -> None:
         """For one that has no file. If it cannot be stored, it is acted on and waits in memory."""
-        (outcome,) = self._judge.take([(finding, self._backlog.without_a_file())])
+        (outcome,) = self.judge.take([(finding, self.backlog.without_a_file())])
         if isinstance(outcome, Exception):
             raise outcome
         if outcome:
@@ -104,18 +98,18 @@ class Intake:
     def before_enable(self) -> None:
         """Afterwards no finding that waits can set a latch, not even after a restart."""
         self._judge_all()
-        self._switch.save_cuts()
+        self.switch.save_cuts()
 
     def skim(self) -> None:
         """One piece of the work."""
         with urgent(), self._skimming:
-            is_crowded, picked = len(self._backlog) > BATCH, list[tuple[Finding, Place]]()
+            is_crowded, picked = len(self.backlog) > BATCH, list[tuple[Finding, Place]]()
             if not is_crowded:
                 self._judged = {}
             size = 0
             for _ in range(_SKIMMED_AT_ONCE):
                 is_enough = len(picked) == BATCH or size >= _SKIMMED_BYTES
-                if is_enough or (place := self._backlog.next_to_skim()) is None:
+                if is_enough or (place := self.backlog.next_to_skim()) is None:
                     break
                 # Whatever is wrong with a file is for `store_some` to say.
                 with contextlib.suppress(OSError, FormatError):
@@ -124,8 +118,8 @@ class Intake:
                     if found := self._if_telling(content, place, is_crowded):
                         picked.append((found, place))
             if picked:
-                self._judge.take(picked[::-1])
-        if picked or not self._backlog.is_read:
+                self.judge.take(picked[::-1])
+        if picked or not self.backlog.is_read:
             self.wake.set()
 
     def store_some(self) -> bool:
@@ -139,15 +133,15 @@ class Intake:
             untried = [key for key in others if key not in self._failures]
             turn = (untried + retried)[:STORED_AT_ONCE]
             self._keep([*(others[key] for key in turn), *due.values()])
-            self._backlog.tidy()
+            self.backlog.tidy()
             is_failing = any(key in self._failures for key in turn)
             waiting = untried if is_failing else others
-            return not self._backlog.is_read or len(waiting) > STORED_AT_ONCE
+            return not self.backlog.is_read or len(waiting) > STORED_AT_ONCE
 
     def _judge_all(self) -> None:
-        self._backlog.look()
+        self.backlog.look()
         self.skim()
-        while not self._backlog.is_skimmed:
+        while not self.backlog.is_skimmed:
             time.sleep(0.001)  # lets the thread that hears of new files have its turn
             self.skim()
         with self._skimming:  # another thread may have taken the last of them
@@ -164,7 +158,7 @@ class Intake:
         finding = hook_files.parse(content, Finding)
         if grounds:
             with contextlib.suppress(*STORAGE_ERRORS):
-                if self._db.known([finding.id]):
+                if self.db.known([finding.id]):
                     return None
             self._judged[grounds] = place.number
         return finding
@@ -174,8 +168,8 @@ class Intake:
         try:
             record = json.loads(content)
             model, kind, at = record["model"], record["kind"], record["time"]
-            mode_cut = self._backlog.mode_cut_after(place, at)
-            trips = self._backlog.trip_cuts_after(model, place, at)
+            mode_cut = self.backlog.mode_cut_after(place, at)
+            trips = self.backlog.trip_cuts_after(model, place, at)
             facts = repr((model, kind, record.get("mode"), record.get("blocked")))
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
@@ -185,7 +179,7 @@ class Intake:
     def _judge_files(self) -> list[Held]:
         """The next batch."""
         sound: list[tuple[Finding, Place]] = []
-        for place in itertools.islice(iter(self._backlog.next_to_read, None), BATCH):
+        for place in itertools.islice(iter(self.backlog.next_to_read, None), BATCH):
             give_way()
             try:
                 sound.append((hook_files.parse(self._content(place), Finding), place))
@@ -194,9 +188,7 @@ class Intake:
             except (OSError, FormatError) as error:
                 self._set_aside(str(place.file), error)
         held = []
-        for (_, place), outcome in zip(
-            sound, self._judge.take(sound) if sound else (), strict=True
-        ):
+        for (_, place), outcome in zip(sound, self.judge.take(sound) if sound else (), strict=True):
             if isinstance(outcome, Held):
                 held.append(outcome)
             elif outcome:
@@ -206,20 +198,20 @@ class Intake:
         return held
 
     def _note_standing(self, findings: Sequence[Finding]) -> None:
-        places = [(finding, self._backlog.without_a_file()) for finding in findings]
-        outcomes = self._judge.take(places, are_standing=True)
+        places = [(finding, self.backlog.without_a_file()) for finding in findings]
+        outcomes = self.judge.take(places, are_standing=True)
         with self.lock:
             paged = set()
             for finding, outcome in zip(findings, outcomes, strict=True):
                 problem = (finding.model, problem_class(finding.kind))
                 is_back = problem not in self.standing
-                self.standing[problem] = self._clocks.awake()
+                self.standing[problem] = self.clocks.awake()
                 if outcome is None and (problem, finding.engine) not in paged:
                     paged.add((problem, finding.engine))
-                    self._judge.alert_again(finding)
+                    self.judge.alert_again(finding)
                 if outcome is None and is_back:
                     with contextlib.suppress(*STORAGE_ERRORS):
-                        self._db.reopen_incident_of(finding.id)
+                        self.db.reopen_incident_of(finding.id)
             self._keep([outcome for outcome in outcomes if isinstance(outcome, Held)])
 
     def _keep(self, batch: Sequence[Held]) -> None:
@@ -240,11 +232,11 @@ class Intake:
                     self._failures[held.finding.id] = error
                     return
                 log.exception("The finding %r broke the agent", held.finding.id)
-                self._judge.release(batch)
+                self.judge.release(batch)
                 for name in held.files:
                     self._set_aside(name, _broke(error))
                 return
-            self._judge.release(batch)
+            self.judge.release(batch)
             for held in batch:
                 self._failures.pop(held.finding.id, None)
                 for name in held.files:
@@ -253,16 +245,16 @@ class Intake:
 
     def _commit(self, batch: Sequence[Held]) -> None:
         if any(held.trip for held in batch):
-            self._switch.flush()
-        self._outbox.persist()
-        opened, now = [], self._clocks.steady()
-        stored = self._db.known([held.finding.id for held in batch])
-        with self._switch.without_enables(), self._db.transaction():
+            self.switch.flush()
+        self.outbox.persist()
+        opened, now = [], self.clocks.steady()
+        stored = self.db.known([held.finding.id for held in batch])
+        with self.switch.without_enables(), self.db.transaction():
             for held in {h.finding.id: h for h in batch if h.finding.id not in stored}.values():
                 finding = held.finding
                 quiet_s = _LONGER_QUIET_S.get(problem_class(finding.kind), QUIET_S)
                 quiet_at = now if held.is_standing else now + quiet_s
-                if self._db.add(finding, held.decision, quiet_at, self._judge.ended(held)):
+                if self.db.add(finding, held.decision, quiet_at, self.judge.ended(held)):
                     opened.append(held)
         for held in opened:
             finding, action = held.finding, held.decision.action
@@ -277,7 +269,7 @@ class Intake:
             # What the system refused to open may be a sound leak, and is tried again.
             if isinstance(error, OSError):
                 self._failures.pop(name, None)
-                self._backlog.postpone(name)
+                self.backlog.postpone(name)
                 return
             path.rename(path.with_suffix(".unreadable"))
         except STORAGE_ERRORS as failure:
@@ -292,11 +284,11 @@ class Intake:
             self._try_later(name, error)
         else:
             self._failures.pop(name, None)
-            self._backlog.forget(name)
+            self.backlog.forget(name)
 
     def _try_later(self, name: str, failure: Exception) -> None:
         self._failures[name] = failure
-        self._backlog.postpone(name)
+        self.backlog.postpone(name)
 
 
 def _read(path: str) -> bytes:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import logging
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,10 +19,9 @@ from kvwatch.agent.storage.backlog import Backlog, Place, TripCut
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.findings import Finding
+from kvwatch.core.log import log
 from kvwatch.core.modes import least_strict
 from kvwatch.telemetry import tracing
-
-log = logging.getLogger("kvwatch")
 
 _SCOPES: dict[Response, Scope] = {Response.DISABLE: "model", Response.REMOVE_NODE: "node"}
 

@@ -24,20 +24,15 @@ _DOWN = "ConnectError"
 _Run = tuple[str, int, float]
 
 
+@dataclasses.dataclass(eq=False)
 class Inventory:
-    def __init__(
-        self,
-        config: LiveConfig,
-        ranks: Ranks,
-        discovery: Discovery,
-        cell: StateCell,
-        clocks: Clocks,
-    ) -> None:
-        self.ranks = ranks
-        self.discovery = discovery
-        self._config = config
-        self._cell = cell
-        self._clocks = clocks
+    config: LiveConfig
+    ranks: Ranks
+    discovery: Discovery
+    cell: StateCell
+    clocks: Clocks
+
+    def __post_init__(self) -> None:
         self._fallback_mode = mode_from_environment()
         # Both are replaced whole, so readers need no lock. The first is by address.
         self._last_answers: dict[str, Engine] = {}
@@ -48,7 +43,7 @@ class Inventory:
         earlier = {url: e for url, e in self._last_answers.items() if url in survey.unreadable}
         self._last_answers = earlier | {engine.source: engine for engine in survey.engines}
         reports = [*(r for engine in survey.engines for r in engine.reports), *self.ranks.live()]
-        recent, now = {}, self._clocks.awake()
+        recent, now = {}, self.clocks.awake()
         for run, report in {_run(r): r for r in reports if r.recent is None}.items():
             history = self._recent[run][0] if run in self._recent else RecentOutcomes()
             recent[run] = (history, history.update(report.counters.checks, now))
@@ -60,7 +55,7 @@ class Inventory:
 
     def mode_among(self, among: Iterable[RankStatus]) -> Mode:
         """Until one is set, the engines' own counts, so starting an agent tightens nothing."""
-        if choice := self._cell.state.settings.mode:
+        if choice := self.cell.state.settings.mode:
             return choice.mode
         ranks = list(among)
         meant = {r.report.mode for r in ranks if r.state == LIVE and not r.report.mode_is_mistyped}
@@ -95,7 +90,7 @@ class Inventory:
 
     def strangers(self) -> dict[str, str]:
         """Named engines that have never said which model they serve, each with the reason."""
-        named = self._config.current.engines
+        named = self.config.current.engines
         return {
             url: why
             for url, why in self._unanswered().items()

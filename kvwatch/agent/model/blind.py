@@ -1,6 +1,7 @@
 """The agent's own `blind` findings."""
 
 import socket
+from typing import Any
 
 from kvwatch.agent.model.node import id_of
 from kvwatch.core.findings import Finding, Kind
@@ -9,15 +10,10 @@ from kvwatch.core.reports import EngineReport
 UNKNOWN_MODEL = "unknown"
 
 
-def blind_finding(identity: str, detail: str, report: EngineReport | None = None) -> Finding:
-    facts = report.facts if report else None
-    return Finding(
-        id=id_of(identity),
-        kind=Kind.BLIND,
-        detail=detail,
-        model=facts.model if facts else UNKNOWN_MODEL,
-        node=facts.node if facts else socket.gethostname(),
-        engine=facts.engine if facts else None,
-        role=facts.role if facts else None,
-        rank=facts.rank if facts else None,
-    )
+def blind_finding(
+    identity: str, detail: str, report: EngineReport | None = None, model: str = UNKNOWN_MODEL
+) -> Finding:
+    source: dict[str, Any] = {"model": model, "node": socket.gethostname()}
+    if report:
+        source = {name: getattr(report.facts, name) for name in (*source, "engine", "role", "rank")}
+    return Finding(id=id_of(identity), kind=Kind.BLIND, detail=detail, **source)

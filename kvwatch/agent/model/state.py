@@ -190,7 +190,7 @@ class SharedSettings(Record):
         )
 
 
-class Replica(Record):
+class SwitchState(Record):
     """One node's copy."""
 
     deployment: str
@@ -202,7 +202,7 @@ class Replica(Record):
     def model(self, name: str) -> ModelState:
         return self.models.get(name) or ModelState(name=name)
 
-    def with_model(self, state: ModelState) -> "Replica":
+    def with_model(self, state: ModelState) -> "SwitchState":
         return changed(self, models=self.models | {state.name: state})
 
 
@@ -210,7 +210,7 @@ class Replica(Record):
 class StateCell:
     """Only the switch writes it, and always whole."""
 
-    state: Replica
+    state: SwitchState
 
 
 Entry = TypeVar("Entry", bound=Record)

@@ -8,22 +8,21 @@ from pydantic import BaseModel, ConfigDict
 from kvwatch.core import records
 from kvwatch.engines import hook_files
 
+AnyRecord = TypeVar("AnyRecord", bound="Record")
+
 
 class Record(BaseModel):
     """Never changed in place, so that readers need no lock."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
+    @classmethod
+    def decode(cls: type[AnyRecord], content: bytes) -> AnyRecord:
+        return hook_files.decode(content, cls)
+
     def encode(self) -> bytes:
         fields = {"format": records.FORMAT_VERSION, **self.model_dump(mode="json")}
         return json.dumps(fields, separators=(",", ":")).encode()
-
-
-AnyRecord = TypeVar("AnyRecord", bound=Record)
-
-
-def decode(kind: type[AnyRecord], content: bytes) -> AnyRecord:
-    return hook_files.decode(content, kind)
 
 
 def changed(record: AnyRecord, **fields: object) -> AnyRecord:

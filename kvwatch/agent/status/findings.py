@@ -7,7 +7,7 @@ from kvwatch.agent.intake.intake import Intake
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.storage import database
 from kvwatch.agent.storage.backlog import Backlog
-from kvwatch.agent.storage.database import Database
+from kvwatch.agent.storage.database import ALL, Database, Filter
 
 ASK_S = 5.0
 
@@ -24,31 +24,25 @@ class FindingLists:
         cursors = question.get("before")
         if cursors is not None and self.node.id not in cursors:
             return {"findings": []}
-        filters = {name: question.get(name) for name in ("kind", "model", "since", "until")}
+        only = Filter(*map(question.get, Filter._fields))
         before = cursors[self.node.id] if cursors else None
         limit, held = question["limit"], self.intake.held()
         unread = len(self.backlog) - sum(len(entry.files) for entry in held)
         return {
-            "findings": self.own_findings(limit, before, **filters),
+            "findings": self.own_findings(limit, before, only),
             # Of any model. They are not stored yet, and no page lists them.
             "waiting": 0 if before else max(0, unread) + max(0, len(held) - max(0, limit - 2)),
         }
 
     def own_findings(
-        self,
-        limit: int,
-        before: int | None = None,
-        kind: str | None = None,
-        model: str | None = None,
-        since: float | None = None,
-        until: float | None = None,
+        self, limit: int, before: int | None = None, only: Filter = ALL
     ) -> list[Message]:
         """Newest first. Those that the disk has not taken lead the first page, and have no numbers.
 
         They leave room for two stored ones, so that a full page always ends in a sequence.
         """
         held = [] if before else self.intake.held()
-        stored = self.db.findings(limit, before, kind, model, since, until)
+        stored, (kind, model, since, until) = self.db.findings(limit, before, only), only
         ids = {found["id"] for found in stored}
         unstored = [
             database.describe(found, entry.decision) | {"sequence": None, "incident": None}

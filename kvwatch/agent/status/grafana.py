@@ -1,14 +1,12 @@
 """Marks disables, enables and changes of mode on Grafana's dashboards."""
 
 import contextlib
-import logging
 
 from kvwatch.agent.config.schema import LiveConfig
 from kvwatch.agent.model import history
 from kvwatch.agent.model.history import Event
 from kvwatch.agent.storage.database import Database
-
-log = logging.getLogger("kvwatch")
+from kvwatch.core.log import log
 
 _MARKED = (history.DISABLE, history.REMOVE_NODE, history.ENABLE, history.MODE)
 # While Grafana is away, this many changes wait for it.

@@ -29,7 +29,6 @@ from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.status import conditions
 from kvwatch.agent.status.snapshot import Details, ModelSnapshot, Snapshot
 from kvwatch.agent.storage.database import Database
-from kvwatch.agent.storage.open_incidents import OpenIncidents
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.agent.workflows.enable import EnableWorkflow
 from kvwatch.engines import protection
@@ -42,7 +41,6 @@ _Item = TypeVar("_Item")
 class StatusReader:
     config: LiveConfig
     db: Database
-    open_incidents: OpenIncidents
     inventory: Inventory
     gpus: Gpus
     switch: Switch
@@ -104,7 +102,7 @@ class StatusReader:
     def in_full(self) -> tuple[Snapshot, Details]:
         itself, latest = Peer(self.member.describe(), LIVE), self.db.incidents(_RECENT)
         first = min((incident["id"] for incident in latest), default=0)
-        still_open = [incident for incident in self.open_incidents.known if incident["id"] < first]
+        still_open = [incident for incident in self.db.known_incidents if incident["id"] < first]
         still_open.sort(key=lambda incident: incident["id"], reverse=True)
         return self.snapshot(), Details(
             itself=itself,
@@ -129,7 +127,7 @@ class StatusReader:
         live = [peer.member for peer in peers if peer.state == LIVE]
         probed = {*self.member.probed(), *(model for node in live for model in node.probed)}
         problems = collections.defaultdict(set)
-        for incident in (*self.open_incidents.known, *(i for node in live for i in node.incidents)):
+        for incident in (*self.db.known_incidents, *(i for node in live for i in node.incidents)):
             if incident.get("pages", True) and only in (None, incident["model"]):
                 problems[incident["model"]].add(incident["class"])
         for finding in (unstored.finding for unstored in self.intake.held()):

@@ -7,6 +7,7 @@ from typing import Any
 from kvwatch.agent.model import model_names
 from kvwatch.core.modes import Mode
 from kvwatch.core.reports import ACTIVE
+from kvwatch.core.text import few
 from kvwatch.engines import protection_text
 
 _LISTED = 8
@@ -47,8 +48,7 @@ def warnings(status: dict[str, Any]) -> list[str]:
         effect = "refuses all of them" if fleet["refusing_all"] else "may be serving one"
         found.append(f"This node does not know which models the fleet has disabled, and {effect}.")
     if unreadable := list(status["unreadable_engines"]):
-        more = f" and {len(unreadable) - 1} more" if unreadable[1:] else ""
-        found.append(f"{unreadable[0]}{more} cannot be read, so an engine may be missing here.")
+        found.append(f"{few(unreadable, 1)} cannot be read, so an engine may be missing here.")
     for check in status.get("unknown_readyz", ()):
         guess = f" Did you mean {model_names.listed(check['near'])}?" if check["near"] else ""
         found.append(

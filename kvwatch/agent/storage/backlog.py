@@ -10,9 +10,9 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from kvwatch.agent.model import wire
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.state import ModelState
+from kvwatch.agent.model.wire import Record
 from kvwatch.agent.process.descriptors import with_reserve
 from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
@@ -30,7 +30,7 @@ _NUMBERED_AT_ONCE = 2_000
 _NAMESPACE, _KEY = "backlog", "cuts"
 
 
-class Cut(wire.Record):
+class Cut(Record):
     # The number of the last finding before it.
     last: int
     wall: float
@@ -59,7 +59,7 @@ class TripCut(Cut):
         return self.is_cleared(state) or (trip is not None and trip.serial >= self.serial)
 
 
-class _Saved(wire.Record):
+class _Saved(Record):
     # A name cannot hold a slash, so one stands between them.
     names: str
     numbers: str
@@ -97,7 +97,7 @@ class Backlog:
         self._trips: dict[str, list[TripCut]] = {}
         self._is_saved = False
         with contextlib.suppress(KeyError, ValueError, FormatError):
-            self._restore(wire.decode(_Saved, db.records(_NAMESPACE)[_KEY]))
+            self._restore(_Saved.decode(db.records(_NAMESPACE)[_KEY]))
 
     def __len__(self) -> int:
         return len(self._numbers)

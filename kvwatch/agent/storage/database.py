@@ -7,12 +7,13 @@ import sqlite3
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kvwatch.agent.model import history, wire
+from kvwatch.agent.model import history
 from kvwatch.agent.model.history import Event
 from kvwatch.agent.model.policy import LEAK, Decision, Response, problem_class
-from kvwatch.agent.model.state import ModelState, Replica
+from kvwatch.agent.model.state import ModelState, SwitchState
+from kvwatch.agent.model.wire import Record
 from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage.encoding import EntryCache
 from kvwatch.core import records
@@ -67,6 +68,16 @@ class EngineHold:
     held: bool
 
 
+class Filter(NamedTuple):
+    kind: str | None = None
+    model: str | None = None
+    since: float | None = None
+    until: float | None = None
+
+
+ALL = Filter()
+
+
 def describe(finding: Finding, decision: Decision) -> dict[str, Any]:
     return dataclasses.asdict(finding) | dataclasses.asdict(decision)
 
@@ -93,6 +104,8 @@ class Database:
     def __init__(self, path: Path) -> None:
         self._lock = threading.RLock()
         self._is_in_transaction = False
+        # The open ones as last read, so that a scrape never waits for the disk.
+        self.known_incidents: list[dict[str, Any]] = []
         self._models = EntryCache[ModelState](lambda model: model.model_dump(mode="json"))
         try:
             self._db = sqlite3.connect(path, check_same_thread=False)
@@ -185,22 +198,16 @@ class Database:
         return bool(count == 1)
 
     def findings(
-        self,
-        limit: int,
-        before: int | None = None,
-        kind: str | None = None,
-        model: str | None = None,
-        since: float | None = None,
-        until: float | None = None,
+        self, limit: int, before: int | None = None, only: Filter = ALL
     ) -> list[dict[str, Any]]:
         """Newest first."""
         rows = self._query(
             "SELECT sequence, incident, record FROM findings WHERE sequence < ?"
-            + (" AND ? IS NULL" if model is None else " AND model = ?")
+            + (" AND ? IS NULL" if only.model is None else " AND model = ?")
             + " AND kind = coalesce(?, kind)"
             " AND time BETWEEN coalesce(?, time) AND coalesce(?, time)"
             " ORDER BY sequence DESC LIMIT ?",
-            *(before or _LAST, model, kind, since, until, limit),
+            *(before or _LAST, only.model, only.kind, only.since, only.until, limit),
         )
         return [json.loads(row.pop("record")) | row for row in giving_way(rows, 100)]
 
@@ -236,6 +243,12 @@ class Database:
     def open_incidents(self) -> list[dict[str, Any]]:
         return self._query("SELECT * FROM incidents WHERE closed IS NULL")
 
+    def refresh_incidents(self) -> list[dict[str, Any]]:
+        """While the database fails, the last that were read stand."""
+        with contextlib.suppress(*STORAGE_ERRORS):
+            self.known_incidents = self.open_incidents()
+        return self.known_incidents
+
     def close_incident(self, number: int, time: float) -> None:
         self._change("UPDATE incidents SET closed = ? WHERE id = ?", time, number)
 
@@ -250,11 +263,11 @@ class Database:
             finding_id,
         )
 
-    def state(self) -> Replica | None:
+    def state(self) -> SwitchState | None:
         content = self.records("switch").get("state")
-        return wire.decode(Replica, content) if content else None
+        return SwitchState.decode(content) if content else None
 
-    def save_state(self, state: Replica, events: Sequence[Event]) -> None:
+    def save_state(self, state: SwitchState, events: Sequence[Event]) -> None:
         with self.transaction():
             rest = state.model_dump(mode="json", exclude={"models"})
             content = self._models.encode(
@@ -272,14 +285,16 @@ class Database:
                         (event.time, event.model, Kind.BLIND.value, Kind.UNSAFE_CONFIG.value),
                     )
 
-    def add_event(self, event: Event) -> None:
-        with self.transaction():
-            self._insert(event)
-
-    def note(self, event: Event) -> None:
-        """For history that nothing depends on."""
-        with contextlib.suppress(*STORAGE_ERRORS):
-            self.add_event(event)
+    def note(
+        self, time: float, action: str, model: str | None, node: str, actor: str, reason: str
+    ) -> Exception | None:
+        """For history that nothing depends on. Returns any failure."""
+        try:
+            with self.transaction():
+                self._insert(Event(time, action, model, node, actor, reason))
+        except STORAGE_ERRORS as error:
+            return error
+        return None
 
     def events(
         self, limit: int, model: str | None = None, actions: Collection[str] = ()
@@ -298,7 +313,7 @@ class Database:
         rows = self._query("SELECT key, record FROM records WHERE shelf = ?", namespace)
         return {row["key"]: row["record"] for row in rows}
 
-    def save_record(self, namespace: str, key: str, record: wire.Record | None) -> None:
+    def save_record(self, namespace: str, key: str, record: Record | None) -> None:
         """None deletes it."""
         if record is None:
             self._change("DELETE FROM records WHERE shelf = ? AND key = ?", namespace, key)

@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from kvwatch.agent.model import wire
+from kvwatch.agent.model.wire import Record
 from kvwatch.agent.storage.database import Database
 from kvwatch.core.errors import FormatError
 
@@ -16,7 +16,7 @@ _NAMESPACE, _KEY = "retention", "ages"
 _PARTS = 100
 
 
-class _Ages(wire.Record):
+class _Ages(Record):
     # Youngest last: the newest finding at some moment, and how long ago that was.
     marks: tuple[tuple[int, float], ...] = ()
 
@@ -28,7 +28,7 @@ class Retention:
         self._last_step = clock()
         self._ages = _Ages()
         with contextlib.suppress(KeyError, FormatError):
-            self._ages = wire.decode(_Ages, db.records(_NAMESPACE)[_KEY])
+            self._ages = _Ages.decode(db.records(_NAMESPACE)[_KEY])
 
     def step(self, keep: int, keep_s: float) -> None:
         newest, now = self._db.last_sequence(), self._clock()

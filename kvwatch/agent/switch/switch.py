@@ -12,6 +12,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 
 from kvwatch.agent.inventory.local import LocalEngines
 from kvwatch.agent.model import history, spans
@@ -22,10 +23,10 @@ from kvwatch.agent.model.problems import NODE_REMOVED
 from kvwatch.agent.model.state import (
     ModeChoice,
     ModelState,
-    Replica,
     Scope,
     SharedSettings,
     StateCell,
+    SwitchState,
     Trip,
 )
 from kvwatch.agent.model.wire import changed
@@ -36,10 +37,9 @@ from kvwatch.agent.switch.control_file import ControlFile
 from kvwatch.core.control import Control, Latch
 from kvwatch.core.errors import FormatError
 from kvwatch.core.folder import Folder
+from kvwatch.core.log import log
 from kvwatch.core.modes import least_strict
 from kvwatch.core.text import printable
-
-log = logging.getLogger("kvwatch")
 
 _DISK_PATIENCE_S = 0.5
 _UNVERIFIED = "the last enable did not verify all of this node's engines"
@@ -50,20 +50,20 @@ _UNSTORED = "this node could not store the last enable"
 _Change = tuple[contextvars.Context, list[Event]]
 
 
+@dataclass(eq=False)
 class Switch:
-    def __init__(
-        self,
-        folder: Folder,
-        db: Database,
-        backlog: Backlog,
-        cell: StateCell,
-        engines: LocalEngines,
-        node: Node,
-        clocks: Clocks,
-        *,
-        refuse_until_known: bool,
-    ) -> None:
-        self.file = ControlFile(folder)
+    folder: Folder
+    db: Database
+    backlog: Backlog
+    cell: StateCell
+    engines: LocalEngines
+    node: Node
+    clocks: Clocks
+    _: KW_ONLY
+    refuse_until_known: bool
+
+    def __post_init__(self) -> None:
+        self.file = ControlFile(self.folder)
         # Each is set after every change, once the disk has had its turn.
         self.listeners: list[threading.Event] = []
         # What was wrong with the control file at the start.
@@ -72,15 +72,8 @@ class Switch:
         self.last_trip = ("", 0)
         # Model -> when the cause of its last disable here was found. The newest spreads first.
         self.found_at: dict[str, float] = {}
-        self._db = db
-        self._backlog = backlog
-        self._cell = cell
-        self._engines = engines
-        self._node = node
-        self._clocks = clocks
-        self._started = clocks.steady()
+        self._started = self.clocks.steady()
         self._tripped_at: dict[str, float] = {}
-        self._refuse_until_known = refuse_until_known
         # For the state and the file. Only an enable holds it while it waits for the database.
         self._lock = threading.RLock()
         self._saving = threading.RLock()
@@ -91,26 +84,26 @@ class Switch:
         self._run = new_id()
         self._serials = itertools.count(1)
         # Both are replaced whole and never changed in place, so readers need no lock.
-        cell.state = self._recover(cell.state.deployment)
+        self.cell.state = self._recover(self.cell.state.deployment)
         self.control = self._control_for(self.state)
         # What the database holds, and what it has yet to take.
-        self._saved: Replica | None = None
+        self._saved: SwitchState | None = None
         self._unsaved = collections.deque(_events(self.state))
         with contextlib.suppress(*STORAGE_ERRORS):  # the agent must start, to page for that
             self.persist()
 
     @property
-    def state(self) -> Replica:
-        return self._cell.state
+    def state(self) -> SwitchState:
+        return self.cell.state
 
     def is_disabled(self, model: str) -> bool:
         return model in self.control.latches
 
     def out_for_s(self, model: str) -> float:
         """Since this agent learnt of the model's newest trip. No other node's clock has a say."""
-        return self._clocks.steady() - self._tripped_at.get(model, self._started)
+        return self.clocks.steady() - self._tripped_at.get(model, self._started)
 
-    def on_disk(self) -> Replica:
+    def on_disk(self) -> SwitchState:
         """The state, after any write that is under way. A hung disk delays this only briefly."""
         locked = self._lock.acquire(timeout=_DISK_PATIENCE_S)
         state = self.state
@@ -176,7 +169,7 @@ class Switch:
             if first := old.trips.get(origin):
                 trip = changed(first, serial=serial)
             new = old.merge(ModelState(name=model, trips={origin: trip}))
-            self.found_at[model] = found_at or self._clocks.wall()
+            self.found_at[model] = found_at or self.clocks.wall()
             self._adopt(self.state.with_model(new), model)
             self.last_trip = (origin, serial)
             return bool(new.trips) and (held is None or (held.scope, scope) == ("node", "model"))
@@ -194,8 +187,8 @@ class Switch:
                 return
             # A node that was cut off for a whole outage has not been verified either.
             missed_it = self.state.joined and new.outage > old.outage
-            returns = (self.is_disabled(new.name) or missed_it) and not new.holding(self._node.id)
-            if returns and new.enable and not self._engines.are_verified(new.name, new.enable):
+            returns = (self.is_disabled(new.name) or missed_it) and not new.holding(self.node.id)
+            if returns and new.enable and not self.engines.are_verified(new.name, new.enable):
                 new = self._kept_out(new, _UNVERIFIED)
             try:
                 self._adopt(self.state.with_model(new), new.name)
@@ -210,9 +203,9 @@ class Switch:
         if choice and choice.mode is not self.control.mode:
             # Findings that wait keep the mode that they were found under.
             with contextlib.suppress(OSError):
-                self._backlog.look()
+                self.backlog.look()
             chosen = self.control.mode
-            self._backlog.cut_mode(chosen, {} if chosen else self._engines.modes())
+            self.backlog.cut_mode(chosen, {} if chosen else self.engines.modes())
             self.save_cuts()
         with contextlib.suppress(*STORAGE_ERRORS), self.together():
             if (merged := self.state.settings.merge(other)) != self.state.settings:
@@ -221,7 +214,7 @@ class Switch:
     def save_cuts(self) -> None:
         with contextlib.suppress(*STORAGE_ERRORS):  # they hold in memory
             self.flush()  # a cut counts only with its trip
-            self._backlog.save()
+            self.backlog.save()
 
     def unstored(self) -> list[str]:
         """Warnings for whoever has just changed something."""
@@ -230,7 +223,7 @@ class Switch:
         except STORAGE_ERRORS as error:
             engines = "" if self._written == self.control else "its engines do not have it, and "
             return [
-                f"the change holds, but until {self._node.name} can write to its folder"
+                f"the change holds, but until {self.node.name} can write to its folder"
                 f" {engines}a restart of its agent may lose it: {error}"
             ]
         return []
@@ -261,7 +254,7 @@ class Switch:
             self.file.write(self.control)
 
     def _kept_out(self, state: ModelState, reason: str) -> ModelState:
-        engines = self._engines.names(state.name)
+        engines = self.engines.names(state.name)
         trip = self._trip(1, "node", "kvwatch", reason, engines, page=NODE_REMOVED)
         return state.merge(ModelState(name=state.name, trips={new_id(): trip}))
 
@@ -277,16 +270,16 @@ class Switch:
         return Trip(
             serial=serial,
             scope=scope,
-            node_id=self._node.id,
-            node=self._node.name,
-            since=self._clocks.wall(),
+            node_id=self.node.id,
+            node=self.node.name,
+            since=self.clocks.wall(),
             by=by,
             reason=printable(reason, 1000),
             engines=tuple(engines) if scope == "node" else (),
             **more,
         )
 
-    def _adopt(self, state: Replica, model: str | None = None) -> None:
+    def _adopt(self, state: SwitchState, model: str | None = None) -> None:
         """Inside `together`. Of the models, only the one that is named has changed."""
         old, events = self.control, list(history.of_settings(self.state.settings, state.settings))
         latches, clears = old.latches, False
@@ -308,19 +301,19 @@ class Switch:
             self.persist()
             with self._saving:
                 self._saved = None  # puts the database back, should the file fail
-                self._db.save_state(state, [])
+                self.db.save_state(state, [])
                 self.file.write(control)
                 self._written = control
-                self._cell.state, self.control = state, control
+                self.cell.state, self.control = state, control
                 self._unsaved.extend(events)
         else:
-            self._cell.state, self.control = state, control
+            self.cell.state, self.control = state, control
             self._unsaved.extend(events)
         if self._changes is not None:
             self._changes.append((contextvars.copy_context(), events))
         for event in events:
             if event.model and event.action in (history.DISABLE, history.REMOVE_NODE):
-                self._tripped_at[event.model] = self._clocks.steady()
+                self._tripped_at[event.model] = self.clocks.steady()
 
     def _write(self) -> bool:
         was_written = self._written is self.control
@@ -338,38 +331,30 @@ class Switch:
             # In this order, as an event is added after the state that it tells of.
             events, state = list(self._unsaved), self.state
             if events or state is not self._saved:
-                self._db.save_state(state, events)
+                self.db.save_state(state, events)
                 self._saved = state
                 for _ in events:
                     self._unsaved.popleft()
 
-    def _latch(self, state: Replica, model: str) -> Latch | None:
-        if (holding := state.models[model].holding(self._node.id)) is None:
+    def _latch(self, state: SwitchState, model: str) -> Latch | None:
+        if (holding := state.models[model].holding(self.node.id)) is None:
             return None
         origin, trip = holding
-        return Latch(
-            deployment=state.deployment,
-            scope=trip.scope,
-            since=trip.since,
-            by=trip.by,
-            reason=trip.reason,
-            finding_id=trip.finding_id,
-            origin=origin,
-            serial=trip.serial,
-        )
+        shown = trip.model_dump(include={"scope", "since", "by", "reason", "finding_id", "serial"})
+        return Latch(deployment=state.deployment, origin=origin, **shown)
 
-    def _control_for(self, state: Replica) -> Control:
+    def _control_for(self, state: SwitchState) -> Control:
         latches = {name: latch for name in state.models if (latch := self._latch(state, name))}
         return self._control_with(state, latches)
 
-    def _control_with(self, state: Replica, latches: dict[str, Latch]) -> Control:
+    def _control_with(self, state: SwitchState, latches: dict[str, Latch]) -> Control:
         mode = state.settings.mode
         return Control(
-            mode.mode if mode else None, latches, self._refuse_until_known and not state.joined
+            mode.mode if mode else None, latches, self.refuse_until_known and not state.joined
         )
 
-    def _recover(self, deployment: str) -> Replica:
-        stored = self._db.state()
+    def _recover(self, deployment: str) -> SwitchState:
+        stored = self.db.state()
         try:
             on_file = self.file.read()
         except (OSError, FormatError) as error:
@@ -382,7 +367,9 @@ class Switch:
                 self.damage = f"{self.file.path} could not be read, and has been restored: {error}"
             on_file = self._control_for(stored) if stored else Control()
         state = (
-            stored if stored and stored.deployment == deployment else Replica(deployment=deployment)
+            stored
+            if stored and stored.deployment == deployment
+            else SwitchState(deployment=deployment)
         )
         # On a full disk the file may have a stricter mode than the database could take.
         last = state.settings.mode
@@ -394,8 +381,8 @@ class Switch:
                 mode=on_file.mode,
                 shared=False,
                 serial=last.serial + 1 if last else 0,
-                time=self._clocks.wall(),
-                node=self._node.name,
+                time=self.clocks.wall(),
+                node=self.node.name,
                 by="the control file",
             )
             state = changed(state, settings=changed(state.settings, mode=choice))
@@ -414,7 +401,7 @@ class Switch:
         return changed(state, models=models)
 
 
-def _events(state: Replica) -> Iterator[Event]:
+def _events(state: SwitchState) -> Iterator[Event]:
     yield from history.of_settings(SharedSettings(), state.settings)
     for name, model in state.models.items():
         yield from history.of_model(ModelState(name=name), model)

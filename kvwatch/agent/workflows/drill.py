@@ -25,12 +25,11 @@ from kvwatch.agent.fleet.base import Fleet, Message
 from kvwatch.agent.inventory.inventory import Inventory
 from kvwatch.agent.model import problems
 from kvwatch.agent.model.clocks import Clocks
-from kvwatch.agent.model.history import Event
 from kvwatch.agent.model.node import Node, new_id
 from kvwatch.agent.model.policy import Policy
 from kvwatch.agent.model.problems import Alert, Severity
 from kvwatch.agent.model.wire import changed
-from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
+from kvwatch.agent.storage.database import Database
 from kvwatch.agent.workflows.enable import RefusalError
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.engines.transport import Bounded, cause
@@ -90,7 +89,7 @@ class Drill:
             self._one_at_a_time.release()
         passed = all(step["state"] != FAILED for step in steps)
         verdict = "passed" if passed else "failed"
-        self.db.note(Event(self.clocks.wall(), "drill", model, self.node.name, by, verdict))
+        self.db.note(self.clocks.wall(), "drill", model, self.node.name, by, verdict)
         return {"id": drill, "model": model, "passed": passed, "steps": steps}
 
     def answer(self, question: Message) -> Message:
@@ -99,20 +98,9 @@ class Drill:
         leak = Finding(kind=Kind.CANARY_LEAK, detail="a drill", model=model, node=self.node.name)
         decision = Policy().decide(leak, self.inventory.mode_of(model), self.config.current.actions)
         verdict = f"in {decision.mode.value} mode, the action for a leak is {decision.action.value}"
-        problem = self.storage.problem
-        try:
-            self.db.add_event(
-                Event(
-                    self.clocks.wall(),
-                    "rehearsal",
-                    model,
-                    self.node.name,
-                    "kvwatch",
-                    question["id"],
-                )
-            )
-        except STORAGE_ERRORS as error:
-            problem = str(error)
+        now, node = self.clocks.wall(), self.node.name
+        failure = self.db.note(now, "rehearsal", model, node, "kvwatch", question["id"])
+        problem = failure or self.storage.problem
 
         def dry_run(action: Action) -> Message:
             try:

@@ -20,7 +20,6 @@ from kvwatch.agent.inventory.discovery import Discovery
 from kvwatch.agent.inventory.ranks import LIVE, SILENT
 from kvwatch.agent.model import spans
 from kvwatch.agent.model.clocks import Clocks
-from kvwatch.agent.model.history import Event
 from kvwatch.agent.model.members import LEFT
 from kvwatch.agent.model.state import Admitted, Enable, ModelState, Trip
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
@@ -30,7 +29,6 @@ from kvwatch.core.text import printable
 from kvwatch.engines.api import APIS
 from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine
 from kvwatch.preflight import suite
-from kvwatch.preflight.results import Deployment
 
 _ASK_S = 3.0
 _SETTLE_S = 15.0
@@ -79,12 +77,8 @@ class EnableWorkflow:
             try:
                 result = self._enable(model, by, reason, forced, seen)
             except RefusalError as refusal:
-                why = printable(refusal, 1000)
-                self.db.note(
-                    Event(
-                        self.clocks.wall(), "enable_refused", model, self.member.node.name, by, why
-                    )
-                )
+                node, why = self.member.node.name, printable(refusal, 1000)
+                self.db.note(self.clocks.wall(), "enable_refused", model, node, by, why)
                 raise
             self.stages[model] = "restoring the router's workers"
             self.actions.settle(model, _SETTLE_S)
@@ -218,14 +212,11 @@ class EnableWorkflow:
     def _verified(
         self, model: str, engines: list[Engine], kept_out: dict[str, str]
     ) -> list[Engine]:
-        preflight = self.config.current.preflight
         if not engines:
             known = f" ({_list(kept_out)})" if kept_out else ""
             raise RefusalError(f"no engine of it answers{known}, so nothing can be checked")
         self.stages[model] = "running the preflight checks"
-        deployment = Deployment(
-            engines=engines, backports=frozenset(preflight.backports), link_gbit=preflight.link_gbit
-        )
+        deployment = self.config.current.preflight.deployment(engines)
         against = [
             f"{result.check} on {result.subject}: {result.detail}; {result.fix}"
             for result in suite.run(deployment, {})

@@ -1,6 +1,5 @@
 """Changes the mode, and reloads the settings."""
 
-import logging
 from dataclasses import dataclass
 
 from kvwatch.agent.alerting.outbox import Outbox
@@ -13,9 +12,8 @@ from kvwatch.agent.model.wire import changed
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.errors import InputError
+from kvwatch.core.log import log
 from kvwatch.core.modes import Mode
-
-log = logging.getLogger("kvwatch")
 
 
 @dataclass(frozen=True)

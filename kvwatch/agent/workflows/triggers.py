@@ -17,10 +17,9 @@ from kvwatch.agent.model.node import Node
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.agent.workflows import drill
+from kvwatch.core.log import log
 from kvwatch.core.reports import CLOCK_JUMP_S
 from kvwatch.core.text import printable
-
-log = logging.getLogger("kvwatch")
 
 Result = Literal[
     "disabled",

@@ -39,7 +39,7 @@ def finish(layout: int, total: int) -> Checksum:
     return Checksum(layout, total % 2**64 >> 64 - CHECKSUM_BITS)
 
 
-class Job:
+class ChecksumJob:
     """Sampled, it reads each page's first word, its last, and one that the prompt picks."""
 
     def __init__(

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvwatch.core.stamp import PromptId
 from kvwatch.detectors.device.buffers import PagedBuffers
-from kvwatch.detectors.device.checksum import ALGORITHM, Job, Span
+from kvwatch.detectors.device.checksum import ALGORITHM, ChecksumJob, Span
 from kvwatch.detectors.device.digest import Digester
 from kvwatch.detectors.device.streams import Stream
 from kvwatch.detectors.interface import Ids
@@ -43,8 +43,8 @@ class HandoffBuffers:
         for full in (False, True):
             self.checksum(spans, PromptId(0, 0), full=full).wait()
 
-    def checksum(self, spans: Sequence[Span], prompt: PromptId, *, full: bool) -> Job:
-        return Job(self.stream, spans, prompt, full=full)
+    def checksum(self, spans: Sequence[Span], prompt: PromptId, *, full: bool) -> ChecksumJob:
+        return ChecksumJob(self.stream, spans, prompt, full=full)
 
     def kv_span(self, page_ids: Ids, position: int = 0) -> Span:
         return Span(self._kv, self.kv.bounded(page_ids), position)

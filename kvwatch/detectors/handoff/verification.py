@@ -48,7 +48,7 @@ class VerificationResult:
 class _Comparison:
     sent: Checksum
     spans: list[Span]
-    job: checksum.Job | None = None
+    job: checksum.ChecksumJob | None = None
     began: float = 0.0
     next_read: float = 0.0
 

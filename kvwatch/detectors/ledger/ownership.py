@@ -25,7 +25,7 @@ REMEMBERED_REQUESTS = 32_768
 _LONGEST_NAME = 200
 _MOST_WAITING_STEPS = 32
 # A mask on the device, and the event to judge if it is set. Without one it is only a suspicion.
-Evidence = tuple[torch.Tensor, rules.Event | None]
+Evidence = tuple[torch.Tensor, rules.PageEvent | None]
 
 
 class OwnershipTracker:
@@ -55,7 +55,7 @@ class OwnershipTracker:
         self.table.set_held(torch.arange(1, spec.pages + 1, device=spec.slots.device), 1)
         self.table.set_held(pool.free_pages(), 0)
 
-    def check(self, event: rules.Event) -> None:
+    def check(self, event: rules.PageEvent) -> None:
         self.evidence.append((rules.mask(event), event))
 
     def suspect(self, mask: torch.Tensor) -> None:

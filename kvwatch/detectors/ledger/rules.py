@@ -21,12 +21,12 @@ from kvwatch.detectors.ledger.sequences import SequenceState
 
 
 @dataclass
-class Event:
+class PageEvent:
     page: Entries
 
 
 @dataclass
-class PrefixHit(Event):
+class PrefixHit(PageEvent):
     """A request is bound to pages that it did not just allocate."""
 
     reader: SequenceState
@@ -42,7 +42,7 @@ class PrefixHit(Event):
 
 
 @dataclass
-class Holding(Event):
+class Holding(PageEvent):
     """A request's pages are looked at again."""
 
     reader: SequenceState
@@ -59,7 +59,7 @@ class Holding(Event):
 
 
 @dataclass
-class Listing(Event):
+class Listing(PageEvent):
     """The engine's table lists these pages for a request."""
 
     listed: torch.Tensor
@@ -69,13 +69,13 @@ class Listing(Event):
 
 
 @dataclass
-class Release(Event):
+class Release(PageEvent):
     ids: torch.Tensor
     holds_left: torch.Tensor
 
 
 @dataclass
-class SealCheck(Event):
+class SealCheck(PageEvent):
     ids: torch.Tensor
     digests: torch.Tensor
     # The request whose last check this is.
@@ -88,20 +88,20 @@ class Rule:
     detail: str
     # The column that names the request whose data was at risk.
     other: str
-    breaks: Callable[[Event], torch.Tensor]
+    breaks: Callable[[PageEvent], torch.Tensor]
 
 
 RULES: dict[type, list[Rule]] = collections.defaultdict(list)
-_Event = TypeVar("_Event", bound=Event)
-_Test = Callable[[_Event], torch.Tensor]
+_AnyEvent = TypeVar("_AnyEvent", bound=PageEvent)
+_Test = Callable[[_AnyEvent], torch.Tensor]
 
 
-def rule(kind: Kind, detail: str, other: str) -> Callable[[_Test[_Event]], _Test[_Event]]:
+def rule(kind: Kind, detail: str, other: str) -> Callable[[_Test[_AnyEvent]], _Test[_AnyEvent]]:
     """The function's annotation says which event it applies to."""
 
-    def register(test: _Test[_Event]) -> _Test[_Event]:
+    def register(test: _Test[_AnyEvent]) -> _Test[_AnyEvent]:
         event = next(iter(typing.get_type_hints(test).values()))
-        RULES[event].append(Rule(kind, detail, other, typing.cast(_Test[Event], test)))
+        RULES[event].append(Rule(kind, detail, other, typing.cast(_Test[PageEvent], test)))
         return test
 
     return register
@@ -167,12 +167,12 @@ def seal_is_broken(check: SealCheck) -> torch.Tensor:
     return (seal != check.digests) & (seal != 0)
 
 
-def mask(event: Event) -> torch.Tensor:
+def mask(event: PageEvent) -> torch.Tensor:
     """The pages that break any rule. It does not wait for the device."""
     return functools.reduce(torch.bitwise_or, [r.breaks(event) for r in RULES[type(event)]])
 
 
-def judge(event: Event) -> Violation | None:
+def judge(event: PageEvent) -> Violation | None:
     """What is wrong with the first faulty page, and where all of them lie. It waits."""
     places = mask(event).nonzero().flatten().tolist()
     if not places:

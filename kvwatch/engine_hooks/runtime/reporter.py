@@ -2,13 +2,13 @@
 
 import collections
 import hashlib
-import logging
 import os
 import socket
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from kvwatch.core.clock_jumps import ClockJumpDetector
 from kvwatch.core.files import write_atomically
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
+from kvwatch.core.log import log
 from kvwatch.core.modes import Mode
 from kvwatch.core.recent import RecentOutcomes
 from kvwatch.core.reports import (
@@ -35,25 +36,22 @@ from kvwatch.core.text import one_line
 from kvwatch.engine_hooks.runtime.finding_queue import FindingQueue
 from kvwatch.engine_hooks.runtime.hook_timer import HookTimer
 
-log = logging.getLogger("kvwatch")
-
 MAX_WAITING_FINDINGS = 1_000
 MAX_SPOOLED_FINDINGS = 10_000
 _HEARTBEAT_S = 1.0
 _BLIND_REPEAT_S = 600.0
 
 
+@dataclass(eq=False)
 class Reporter:
-    def __init__(
-        self,
-        folder: Folder,
-        mode: Mode,
-        clock: Callable[[], float] = time.monotonic,
-        engine_kind: str = DEFAULT_ENGINE_KIND,
-    ) -> None:
+    folder: Folder
+    mode: Mode
+    clock: Callable[[], float] = time.monotonic
+    engine_kind: str = DEFAULT_ENGINE_KIND
+
+    def __post_init__(self) -> None:
         self.facts: EngineFacts | None = None
         self.setup = Setup()
-        self.mode = mode
         self.mode_is_mistyped = False
         self.hooks: dict[str, bool] = {}
         self.coverage: dict[str, str] = {}
@@ -61,11 +59,8 @@ class Reporter:
         # Gauges that are read as each report is written, so that no step pays for them.
         self.probes: dict[str, Callable[[], float]] = {}
         self.timer = HookTimer()
-        self._folder = folder
-        self._engine_kind = engine_kind
-        self._clock = clock
         self._started = time.time()
-        self._clock_jumps = ClockJumpDetector(time.time, clock)
+        self._clock_jumps = ClockJumpDetector(time.time, self.clock)
         self._sequence = 0
         self._prompt_secret = os.urandom(16)
         self._lock = threading.Lock()
@@ -148,7 +143,7 @@ class Reporter:
         source: dict[str, Any] = {"model": "unknown", "node": socket.gethostname()}
         if facts := self.facts:
             source = {name: getattr(facts, name) for name in ("model", "node", "engine", "role")}
-            source |= {"rank": facts.rank, "build": f"{self._engine_kind} {facts.version}"}
+            source |= {"rank": facts.rank, "build": f"{self.engine_kind} {facts.version}"}
         finding = Finding(kind=kind, detail=detail, mode=self.mode, **source, **fields)
         if lost := self._waiting.add(finding, MAX_WAITING_FINDINGS):
             self.add(Total.LOST_EVENTS)
@@ -165,7 +160,7 @@ class Reporter:
 
     def is_due(self, topic: str, every_s: float) -> bool:
         """True at most once in `every_s`, so that a repeating problem cannot crowd out a leak."""
-        now = self._clock()
+        now = self.clock()
         with self._lock:
             if topic in self._last_raised and now - self._last_raised[topic] < every_s:
                 return False
@@ -192,20 +187,20 @@ class Reporter:
 
     def flush(self) -> None:
         """Write the waiting findings and the report. What cannot be written waits in memory."""
-        self._recent = self._history.update(self.counters().checks, self._clock())
+        self._recent = self._history.update(self.counters().checks, self.clock())
         try:
-            self._folder.create()
+            self.folder.create()
             self._spool()
             self._publish()
         except OSError as error:
-            self.blind(f"cannot write to {self._folder.root}: {error.strerror}")
+            self.blind(f"cannot write to {self.folder.root}: {error.strerror}")
             # Reporting woke the writer, which would only fail again.
             self._wake.clear()
 
     def _spool(self) -> None:
         if not self._waiting:
             return
-        spooled = len(os.listdir(self._folder.spool))  # noqa: PTH208
+        spooled = len(os.listdir(self.folder.spool))  # noqa: PTH208
         self._waiting.write(MAX_SPOOLED_FINDINGS - spooled, self._write)
         lost = self._totals[Total.LOST_EVENTS.value]
         if lost > self._lost_reported and not self._waiting:
@@ -213,7 +208,7 @@ class Reporter:
             self._lost_reported = lost
 
     def _write(self, finding: Finding) -> Path:
-        path = self._folder.spool / f"{int(finding.time * 1e6):020d}-{finding.id}.json"
+        path = self.folder.spool / f"{int(finding.time * 1e6):020d}-{finding.id}.json"
         write_atomically(path, records.encode(finding), durable=True)
         return path
 
@@ -225,11 +220,11 @@ class Reporter:
             except Exception:  # a missing gauge is no blindness
                 self.gauges.pop(name, None)
         if report := self.snapshot():
-            path = self._folder.report(report.facts.engine, report.facts.rank)
+            path = self.folder.report(report.facts.engine, report.facts.rank)
             write_atomically(path, records.encode(report), durable=False)
 
     def _run(self) -> None:
-        self._folder.guard()
+        self.folder.guard()
         while True:
             self._wake.clear()
             try:

@@ -11,7 +11,7 @@ from kvwatch.detectors.handoff.prompts import Prompt
 from kvwatch.detectors.interface import Int64s
 
 
-class Record:
+class RequestView:
     identity: tuple[object, ...] = ()
     prompt: Prompt | None = None
     # How many latches had cut all requests off when it was admitted.
@@ -64,15 +64,15 @@ class Record:
         self.req().to_finish = FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-def record_of(req: Any) -> Record:
-    record: Record | None = vars(req).get("_kvwatch")
+def record_of(req: Any) -> RequestView:
+    record: RequestView | None = vars(req).get("_kvwatch")
     # A copy of a request has its original's record.
     if record is None or record.req() is not req:
-        record = req._kvwatch = Record(req)
+        record = req._kvwatch = RequestView(req)
     return record
 
 
-def records_of(reqs: Sequence[Any]) -> list[Record]:
+def records_of(reqs: Sequence[Any]) -> list[RequestView]:
     try:
         return [req._kvwatch for req in reqs]
     except AttributeError:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from kvwatch.core.errors import InputError
-from kvwatch.core.text import printable
+from kvwatch.core.text import few, printable
 from kvwatch.engines.model import LIMIT_MARGIN, UNIFIED, Engine, RankSize, Survey
 from kvwatch.engines.sglang import options, restarts, server_info, startup_lines, startups, streams
 from kvwatch.engines.sglang.startup_lines import Kind, Log
@@ -91,9 +91,8 @@ class _File:
         if not self.starts:
             return
         if serving := sorted(set(streams.only_serving(self._log, self._streams))):
-            listed = ", ".join(map(printable, serving[:_MAX_NAMED]))
-            more = f" and {len(serving) - _MAX_NAMED} more" if len(serving) > _MAX_NAMED else ""
-            yield f"it shows requests served by {listed}{more}, with no start-up"
+            listed = few(list(map(printable, serving)), _MAX_NAMED)
+            yield f"it shows requests served by {listed}, with no start-up"
         if len(self._streams) >= skim.MAX_VALUES and self._log.serving:
             yield f"it shows {skim.MAX_VALUES} engines or more at work; split it into several files"
         for stream in self._streams:

@@ -29,7 +29,7 @@ class Agent(App):
             contextlib.ExitStack(),
         )
         app = stack.enter_context(opened(LiveConfig(lambda: config), folder, outside))
-        super().__init__(**vars(app))
+        vars(self).update(vars(app))
         self.close = stack.close
         self.lists, self.reports, self.drill = (
             self.answerers[topic].__self__ for topic in ("findings", "history", "drill")

@@ -27,7 +27,7 @@ def cluster(tmp_path, monkeypatch):
 
 
 def holder(cluster):
-    name = cluster.pods[-1].agent.fleet.canary_runner(MODEL)
+    name = cluster.pods[-1].agent.fleet.canary.runner(MODEL)
     return next(pod for pod in cluster.pods if pod.name == name)
 
 
@@ -183,7 +183,7 @@ def test_an_earlier_releases_agent_keeps_its_own_engine_and_no_other(cluster):
     earlier.tells = False
     cluster.run(300)
 
-    assert earlier.agent.fleet.claim_canary(MODEL)
+    assert earlier.agent.fleet.canary.claim(MODEL)
     assert steady(cluster) == [set(), {"pod-1"}]
     assert cluster.overdue() == []
 
@@ -193,7 +193,7 @@ def test_the_engines_that_an_earlier_releases_holder_names_are_left_to_it(cluste
     earlier, _ = cluster.add(**both), cluster.add(**both)
     earlier.tells = False
     cluster.sync()
-    assert earlier.agent.fleet.claim_canary(MODEL)
+    assert earlier.agent.fleet.canary.claim(MODEL)
 
     assert steady(cluster) == [set(), set()]
     assert cluster.overdue() == []
@@ -203,12 +203,12 @@ def test_an_earlier_releases_agent_loses_the_claim_to_one_with_a_router(cluster)
     earlier = cluster.add(**ROUTED)
     earlier.tells = False
     cluster.run(300)
-    assert earlier.agent.fleet.claim_canary(MODEL)
+    assert earlier.agent.fleet.canary.claim(MODEL)
 
     cluster.add(**ROUTED)
 
     assert steady(cluster) == [{"pod-1"}] * 2
-    assert not earlier.agent.fleet.claim_canary(MODEL)
+    assert not earlier.agent.fleet.canary.claim(MODEL)
     assert cluster.overdue() == []
 
 

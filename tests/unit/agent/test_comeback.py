@@ -160,7 +160,7 @@ def test_an_engine_that_gives_no_verdict_stays_out_and_the_others_return(agent, 
     for info in site.info.values():
         info["disaggregation_mode"] = "null"
     canary_says(agent, Verdict.INCONCLUSIVE, [ENGINES["decode"]])
-    agent.switch._engines.are_verified = lambda *_: True  # they are on other nodes
+    agent.switch.engines.are_verified = lambda *_: True  # they are on other nodes
 
     result = enable(agent)
 

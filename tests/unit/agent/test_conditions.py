@@ -9,7 +9,6 @@ import pytest
 
 from kvwatch.agent.checks.canary.scheduler import Finished
 from kvwatch.agent.checks.skipping import PATIENCE_S
-from kvwatch.agent.model import wire
 from kvwatch.agent.model.members import LIVE, Member, Peer
 from kvwatch.agent.status import document, text
 from kvwatch.agent.status.conditions import Condition
@@ -257,7 +256,7 @@ def test_another_nodes_engine_counts_as_its_agent_describes_it(
         del told["engines"][0]["faults"], told["probed"]
     folder.report("node-1:30001", 0).unlink()
     hooked(folder, engine="here:1")
-    agent, peer = start(), Peer(wire.decode(Member, json.dumps(told).encode()), LIVE)
+    agent, peer = start(), Peer(Member.decode(json.dumps(told).encode()), LIVE)
     monkeypatch.setattr(agent.fleet, "peers", lambda: [peer])
     tick(agent)
     assert shown(agent)[0] == expected

@@ -34,7 +34,7 @@ def leak_everywhere(agent):
 
 class Outside(Action):
     def __init__(self, agent):
-        super().__init__("outside", "default", agent.node)
+        super().__init__("outside", agent.node)
         self.taken_out = []
 
     def disable(self, state):

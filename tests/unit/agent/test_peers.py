@@ -77,7 +77,7 @@ def test_the_page_of_a_node_that_is_gone_for_good_is_resolved(agent, pages):
 
 
 def test_a_lost_node_counts_as_unconfirmed_only_if_it_has_engines(agent):
-    action = FleetLatch("default", agent.node, agent.fleet)
+    action = FleetLatch(agent.node, agent.fleet)
     hit_elsewhere(agent)
     state = agent.switch.state.model(MODEL)
 

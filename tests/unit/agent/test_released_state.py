@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from kvwatch.agent.fleet import etcd_fleet
-from kvwatch.agent.model import wire
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.status import document
 from kvwatch.canary import keys
@@ -164,5 +163,5 @@ def test_etcd_alone_gives_a_new_node_the_fleets_state(folder, upgrade, release):
     assert sorted(peer.member.name for peer in agent.fleet.peers()) == ["node-1", "node-2"]
     for key, value in release.etcd.items():
         if "/models/" in key:
-            own = agent.switch.state.model(wire.decode(ModelState, value.encode()).name)
+            own = agent.switch.state.model(ModelState.decode(value.encode()).name)
             assert holds(json.loads(own.encode()), json.loads(value))

@@ -180,7 +180,7 @@ def test_a_bad_spool_record_is_set_aside_and_holds_up_no_other(agent, folder, co
 
 def test_a_finding_that_breaks_the_agent_is_set_aside_and_holds_up_no_other(agent, folder):
     spool(folder, finding(Kind.DOUBLE_FREE, time=1), finding(time=2))
-    agent.intake._judge.gpus.attach = lambda found, _: 1 / 0 if found.time == 1 else found
+    agent.intake.judge.gpus.attach = lambda found, _: 1 / 0 if found.time == 1 else found
 
     agent.take_findings()
 

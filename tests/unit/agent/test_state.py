@@ -5,7 +5,6 @@ import functools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvwatch.agent.model import wire
 from kvwatch.agent.model.state import Enable, ModelState, Trip
 
 NODES = 3
@@ -42,7 +41,7 @@ def test_a_model_is_out_exactly_when_a_disable_was_seen_by_no_enable(steps, orde
             copies[node] = enabled(copies[node], clock)
             cleared |= known[node]
         else:
-            copies[node] = copies[node].merge(wire.decode(ModelState, copies[source].encode()))
+            copies[node] = copies[node].merge(ModelState.decode(copies[source].encode()))
             known[node] |= known[source]
 
     merged = functools.reduce(ModelState.merge, (copies[node] for node in order))

@@ -87,4 +87,10 @@ def test_no_payout_is_worth_more_than_its_stake_by_chance():
 
 
 def test_the_yearly_chance_of_a_false_disable_is_under_one_in_a_million():
-    assert sum(odds.false_disables_a_year().values()) < 1e-6
+    """For one model. A canary draws one marker a second at most, and Influence needs one."""
+    words, parts = len(markers.WORDS), markers.TAG_WORDS + 1 - odds.ECHO_WORDS + 1
+    echo = odds.ECHO_ANSWERS * odds.ECHO_LETTERS * parts * words**-odds.ECHO_WORDS
+    # A whole deployment's output, all of it chosen by someone who is guessing.
+    tripwire = 1e7 * words**-markers.TAG_WORDS
+
+    assert 365.25 * 86_400 * (odds.INFLUENCE_ALPHA + echo + tripwire) < 1e-6

@@ -116,7 +116,9 @@ def test_neither_chunks_nor_blocks_change_the_value(cuts, block_pages, full):
     spans = [memory.buffers.kv_span(USED[first:end], first) for first, end in chunks]
 
     total = sum(
-        checksum.Job(InlineStream(), [span], PROMPT, full=full, block_pages=block_pages).wait()
+        checksum.ChecksumJob(
+            InlineStream(), [span], PROMPT, full=full, block_pages=block_pages
+        ).wait()
         for span in spans
     )
 
@@ -160,7 +162,7 @@ def test_pools_of_different_shapes_have_different_layouts():
 
 def test_a_long_job_is_fed_to_the_device_in_parts_and_polling_never_waits():
     memory, stream = Memory(), LateStream()
-    job = checksum.Job(
+    job = checksum.ChecksumJob(
         stream, [memory.buffers.kv_span(USED * 10)], PROMPT, full=True, block_pages=1
     )
 

@@ -46,7 +46,6 @@ class Router(Action):
     def __init__(
         self,
         name: str,
-        deployment: str,
         node: Node,
         api: RouterApi,
         switch: Switch,
@@ -57,7 +56,7 @@ class Router(Action):
         may_be_a_proxy: bool,
         has_own_actions: bool,
     ) -> None:
-        super().__init__(name, deployment, node)
+        super().__init__(name, node)
         self._api = api
         self._switch = switch
         self._engines = engines

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import httpx
 
 from kvwatch.agent.actions.base import ActionError
-from kvwatch.core import documents
+from kvwatch.core import documents, text
 from kvwatch.engines.addresses import without_rank, worker_url
 from kvwatch.engines.discovery import MAX_WORKERS
 from kvwatch.engines.transport import cause
@@ -152,9 +152,7 @@ class RouterApi:
 
 def few(urls: Iterable[str]) -> str:
     """Workers' addresses, short enough for a page."""
-    distinct = sorted(set(urls))
-    more = f" and {len(distinct) - 4} more" if len(distinct) > 4 else ""
-    return ", ".join(distinct[:4]) + more
+    return text.few(sorted(set(urls)), 4)
 
 
 def is_from_smg(spec: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """Puts the workers that an enable has verified back on every replica of a router."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from kvwatch.agent.actions.base import ActionError
 from kvwatch.agent.actions.router.api import Listed, few, is_from_smg
@@ -15,43 +16,37 @@ from kvwatch.engines.model import Engine
 _DRAIN_S, _DRAIN_STEP_S = 6.0, 0.2
 
 
+@dataclass(eq=False)
 class Restorer:
-    def __init__(
-        self,
-        switch: Switch,
-        records: Records,
-        choice: Choice,
-        describe: Callable[[str], Engine],
-        clock: Callable[[], float],
-        sleep: Callable[[float], None],
-    ) -> None:
-        self._switch = switch
-        self._records = records
-        self._choice = choice
-        self._describe = describe
-        self._clock = clock
-        self._sleep = sleep
+    switch: Switch
+    records: Records
+    choice: Choice
+    describe: Callable[[str], Engine]
+    clock: Callable[[], float]
+    sleep: Callable[[float], None]
+
+    def __post_init__(self) -> None:
         # Model -> when one of its workers may last have begun to drain.
         self._drains: dict[str, float] = {}
 
     def note_removal(self, model: str) -> None:
-        self._drains[model] = self._clock()
+        self._drains[model] = self.clock()
 
     def restore(
         self, model: str, listings: dict[Replica, list[Listed]], *, is_whole: bool
     ) -> list[ActionError]:
         """A worker counts as back once every replica lists it, so `is_whole` must hold."""
-        state = self._switch.state.model(model)
+        state = self.switch.state.model(model)
         free = {
             url: worker
-            for url, worker in self._records.out(state).items()
-            if is_released(state, worker) and not self._choice.is_held(state, url)
+            for url, worker in self.records.out(state).items()
+            if is_released(state, worker) and not self.choice.is_held(state, url)
         }
         if not (free and listings):
             return []
 
         def may_add(url: str) -> bool:
-            return not self._choice.is_held(self._switch.state.model(model), url)
+            return not self.choice.is_held(self.switch.state.model(model), url)
 
         present = [{w.url for w in listed if not w.is_draining} for listed in listings.values()]
         due, errors = {}, []
@@ -60,7 +55,7 @@ class Restorer:
             try:
                 # An engine that has restarted since is not the one that was verified.
                 if instance is not None and (
-                    all(url in urls for urls in present) or self._describe(url).instance == instance
+                    all(url in urls for urls in present) or self.describe(url).instance == instance
                 ):
                     due[url] = worker.spec
             except KvwatchError as error:
@@ -78,12 +73,12 @@ class Restorer:
             ]
             back |= set() if failures else set(due).difference(*absent.values())
         if is_whole:
-            self._records.save(model, [free[url] for url in back], out=False)
+            self.records.save(model, [free[url] for url in back], out=False)
         return errors
 
     def _wait_for_drains(self, model: str, is_wanted: Callable[[], bool]) -> None:
         """In steps, because a new disable waits for this attempt to end."""
-        left_s = min(self._drains.get(model, 0) + _DRAIN_S - self._clock(), _DRAIN_S)
+        left_s = min(self._drains.get(model, 0) + _DRAIN_S - self.clock(), _DRAIN_S)
         while left_s > 0 and is_wanted():
-            self._sleep(_DRAIN_STEP_S)
+            self.sleep(_DRAIN_STEP_S)
             left_s -= _DRAIN_STEP_S

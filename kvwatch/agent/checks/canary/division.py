@@ -85,11 +85,11 @@ class Division:
         """Without the claim, an agent that tells nothing of its rounds runs none. It may have a
         router that lists more engines than are known here, so only one with a router goes first."""
         if self._targets.config.router:
-            return self._fleet.claim_canary(model, displace=bool(self._silent_holder(model)))
-        return all(m.canary for m in self._members()) and self._fleet.claim_canary(model)
+            return self._fleet.canary.claim(model, displace=bool(self._silent_holder(model)))
+        return all(m.canary for m in self._members()) and self._fleet.canary.claim(model)
 
     def _silent_holder(self, model: str) -> Member | None:
-        holder = self._fleet.canary_runner(model)
+        holder = self._fleet.canary.runner(model)
         return next((m for m in self._members() if m.name == holder and not m.canary), None)
 
     def _members(self) -> Iterator[Member]:

@@ -1,6 +1,5 @@
 """Tells the other agents how this one's rounds have gone, and reports what none has probed."""
 
-import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +9,13 @@ from kvwatch.agent.checks.canary.targets import Targets, names_of
 from kvwatch.agent.checks.canary.timetable import LaneSchedule, Size, Timetable
 from kvwatch.agent.checks.canary.waits import Overdue, Waits
 from kvwatch.agent.config.canary import CanaryConfig
-from kvwatch.agent.model.blind import UNKNOWN_MODEL
+from kvwatch.agent.model.blind import UNKNOWN_MODEL, blind_finding
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.duties import Duties, Duty, Target
 from kvwatch.agent.model.members import LIVE
-from kvwatch.agent.model.node import id_of
 from kvwatch.canary import keys
-from kvwatch.core.findings import Finding, Kind
-from kvwatch.core.text import printable
+from kvwatch.core.findings import Finding
+from kvwatch.core.text import few, printable
 
 _EVERY_S = 5.0
 _REMIND_S = 300.0
@@ -95,8 +93,7 @@ class OverdueMonitor:
         ):
             by_model.setdefault(late.model, {}).setdefault(late.label, late)
         for model, overdue in by_model.items():
-            first, more = next(iter(overdue.values())), len(overdue) - _MOST_NAMED
-            names = ", ".join(list(overdue)[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+            first, names = next(iter(overdue.values())), few(list(overdue), _MOST_NAMED)
             why = first.why
             if self._fleet.problem:
                 why = "without etcd this agent runs none, and hears of no other's"
@@ -127,7 +124,4 @@ class OverdueMonitor:
     def _blind(self, topic: str, model: str, detail: str) -> None:
         """The finding repeats, under ids that follow from the time, for as long as this lasts."""
         identity = f"{topic} {self.node_id} {model} {self.clocks.steady() // _REMIND_S}"
-        node = socket.gethostname()
-        self.report(
-            Finding(id=id_of(identity), kind=Kind.BLIND, detail=detail, model=model, node=node)
-        )
+        self.report(blind_finding(identity, detail, model=model))

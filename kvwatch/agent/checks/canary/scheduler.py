@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import logging
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -28,10 +27,9 @@ from kvwatch.core import records
 from kvwatch.core.errors import FormatError, InputError, KvwatchError
 from kvwatch.core.files import write_atomically
 from kvwatch.core.findings import Finding
+from kvwatch.core.log import log
 from kvwatch.engines import hook_files
 from kvwatch.engines.model import Engine
-
-log = logging.getLogger("kvwatch")
 
 HISTORY = 50
 
@@ -134,7 +132,7 @@ class CanaryScheduler:
         """In a fleet, the node to ask about the model's rounds: this one, if it runs any."""
         if self._fleet.is_shared and model in self.duties.models:
             return self._node.name
-        return self._fleet.canary_runner(model)
+        return self._fleet.canary.runner(model)
 
     def tally(self) -> Tally:
         deadlines_s, concluded = {}, dict[tuple[str, str, str], float]()
@@ -183,7 +181,7 @@ class CanaryScheduler:
                     self._take_turn(model, *turn)
                     self._save()
                     self._tell()
-        self._fleet.release_idle_canaries()
+        self._fleet.canary.release_idle()
 
     def watch(self) -> None:
         """Reports what is overdue. It waits for nothing, and also runs while a round hangs."""
@@ -194,7 +192,7 @@ class CanaryScheduler:
         """Until this works, the engines count each request as skipped by the tripwire."""
         config, key = self.config, self._key
         if not keys.is_given(config.canary.key_file):
-            key = self._fleet.agree_on_canary_key(key)
+            key = self._fleet.canary.agree_on_key(key)
         elif config is not self._key_read_under:
             self._key_read_under = config
             try:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import select
 import subprocess
@@ -14,9 +13,8 @@ from typing import IO, Any
 
 from kvwatch.agent.inventory.gpu.health import Gpus
 from kvwatch.core.gpus import GpuHealth
+from kvwatch.core.log import log
 from kvwatch.core.text import printable
-
-log = logging.getLogger("kvwatch")
 
 HUNG_AFTER_S = 60.0
 _AGAIN_S = 30.0

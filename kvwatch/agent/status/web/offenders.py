@@ -11,7 +11,7 @@ from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.policy import LEAK
 from kvwatch.agent.status.findings import FindingLists
 from kvwatch.agent.status.web.models import fleet_incidents
-from kvwatch.agent.storage.database import Database
+from kvwatch.agent.storage.database import Database, Filter
 from kvwatch.core.findings import CROSS_REQUEST, Kind
 
 MAX_CELLS = 256
@@ -70,12 +70,8 @@ class Offenders:
             if was != state or (finding is None and moment - at >= _AGAIN_S):
                 self._known[model] = (state, moment, None)
                 if model in own:
-                    listed = self.db.findings(
-                        _SEARCHED,
-                        model=model,
-                        since=incident["opened"],
-                        until=incident["last_seen"],
-                    )
+                    only = Filter(None, model, incident["opened"], incident["last_seen"])
+                    listed = self.db.findings(_SEARCHED, None, only)
                     self._known[model] = (state, moment, _telling(listed))
                 else:
                     self._ask_the_fleet(model, state, incident["opened"])
@@ -84,7 +80,6 @@ class Offenders:
         return found
 
     def _ask_the_fleet(self, model: str, state: object, since: float) -> None:
-
         def ask() -> None:
             with contextlib.suppress(EtcdError):
                 listed = self.lists.findings(_SEARCHED, model=model, since=since)["findings"]

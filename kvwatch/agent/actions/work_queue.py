@@ -1,18 +1,16 @@
 """Runs queued work on a bounded number of threads, which last only while there is some."""
 
 import collections
-import logging
 import threading
 from collections.abc import Callable
 
 from kvwatch.agent.process.urgency import give_way
-
-log = logging.getLogger("kvwatch")
+from kvwatch.core.log import log
 
 Work = Callable[[], None]
 
 
-class Lane:
+class WorkQueue:
     def __init__(self, spawn: Callable[[Work], None], *, is_newest_first: bool = False) -> None:
         self._spawn = spawn
         self._lock = threading.Lock()
