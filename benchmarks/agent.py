@@ -16,8 +16,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import ranks
-from kvwatch.lab.process import wait_until
-from kvwatch.lab.tools import LabError
+from kvwatch.lab.process import LabError, wait_until
 from tests.services.gpus import FakeNvml, gpu
 from tests.services.nodes import Node
 from tests.services.otlp import Receiver

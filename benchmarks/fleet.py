@@ -18,9 +18,9 @@ from pathlib import Path
 import psutil
 
 from kvwatch.cli import output
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder_watch import FolderWatch
-from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher, ModelControl
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.services.etcd import Cluster

@@ -21,7 +21,7 @@ from kvwatch.agent.inventory.ranks import MAX_DEAD_RANKS
 from kvwatch.agent.model.policy import Decision, Response
 from kvwatch.agent.storage.database import Database
 from kvwatch.core import records
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.core.reports import ACTIVE, Check
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engines import hook_files

@@ -2,8 +2,8 @@
 
 import time
 
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
 from kvwatch.core.reports import ACTIVE, PASSED, Check, Handoff, Total
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.samples import facts

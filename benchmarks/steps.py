@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.measures import Row, best_of, duration, finish
 from benchmarks.pools import LAYERS, PAGE_SIZE, TOKEN_BYTES, Buffers
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.detectors.ledger.rank_vote import GroupVote
 from kvwatch.engine_hooks.runtime.control_watcher import ModelControl
 from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks

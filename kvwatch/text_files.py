@@ -4,8 +4,8 @@ from pathlib import Path
 
 import webencodings
 
-from kvwatch.core.errors import InputError
-from kvwatch.core.files import read_bounded
+from kvwatch.core.folder import read_bounded
+from kvwatch.core.messages import InputError
 
 _MAX_SECRET_BYTES = 4096
 

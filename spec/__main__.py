@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvwatch.core.errors import KvwatchError
+from kvwatch.core.messages import KvwatchError
 from spec.report import CASES, Report
 
 

@@ -1,5 +1,5 @@
 /* One model's latch on two or three agents that share it through etcd. Links are cut, an agent
- * restarts, and etcd loses its data. The code is in agent/: state.py, switch.py, comeback.py and
+ * restarts, and etcd loses its data. The code is in agent/: state.py, switch.py, enable.py and
  * fleet/.
  *
  * The property: a node that has ever known of a hit is latched, until a person who knew of that

@@ -178,7 +178,7 @@ inline observe() { SHOW(0); SHOW(1); printf("\n") }
 proctype prefill(byte r) {
 end:
     do
-    /* For its length, or for a reason that the caller chose: detectors/mispaired_request.py. */
+    /* For its length, or for a reason that the caller chose: detectors/handoff/rules.py. */
     :: EVENT(reject, r, 0, IS_FREE && MAY_REJECT(r), R.stub = UNWRITTEN_PAGES)
     :: EVENT(reject, r, 1, IS_FREE && MAY_REJECT(r), R.stub = MISPAIRED_REQUEST)
     :: EVENT(send, r, 0, IS_FREE && IS_ASKED(r),
@@ -244,7 +244,7 @@ inline free_pages(how) {
     R.sealed = false; R.seal = 0; R.unsettled = false; R.stage = how
 }
 
-/* engine_hooks/inspection.py. The stamp is read once, and the bytes again and again. */
+/* detectors/handoff/verification.py. The stamp is read once, and the bytes again and again. */
 #define IS_HASHED (checksum != OFF && stamps == DIGEST)
 #define UNLESS_PATIENT(finding) (R.grace == OVER -> finding : NOT_YET)
 #define BYTES_VERDICT \
@@ -259,7 +259,7 @@ inline free_pages(how) {
 #define MAY_POLL (R.stage == RESERVED && R.said_done && room[R.row] != NOBODY && \
     (VERDICT != NOT_YET || !R.grace || (!R.has_stamp && room[R.row] == r)))
 
-/* engine_hooks/gate.py, and then SGLang's commit, which compares the room and nothing else. */
+/* decode_hooks.py, and then SGLang's commit, which compares the room and nothing else. */
 inline vote() {
     verdict = VERDICT;
     if
@@ -281,7 +281,7 @@ inline vote() {
     verdict = 0
 }
 
-/* engine_hooks/releases.py. It trusts a transfer that the gate has begun to inspect. */
+/* decode_hooks.py. It trusts a transfer that the gate has begun to inspect. */
 inline give_up() {
     R.unsafe = mode != OFF && !R.acked && !R.grace;
     R.found = (R.unsafe && aborts != AT_ONCE -> UNSAFE_RELEASE : 0);
@@ -344,7 +344,7 @@ inline check_seals() {
     r = 0; sealing = false; stepping = true
 }
 
-/* ledger/warden.py */
+/* ledger/ledger.py */
 inline hear_checks() {
     for (r : 0 .. 1) {
         if

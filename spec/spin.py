@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from subprocess import STDOUT, CalledProcessError, check_output
 
-from kvwatch.core.errors import KvwatchError
+from kvwatch.core.messages import KvwatchError
 from spec.traces import Event, Trace
 from tests.services.programs import debian
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from kvwatch.lab.tools import uv
+from kvwatch.lab.process import uv
 from tools import metrics_reference
 
 ROOT = Path(__file__).parents[1]

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 import httpx
 from fastapi import FastAPI
 
+from kvwatch.agent.actions.base import JobBoard
 from kvwatch.agent.actions.factory import ActionFactory
 from kvwatch.agent.actions.holdouts import Holdouts
-from kvwatch.agent.actions.jobs import JobBoard
 from kvwatch.agent.actions.load_balancer import ReadinessChecks
-from kvwatch.agent.actions.runner import ActionRunner
-from kvwatch.agent.actions.work_queue import Work
+from kvwatch.agent.actions.runner import ActionRunner, Work
 from kvwatch.agent.alerting.manager import AlertManager, is_open_elsewhere
 from kvwatch.agent.alerting.outbox import Outbox
 from kvwatch.agent.alerting.pagerduty import Enqueue, PagerDutySender
@@ -26,14 +25,18 @@ from kvwatch.agent.alerting.replies import Replies
 from kvwatch.agent.api import read_routes, webhooks, write_routes
 from kvwatch.agent.api.app import create_app
 from kvwatch.agent.api.auth import Auth
-from kvwatch.agent.checks import sources
 from kvwatch.agent.checks.canary.scheduler import CanaryScheduler
 from kvwatch.agent.checks.canary.targets import Targets
-from kvwatch.agent.checks.catalog import Catalog
-from kvwatch.agent.checks.evaluator import AlertEvaluator
-from kvwatch.agent.checks.member import OwnMember
+from kvwatch.agent.checks.member import Catalog, OwnMember
 from kvwatch.agent.checks.monitor import NodeMonitor
 from kvwatch.agent.checks.preflight import PreflightMonitor
+from kvwatch.agent.checks.sources import (
+    AlertEvaluator,
+    FleetSource,
+    IncidentSource,
+    StorageSource,
+    failed_actions,
+)
 from kvwatch.agent.config import credentials
 from kvwatch.agent.config.schema import LiveConfig
 from kvwatch.agent.fleet.base import Answerer, Fleet
@@ -55,7 +58,7 @@ from kvwatch.agent.status.metrics.collector import AgentCollector
 from kvwatch.agent.status.reader import StatusReader
 from kvwatch.agent.status.web.offenders import Offenders
 from kvwatch.agent.status.web.render import StatusPage
-from kvwatch.agent.storage import permissions
+from kvwatch.agent.storage import disk
 from kvwatch.agent.storage.backlog import Backlog
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.storage.disk import Reserve, WriteProbe
@@ -65,8 +68,8 @@ from kvwatch.agent.workflows.drill import Drill
 from kvwatch.agent.workflows.enable import EnableWorkflow
 from kvwatch.agent.workflows.settings import SettingsWorkflow
 from kvwatch.agent.workflows.triggers import Triggers
-from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
+from kvwatch.core.messages import InputError
 from kvwatch.engines.http import Client
 from kvwatch.engines.transport import Bounded, fresh_connections
 
@@ -92,7 +95,7 @@ class App:
         first, client, clocks = config.current, outside.client, outside.clocks
         resources.callback(client.close)
         folder.create()
-        permissions.secure(folder)
+        disk.secure(folder)
         credentials.make_private_folder(folder)
         lock = resources.enter_context((folder.private / "lock").open("w"))
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -116,7 +119,7 @@ class App:
         switch = self.switch = Switch(
             folder, db, backlog, cell, local, node, clocks, refuse_until_known=waits
         )
-        permissions.keep_from_ageing(folder)
+        disk.keep_from_ageing(folder)
         fleet = self.fleet = (
             EtcdFleet(switch, node, first.fleet) if first.fleet else Fleet(switch, node)
         )
@@ -152,8 +155,8 @@ class App:
         targets = Targets(config, folder, client, discovery, ranks, switch, fleet, clocks.steady)
         canary = self.canary = CanaryScheduler(targets, node, intake.report_anyway, clocks)
         preflight = PreflightMonitor(config, db, inventory.mode_of, clocks.steady)
-        storage = sources.StorageSource(folder, node, reserve, WriteProbe(folder), intake, alerts)
-        of_fleet = sources.FleetSource(config, node, fleet, switch, alerts, clocks)
+        storage = StorageSource(folder, node, reserve, WriteProbe(folder), intake, alerts)
+        of_fleet = FleetSource(config, node, fleet, switch, alerts, clocks)
         self.monitor = NodeMonitor(
             config,
             folder,
@@ -180,8 +183,8 @@ class App:
         drill = Drill(
             config, node, inventory, fleet, actions, alerts, outbox, storage, keyring, db, clocks
         )
-        of_actions = functools.partial(sources.failed_actions, board, alerts, node)
-        of_incidents = sources.IncidentSource(db, ranks, switch, intake, alerts, clocks)
+        of_actions = functools.partial(failed_actions, board, alerts, node)
+        of_incidents = IncidentSource(db, ranks, switch, intake, alerts, clocks)
         raising = (alerts.of_latches, of_fleet, of_actions, storage, of_incidents)
         self.evaluator = AlertEvaluator(
             config,

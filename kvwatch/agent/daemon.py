@@ -18,7 +18,7 @@ from kvwatch.agent.config.schema import Config, LiveConfig
 from kvwatch.agent.config.values import revealed, split_address
 from kvwatch.agent.fleet.etcd_fleet import EtcdFleet
 from kvwatch.agent.intake.spool_watch import SpoolWatch
-from kvwatch.agent.inventory.gpu.watch import GpuWatch
+from kvwatch.agent.inventory.gpu.health import GpuWatch
 from kvwatch.agent.loops import TICK_S, Loop, Step, after
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.process import urgency
@@ -28,9 +28,8 @@ from kvwatch.agent.process.systemd import Notifier
 from kvwatch.agent.status.grafana import Annotator
 from kvwatch.agent.status.metrics.collector import AgentCollector
 from kvwatch.agent.storage.database import STORAGE_ERRORS
-from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
-from kvwatch.core.log import log
+from kvwatch.core.messages import InputError, log
 from kvwatch.engines.http import Client
 from kvwatch.telemetry import export
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from kvwatch.agent.storage.database import STORAGE_ERRORS
-from kvwatch.core.log import log
+from kvwatch.core.messages import log
 
 TICK_S = 0.5
 STUCK_AFTER_S = 60.0
@@ -68,3 +68,10 @@ def after(seconds: float, wake: threading.Event | None = None) -> Step:
             event.clear()
 
     return pause
+
+
+def wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return holds

@@ -14,7 +14,7 @@ from kvwatch.audit.parts import Parts
 from kvwatch.audit.records import Record
 from kvwatch.audit.shapes import Shape, Shapes
 from kvwatch.audit.values import Outcome
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 from kvwatch.logs.files import without_colour
 
 _MAX_DEPTH = 50

@@ -14,7 +14,7 @@ from kvwatch.audit.scope import Scope
 from kvwatch.audit.shapes import Shape
 from kvwatch.audit.values import Outcome
 from kvwatch.core import probe_tokens
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 
 MAX_TENANTS = 10_000
 MAX_EXAMPLES = 10

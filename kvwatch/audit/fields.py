@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 
 # A CSV column's name, or the keys that lead to a value in JSON.
 Path = tuple[str, ...]

@@ -9,7 +9,7 @@ import ijson
 
 from kvwatch.audit import layouts
 from kvwatch.audit.documents import Documents, Taken, count_items
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.logs.files import MAX_LINE_CHARS, for_json
 
 # An array that is longer than this is read in parts.

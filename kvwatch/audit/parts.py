@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.logs.files import MAX_LINE_CHARS
 
 _CRI = re.compile(

@@ -1,13 +1,29 @@
-"""Finds what a line of text holds, whatever a collector or a logger has put before it."""
+"""Finds what a line of text holds, whatever a collector or a logger has put before it.
 
+A line of `name=value` pairs, as in SGLang's text format, is cut short in places and quotes the
+prompt. It is split into tokens, so that nothing inside a string can pass for a field.
+"""
+
+import ast
+import contextlib
 import csv
 import json
 import re
+import warnings
 from typing import Any, NamedTuple
 
-from kvwatch.audit import notation, sglang_text
+from kvwatch.audit import sglang_text
 from kvwatch.logs.files import for_json
 
+_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
+_TOKEN = re.compile(
+    rf"(?P<string>{_STRING})(?P<is_key>: ?)?|(?P<name>[A-Za-z_][\w.-]*)(?:=(?! )|(?<=okens): )"
+    r"|\[[-\d, ]*\]|(?P<open>[(\[{])|(?P<close>[)\]}])"
+    r"|(?P<word>[\w.+/@-]+(?:[,:]\d[\w.+-]*|(?<!\bb)'[^\W\d]+)*)|(?P<unclosed>['\"])"
+)
+_CONSTANTS = {"None": None, "True": True, "False": False}
+_LONGEST_VALUE = 10_000
+_DEEPEST = 100
 _SGLANG = (sglang_text.FINISHED, sglang_text.RECEIVED, sglang_text.RECEIVED_AS_SENT)
 START = re.compile(r"""\{\s*(?:"|$)|\[\s*(?:\{\s*(?:"|$)|\[\s*["{\[]|"|$)|""" + "|".join(_SGLANG))
 _COUNT = re.compile(
@@ -31,6 +47,50 @@ _RUNS_ON = "it seems to run on into another line"
 decode = json.JSONDecoder().raw_decode
 
 
+def parse(text: str) -> dict[str, Any] | None:
+    """None if the line was cut off, or runs on into another."""
+    root: dict[str, Any] = {}
+    nests: list[Any] = [root]
+    key = ""
+    for token in _TOKEN.finditer(text):
+        nest = nests[-1]
+        if token["unclosed"] or len(nests) > _DEEPEST:
+            return None
+        if token["is_key"] or token["name"]:
+            key = token["name"] or token["string"][1:-1]
+            if (nest is root and key in root) or (token["name"] == "obj" and root):
+                return None
+        elif token["close"]:
+            if nest is root:
+                return None
+            nests.pop()
+            key = ""
+        elif token["open"]:
+            nests.append([] if token["open"] == "[" else {})
+            if isinstance(nest, list):
+                nest.append(nests[-1])
+            elif key or nests[-1] == {}:
+                nest[key or "_" * len(nest)] = nests[-1]
+            key = ""
+        elif key and not text.startswith("(", token.end()):  # not a class's name
+            if isinstance(nest, dict):
+                nest[key] = _value(token)
+            key = ""
+    return root if len(nests) == 1 else None
+
+
+def _value(token: re.Match[str]) -> Any:
+    if token["word"]:
+        return _CONSTANTS.get(token["word"], token["word"])
+    if token["string"] and len(token["string"]) < _LONGEST_VALUE:
+        if "\\" not in token["string"]:
+            return token["string"][1:-1]
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of an unknown escape
+            return ast.literal_eval(token["string"])
+    return None
+
+
 class Payload(NamedTuple):
     prefix: str = ""
     documents: tuple[Any, ...] = ()
@@ -51,7 +111,7 @@ def read(line: str) -> Payload | None:
     if '"' in prefix and (cells := _cells(line, prefix)):
         return Payload(prefix, (cells,))
     if start[0] == sglang_text.FINISHED:
-        parsed = notation.parse(line[start.start() :])
+        parsed = parse(line[start.start() :])
         if not (parsed and "out" in parsed):
             return Payload(damage="it is cut off")
         # Inside a cut prompt, the next line's quotes can happen to pair up.
@@ -99,7 +159,7 @@ def _pairs(line: str) -> Payload | None:
     if has_count or _OF_A_REQUEST.search(line):
         is_json = '":' in line.replace('\\":', "") and "={" not in line
         is_tail = is_json or (_TAIL.search(line) and "{" not in line)
-        if not is_tail and (parsed := notation.parse(line)):
+        if not is_tail and (parsed := parse(line)):
             return Payload(line[:100], (parsed,))
         return Payload(damage=_CUT) if has_count or is_tail else None
     return Payload(damage=_CUT) if _TAIL.search(line) and "{" not in line else None

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 
 from kvwatch.audit import json_stream, tables
-from kvwatch.audit.cursor import Cursor
 from kvwatch.audit.documents import Documents
 from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.fields import TOKENS
-from kvwatch.audit.line_logs import LineLog
-from kvwatch.core.errors import InputError
+from kvwatch.audit.line_logs import Cursor, LineLog
+from kvwatch.core.messages import InputError
 from kvwatch.logs import files
 
 _HEADER_WITHIN_LINES = 50

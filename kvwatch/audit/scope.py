@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kvwatch.audit import values
 from kvwatch.audit.values import DateOrder
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 
 _DAY = datetime.timedelta(days=1)
 _FARTHEST_ZONE = datetime.timedelta(hours=14)

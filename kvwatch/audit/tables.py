@@ -11,7 +11,7 @@ from kvwatch.audit.documents import Documents
 from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.records import Record
 from kvwatch.audit.shapes import Shape
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.logs.files import MAX_LINE_CHARS
 
 _DELIMITERS = ",;\t|"

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 from kvwatch.engines.http import Client, RefusedError
 
 # The first is SGLang's and vLLM's. Gateways use the others.

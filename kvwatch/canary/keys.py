@@ -8,10 +8,9 @@ import secrets
 from pathlib import Path
 
 from kvwatch.core import records
-from kvwatch.core.canary_key import CanaryKey
-from kvwatch.core.errors import FormatError, InputError
-from kvwatch.core.files import write_atomically
-from kvwatch.core.folder import Folder
+from kvwatch.core.folder import Folder, write_atomically
+from kvwatch.core.markers import CanaryKey
+from kvwatch.core.messages import FormatError, InputError
 from kvwatch.text_files import read_secret
 
 VARIABLE = "KVWATCH_CANARY_KEY"

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 
 from kvwatch.canary.lanes import Lane
-from kvwatch.canary.options import LONGEST_TOKENS, SHORT_TOKENS, SHORTEST_TOKENS
+from kvwatch.canary.model import LONGEST_TOKENS, SHORT_TOKENS, SHORTEST_TOKENS
 
 # Where the engines are unknown: a multiple of every usual page size, and a usual batch size.
 _USUAL_EDGES = (256, 512)

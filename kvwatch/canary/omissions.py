@@ -1,9 +1,8 @@
 """What a round that ran to its end has left untried. Any of it rules out "clean"."""
 
 from kvwatch.canary import lengths
-from kvwatch.canary.options import LENGTH_SIGNALS, NEAR_TOKENS
+from kvwatch.canary.model import LENGTH_SIGNALS, NEAR_TOKENS, Signal, Verdict
 from kvwatch.canary.session import Session
-from kvwatch.canary.verdicts import Signal, Verdict
 
 _DEEP = frozenset([Signal.ECHO, Signal.INFLUENCE])
 

@@ -4,11 +4,9 @@ import secrets
 from dataclasses import dataclass
 
 from kvwatch.canary.endpoints import Ask
-from kvwatch.canary.options import SHORTEST_TOKENS
+from kvwatch.canary.model import SHORTEST_TOKENS, Timer, Verdict
 from kvwatch.canary.prompts import Layout, Prompt
 from kvwatch.canary.session import Session
-from kvwatch.canary.timer import Timer
-from kvwatch.canary.verdicts import Verdict
 from kvwatch.core.markers import MARKER_WORDS, PER_SECOND, WORDS, Marker
 
 _LEAD = " The secret code"

@@ -7,13 +7,11 @@ from collections.abc import Callable, Sequence
 from kvwatch.canary import catalogue, lanes, omissions, plants
 from kvwatch.canary.endpoints import Endpoint
 from kvwatch.canary.lanes import Lane
+from kvwatch.canary.model import HITS, Options, Round, Signal, Timer, Verdict
 from kvwatch.canary.openai_api import OpenAiEndpoint
-from kvwatch.canary.options import Options
 from kvwatch.canary.routine import Routine
 from kvwatch.canary.session import Session
 from kvwatch.canary.sglang_endpoint import SglangEndpoint
-from kvwatch.canary.timer import Timer
-from kvwatch.canary.verdicts import HITS, Round, Signal, Verdict
 from kvwatch.canary.wire import Wire
 from kvwatch.engines import discovery
 from kvwatch.engines.http import BusyError, Client, RefusedError, UnavailableError

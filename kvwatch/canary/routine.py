@@ -4,7 +4,14 @@ import contextlib
 
 from kvwatch.canary import lengths, plants, search
 from kvwatch.canary.endpoints import Ask
-from kvwatch.canary.options import LENGTH_SIGNALS, SHORT_TOKENS, SHORTEST_TOKENS
+from kvwatch.canary.model import (
+    HITS,
+    LENGTH_SIGNALS,
+    SHORT_TOKENS,
+    SHORTEST_TOKENS,
+    Signal,
+    Verdict,
+)
 from kvwatch.canary.session import NotSentError, Session
 from kvwatch.canary.signals import (
     abort_race,
@@ -15,7 +22,6 @@ from kvwatch.canary.signals import (
     recall,
     timing,
 )
-from kvwatch.canary.verdicts import HITS, Signal, Verdict
 from kvwatch.engines.http import RefusedError
 
 # For a deep round's answer.

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kvwatch.canary.endpoints import Ask
-from kvwatch.canary.options import LONGEST_TOKENS, NEAR_TOKENS, SHORTEST_TOKENS, USUAL_SEARCH_TOKENS
+from kvwatch.canary.model import LONGEST_TOKENS, NEAR_TOKENS, SHORTEST_TOKENS, USUAL_SEARCH_TOKENS
 from kvwatch.canary.session import Session
 from kvwatch.engines.http import RefusedError
 

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from kvwatch.canary import prompts
 from kvwatch.canary.endpoints import Answer, Ask, Endpoint
 from kvwatch.canary.lanes import Lane
-from kvwatch.canary.options import Options
+from kvwatch.canary.model import Options, Probe, Round, Signal, Timer, Verdict
 from kvwatch.canary.prompts import Layout, Prompt
-from kvwatch.canary.timer import Timer
-from kvwatch.canary.verdicts import Probe, Round, Signal, Verdict
 from kvwatch.engines.http import NoAnswerError, RefusedError, UnavailableError
 from kvwatch.telemetry import tracing
 

@@ -16,12 +16,12 @@ import httpx
 from kvwatch.canary import wire
 from kvwatch.canary.endpoints import Abilities, Answer, Ask, Send
 from kvwatch.canary.lanes import LaneNode
-from kvwatch.canary.openai_answers import finite
+from kvwatch.canary.model import Timer
+from kvwatch.canary.openai_api import finite
 from kvwatch.canary.prompts import Layout, Piece, compose
-from kvwatch.canary.timer import Timer
 from kvwatch.core import markers, probe_tokens
 from kvwatch.core.documents import whole
-from kvwatch.core.errors import KvwatchError
+from kvwatch.core.messages import KvwatchError
 from kvwatch.engines import versions
 from kvwatch.engines.http import NoAnswerError, RefusedError, UnavailableError
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import getpass
+import inspect
 import os
 import ssl
 from collections.abc import Callable
@@ -14,9 +15,9 @@ import typer
 
 from kvwatch.agent.config import credentials
 from kvwatch.core import documents
-from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.core.folder import Folder
-from kvwatch.engines.addresses import base_url
+from kvwatch.core.messages import InputError, KvwatchError
+from kvwatch.engines.http import base_url
 from kvwatch.engines.transport import Bounded, cause
 from kvwatch.text_files import read_secret
 
@@ -108,18 +109,21 @@ class AgentClient:
 
 
 def relying_on_an_agent(command: Command) -> Command:
-    """Another service, or another release, may answer with JSON that lacks an agent's fields."""
+    """It gets a client as its first argument, and the options for that go before `--json`."""
 
-    @functools.wraps(command)
-    def run(**options: Any) -> None:
+    def run(agent: AgentUrl = DEFAULT_AGENT, token_file: TokenFile = None, **options: Any) -> None:
         try:
-            command(**options)
+            command(AgentClient(agent, token_file), **options)
+        # Another service, or another release, may answer with JSON that lacks an agent's fields.
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise KvwatchError(
                 f"the server did not answer as a kvwatch agent of this release does ({error!r:.80})"
             ) from error
 
-    return run
+    own, added = (list(inspect.signature(f).parameters.values()) for f in (command, run))
+    shown = sorted(own[1:] + added[:-1], key=lambda option: option.name == "as_json")
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    return functools.wraps(command, ("__name__", "__doc__"))(run)
 
 
 def _trust() -> ssl.SSLContext:

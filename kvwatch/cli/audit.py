@@ -17,8 +17,8 @@ from kvwatch.audit.scope import Scope
 from kvwatch.audit.values import DateOrder
 from kvwatch.canary import keys
 from kvwatch.cli import output
-from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
+from kvwatch.core.messages import InputError
 from kvwatch.logs import files
 
 _TABLE_ROWS = 200
@@ -51,9 +51,7 @@ def audit(
     date_order: Annotated[
         DateOrder | None, typer.Option(help="How to read a date such as 01/09/2026.")
     ] = None,
-    encoding: Annotated[
-        str, typer.Option(help="Of files without a byte-order mark, such as windows-1252.")
-    ] = files.DEFAULT_ENCODING,
+    encoding: output.Encoding = files.DEFAULT_ENCODING,
     key_file: Annotated[
         Path | None,
         typer.Option(

@@ -12,15 +12,14 @@ from typing import Annotated
 import typer
 
 from kvwatch.cli import output
-from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
-from kvwatch.engines import discovery, hook_reports, protection, protection_text, versions
-from kvwatch.engines.addresses import base_url
-from kvwatch.engines.http import Client
+from kvwatch.core.messages import InputError
+from kvwatch.engines import discovery, hook_files, protection, protection_text, versions
+from kvwatch.engines.http import Client, base_url
 from kvwatch.engines.model import DECODE, PREFILL, Engine, Survey
 from kvwatch.engines.sglang import startup_log
 from kvwatch.logs import files
-from kvwatch.preflight import build, certainty, junit, proxy_abort, suite
+from kvwatch.preflight import build, junit, proxy_abort, suite
 from kvwatch.preflight.results import DEFAULT_LINK_GBIT, Deployment, Result, Status
 
 _EXIT_STATUS = {suite.Safety.SAFE: 0, suite.Safety.UNSAFE: 1, suite.Safety.CANNOT_TELL: 3}
@@ -61,9 +60,7 @@ def check(
     link_gbit: Annotated[
         float, typer.Option(help="The slowest that one rank's transfer may run, in Gbit/s.")
     ] = DEFAULT_LINK_GBIT,
-    encoding: Annotated[
-        str, typer.Option(help="Of files without a byte-order mark, such as windows-1252.")
-    ] = files.DEFAULT_ENCODING,
+    encoding: output.Encoding = files.DEFAULT_ENCODING,
     strict: Annotated[
         bool, typer.Option("--strict", help="Count every warning and unknown.")
     ] = False,
@@ -94,7 +91,7 @@ def check(
         if proxy:
             results += _try_proxy(client, proxy, survey.engines)
 
-    results = certainty.mark(results, deployment)
+    results = suite.mark(results, deployment)
     verdict = suite.verdict(results, strict=strict)
     models = protection.of_models(deployment.engines)
     words = suite.in_words(verdict, models.values())
@@ -112,11 +109,11 @@ def check(
 
 
 def _survey(client: Client, router: str | None, named: _Named, encoding: str) -> Survey:
-    reports = hook_reports.running(Folder.from_environment())
+    reports = hook_files.running(Folder.from_environment())
     if not (router or named):
         if not reports:
             raise InputError("name the engines with --prefill and --decode, or give --router")
-        return Survey(hook_reports.merge([], reports))
+        return Survey(hook_files.merge([], reports))
     urls = {base_url(source): role for source, role in named if "://" in source}
     logs: dict[str, set[str | None]] = {}
     for source, role in named:
@@ -134,7 +131,7 @@ def _survey(client: Client, router: str | None, named: _Named, encoding: str) ->
             raise InputError(f"{known.source} is a {known.role} node, not a {wanted} node")
     # Of this host's hooks, only those of the engines asked about count.
     names = {known.name for known in found.engines if known.reports}
-    engines = hook_reports.merge(found.engines, (r for r in reports if r.facts.engine in names))
+    engines = hook_files.merge(found.engines, (r for r in reports if r.facts.engine in names))
     return Survey(engines, found.unreadable) | from_logs
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kvwatch.cli import output
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 
 app = typer.Typer(help="Work with a Grafana server.")
 

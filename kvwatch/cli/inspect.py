@@ -6,15 +6,13 @@ import typer
 
 from kvwatch.agent.status import markdown, text
 from kvwatch.cli import output
-from kvwatch.cli.agent_client import DEFAULT_AGENT, AgentClient, AgentUrl, Command, TokenFile
+from kvwatch.cli.agent_client import AgentClient, Command
 from kvwatch.core.findings import Kind
 
 
-def status(
-    agent: AgentUrl = DEFAULT_AGENT, token_file: TokenFile = None, as_json: output.AsJson = False
-) -> None:
+def status(client: AgentClient, as_json: output.AsJson = False) -> None:
     """Show each model's state, which nodes have confirmed it, and recent incidents."""
-    now = AgentClient(agent, token_file).read("/v1/status")
+    now = client.read("/v1/status")
     if as_json:
         output.as_json(now)
         return
@@ -33,21 +31,18 @@ def show(section: text.Section) -> None:
 
 
 def findings(
+    client: AgentClient,
     kind: Annotated[Kind | None, typer.Option(metavar="KIND", help="Only this kind.")] = None,
     model: Annotated[str | None, typer.Option(help="Only this model.")] = None,
     limit: Annotated[int, typer.Option(help="How many, up to 1000.")] = 50,
     local: Annotated[bool, typer.Option("--local", help="Only this agent's.")] = False,
     before: Annotated[int | None, typer.Option(help="Continue one agent's list.")] = None,
     until: Annotated[float | None, typer.Option(help="Continue a fleet's list.")] = None,
-    agent: AgentUrl = DEFAULT_AGENT,
-    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
     """List the findings of every node, newest first."""
     query = {"kind": kind and kind.value, "model": model, "before": before, "until": until}
-    page = AgentClient(agent, token_file).read(
-        "/v1/findings", **query, limit=limit, fleet=not (local or before)
-    )
+    page = client.read("/v1/findings", **query, limit=limit, fleet=not (local or before))
     if as_json:
         output.as_json(page)
     elif not page["findings"]:
@@ -81,18 +76,17 @@ def _finding_row(finding: dict[str, Any]) -> list[object]:
 
 
 def report(
+    client: AgentClient,
     model: Annotated[str | None, typer.Argument(help="Default: the last one hit.")] = None,
     incident: Annotated[
         int | None, typer.Option(help="Its number at this agent. Default: the latest.")
     ] = None,
-    agent: AgentUrl = DEFAULT_AGENT,
-    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Write up an incident from every node's records, as Markdown."""
     # The Markdown counts the findings, and lists none.
     asked = {"model": model, "incident": incident, "findings": None if as_json else 0}
-    found = AgentClient(agent, token_file).read("/v1/report", **asked)
+    found = client.read("/v1/report", **asked)
     if as_json:
         output.as_json(found)
     else:

@@ -10,13 +10,13 @@ from typing import Annotated, Literal
 import typer
 
 from kvwatch.cli import output
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.lab import demo as story
 from kvwatch.lab import environment
 from kvwatch.lab.cluster import MODEL, Lab, LabSpec
 from kvwatch.lab.faults import Fault
 from kvwatch.lab.models import Model
-from kvwatch.lab.tools import LabError
+from kvwatch.lab.process import LabError
 
 app = typer.Typer(help="Run real SGLang prefill/decode on this machine's CPU.")
 

@@ -9,7 +9,7 @@ import typer
 
 import kvwatch
 from kvwatch.cli import output
-from kvwatch.core.errors import InputError, KvwatchError
+from kvwatch.core.messages import InputError, KvwatchError
 
 # These read files, and start in a fraction of the time without the other commands' libraries.
 _LOADED_ALONE = ("audit", "check")

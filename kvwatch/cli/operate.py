@@ -13,9 +13,9 @@ import typer
 from kvwatch.agent.model.members import LIVE
 from kvwatch.agent.status import text
 from kvwatch.cli import inspect, output
-from kvwatch.cli.agent_client import DEFAULT_AGENT, AgentClient, AgentUrl, Command, TokenFile
-from kvwatch.core.errors import InputError, KvwatchError
-from kvwatch.core.modes import Mode
+from kvwatch.cli.agent_client import AgentClient, Command
+from kvwatch.core.control import Mode
+from kvwatch.core.messages import InputError, KvwatchError
 
 _Model = Annotated[str, typer.Argument(help="The served model name.")]
 _Reason = Annotated[str, typer.Option(help="Why. It is kept in the switch's history.")]
@@ -28,15 +28,13 @@ _PARTLY_DISABLED = "partly_disabled"
 
 
 def mode(
+    client: AgentClient,
     new: Annotated[
         Mode | None, typer.Argument(metavar="[MODE]", help="Leave it out to see the mode.")
     ] = None,
-    agent: AgentUrl = DEFAULT_AGENT,
-    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Show or set the mode of the whole fleet. Engines follow it without a restart."""
-    client = AgentClient(agent, token_file)
     answer = client.change("/v1/mode", {"mode": new.value}) if new else client.read("/v1/status")
     common = answer["mode"]
     places = {
@@ -58,19 +56,17 @@ def mode(
 
 
 def disable(
+    client: AgentClient,
     model: _Model,
     reason: _Reason,
     force: Annotated[
         bool, typer.Option("--force", help="Latch the name even if it is nearly a known model's.")
     ] = False,
-    agent: AgentUrl = DEFAULT_AGENT,
-    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Take a model out of service on every node, until someone enables it."""
     # Left out unless it is asked for, as an older agent refuses a field that it does not know.
     body: dict[str, object] = {"reason": reason, "force": force or None}
-    client = AgentClient(agent, token_file)
     state = client.change(_route(model, "disable"), body)
     # An older agent sends no warnings.
     unserved = [] if state["has_engines"] else [f"no engine of {model} is known"]
@@ -101,17 +97,16 @@ def _still_serving(client: AgentClient, state: dict[str, Any]) -> str | None:
 
 
 def enable(
+    client: AgentClient,
     model: _Model,
     reason: _Reason,
     force: Annotated[
         bool, typer.Option("--force", help="Skip the checks. It is recorded.")
     ] = False,
-    agent: AgentUrl = DEFAULT_AGENT,
-    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Check a model with the preflight checks and the canary, then return it to service."""
-    client, route = AgentClient(agent, token_file), _route(model, "enable")
+    route = _route(model, "enable")
     seen = {m["name"]: m.get("disables_seen") for m in client.read("/v1/status")["models"]}
     body = {"reason": reason, "force": force, "seen": seen.get(model)}
     with _showing_progress(client, model):
@@ -151,6 +146,7 @@ def _showing_progress(client: AgentClient, model: str) -> Iterator[None]:
 
 
 def silence(
+    client: AgentClient,
     duration: Annotated[
         str | None, typer.Argument(help="Such as 30m or 1h30m. Leave it out to list them.")
     ] = None,
@@ -161,12 +157,9 @@ def silence(
         str | None, typer.Option("--class", help="Only this, such as blind.")
     ] = None,
     end: Annotated[str | None, typer.Option(metavar="ID", help="End this silence.")] = None,
-    agent: AgentUrl = DEFAULT_AGENT,
-    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Hold back pages during maintenance, on every node. A leak always pages."""
-    client = AgentClient(agent, token_file)
     scope: dict[str, object] = {"reason": reason, "model": model, "node": node, "problem": problem}
     if end and duration:
         raise InputError("give a duration or --end, not both")
@@ -192,6 +185,7 @@ def silence(
 
 
 def drill(
+    client: AgentClient,
     model: Annotated[str | None, typer.Argument(help="Needed if there are several.")] = None,
     severity: Annotated[
         Literal["info", "warning", "error", "critical"], typer.Option(help="Of the test page.")
@@ -199,8 +193,6 @@ def drill(
     wait: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Wait for a responder, such as 5m.")
     ] = None,
-    agent: AgentUrl = DEFAULT_AGENT,
-    token_file: TokenFile = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Try every step that a leak would take, on every node, and disable nothing."""
@@ -208,7 +200,7 @@ def drill(
     if wait:
         body["wait_s"] = _seconds(wait)
         output.note("On the drill's incident, add the note `kvwatch disable` or press the button.")
-    result = AgentClient(agent, token_file).change("/v1/drill", body, timeout_s=None)
+    result = client.change("/v1/drill", body, timeout_s=None)
     if as_json:
         output.as_json(result)
     else:
@@ -219,9 +211,9 @@ def drill(
     raise typer.Exit(0 if result["passed"] else 1)
 
 
-def reload(agent: AgentUrl = DEFAULT_AGENT, token_file: TokenFile = None) -> None:
+def reload(client: AgentClient) -> None:
     """Make one agent read its settings again. On an error it keeps the old ones."""
-    AgentClient(agent, token_file).change("/v1/reload", {})
+    client.change("/v1/reload", {})
     output.say("The settings are reloaded.")
 
 

@@ -7,9 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from kvwatch.core.text import one_line
+from kvwatch.core.messages import one_line
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Encoding = Annotated[
+    str, typer.Option(help="Of files without a byte-order mark, such as windows-1252.")
+]
 _STYLES = dict.fromkeys(
     ["disabled", "silent", "leak", "anomaly", "fail", "failed", "lost"], "bold red"
 )

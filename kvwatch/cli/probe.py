@@ -9,17 +9,23 @@ from typing import Annotated
 import typer
 
 from kvwatch.canary import catalogue, keys
-from kvwatch.canary import options as defaults
-from kvwatch.canary.options import Api, Options
+from kvwatch.canary.model import (
+    DEFAULT_PLANT_TOKENS,
+    DEFAULT_SIGNALS,
+    LONGEST_TOKENS,
+    SHORTEST_TOKENS,
+    Api,
+    Options,
+    Round,
+    Signal,
+    Verdict,
+)
 from kvwatch.canary.rounds import Canary
-from kvwatch.canary.verdicts import Round, Signal, Verdict
 from kvwatch.cli import output
-from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
-from kvwatch.core.text import few
+from kvwatch.core.messages import InputError, few
 from kvwatch.engines import discovery
-from kvwatch.engines.addresses import base_url
-from kvwatch.engines.http import Client, UnavailableError
+from kvwatch.engines.http import Client, UnavailableError, base_url
 from kvwatch.engines.model import Survey
 from kvwatch.telemetry import export
 
@@ -31,7 +37,7 @@ _Urls = Annotated[
 
 def _tokens(text: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(
-        min=defaults.SHORTEST_TOKENS, max=defaults.LONGEST_TOKENS, metavar="TOKENS", help=text
+        min=SHORTEST_TOKENS, max=LONGEST_TOKENS, metavar="TOKENS", help=text
     )
     return option
 
@@ -54,7 +60,7 @@ def probe(
     length: Annotated[list[int] | None, _tokens("Only these prompt lengths.")] = None,
     plant_tokens: Annotated[
         int, _tokens("The most to plant for one marker.")
-    ] = defaults.DEFAULT_PLANT_TOKENS,
+    ] = DEFAULT_PLANT_TOKENS,
     search_tokens: Annotated[
         int | None, _tokens("Where the search for a limit ends. Default: past the stated context.")
     ] = None,
@@ -75,7 +81,7 @@ def probe(
     url = base_url(url)
     named = [base_url(engine) for engine in (*(prefill or ()), *(decode or ()))]
     options = Options(
-        signals=frozenset(signal or defaults.DEFAULT_SIGNALS),
+        signals=frozenset(signal or DEFAULT_SIGNALS),
         required=frozenset(signal or ()),
         short=short,
         deep=deep or bool({Signal.ECHO, Signal.INFLUENCE} & {*(signal or ())}),

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from kvwatch.cli import output
-from kvwatch.core.errors import InputError
+from kvwatch.core.control import Mode
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
+from kvwatch.core.messages import InputError
 from kvwatch.telemetry import log_format
 from kvwatch.telemetry.log_format import LogFormat
 

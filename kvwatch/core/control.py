@@ -1,11 +1,30 @@
 """What the agent tells the engines: the mode, and the latch of each disabled model."""
 
 from dataclasses import dataclass, field, fields
+from enum import Enum
 from typing import Any
 
 from kvwatch.core import records
-from kvwatch.core.errors import FormatError
-from kvwatch.core.modes import Mode
+from kvwatch.core.messages import FormatError
+
+
+class Mode(str, Enum):
+    """In order of strictness."""
+
+    OBSERVE = "observe"
+    BLOCK = "block"
+    ENFORCE = "enforce"
+
+    @property
+    def blocks(self) -> bool:
+        return self is not Mode.OBSERVE
+
+
+DEFAULT_MODE = Mode.ENFORCE
+
+
+def least_strict(*modes: Mode | None) -> Mode | None:
+    return next((mode for mode in Mode if mode in modes), None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,12 +2,65 @@
 
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from kvwatch.core.gpus import GpuHealth
-from kvwatch.core.modes import Mode
-from kvwatch.core.page_maps import PageMap
+from kvwatch.core.control import Mode
+
+MAX_RUNS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuHealth:
+    """None stands for what this GPU or driver does not report."""
+
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    # When it was read.
+    time: float
+    lost: bool = False
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    # Since the driver was loaded.
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
+    retired_pages: int | None = None
+    remapped_rows: int | None = None
+    # A bad page or row stays in use until the GPU is reset.
+    repair_pending: bool | None = None
+    repair_failed: bool | None = None
+    # Process id on the host -> its bytes on this GPU.
+    processes: dict[int, int | None] = field(default_factory=dict)
+    # Xid -> how often it came since the agent started.
+    xids: dict[int, int] = field(default_factory=dict)
+    # Empty where nothing points at the hardware.
+    faults: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PageMap:
+    """Pages count from the start of what was checked: the request, or the part handed over."""
+
+    total: int
+    # The first page of each faulty run, and the page after its last.
+    runs: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, total: int, faulty: Iterable[int]) -> "PageMap":
+        """`faulty` is in rising order. Past the limit, the closest runs are joined."""
+        runs: list[list[int]] = []
+        for page in faulty:
+            if runs and runs[-1][1] == page:
+                runs[-1][1] += 1
+            else:
+                runs.append([page, page + 1])
+        widest = sorted(range(1, len(runs)), key=lambda at: runs[at - 1][1] - runs[at][0])
+        starts = [0, *sorted(widest[: MAX_RUNS - 1])] if runs else []
+        ends = [*starts[1:], len(runs)]
+        pairs = zip(starts, ends, strict=False)
+        return cls(total, tuple((runs[start][0], runs[end - 1][1]) for start, end in pairs))
 
 
 class Kind(str, Enum):

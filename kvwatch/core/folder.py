@@ -1,8 +1,12 @@
-"""The layout of the folder that one node's hooks and agent share. It is their only channel."""
+"""The folder that one node's hooks and agent share, and how its files are read and written.
+
+It is their only channel. Readers never see half of a write.
+"""
 
 import contextlib
 import os
 import stat
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -11,6 +15,8 @@ from urllib.parse import quote
 DEFAULT_FOLDER = Path("/var/tmp/kvwatch")
 # Engine and agent may be different users of one group. Everyone else stays out.
 _SHARED = 0o2770
+# systemd-tmpfiles deletes old files under /var/tmp, except those that have the sticky bit.
+NEVER_AGED = stat.S_ISVTX
 
 
 @dataclass(frozen=True)
@@ -64,3 +70,31 @@ class Folder:
             mode = stat.S_IMODE(self.root.stat().st_mode)
             if mode & stat.S_IWOTH:
                 self.root.chmod(mode | stat.S_ISVTX)
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    """At most one byte past `limit`, which is enough to tell that the file is too large."""
+    with path.open("rb") as file:
+        return file.read(limit + 1)
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool, mode: int = 0o644) -> None:
+    """Replace `path`. With `durable`, the new content survives a power cut once this returns."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode | NEVER_AGED)
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
+        Path(temporary).replace(path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise
+    if durable:
+        folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -4,10 +4,14 @@ A marker is twelve words of eight bits each: two for the second in which it was 
 numbers it within that second, and nine of an HMAC over both.
 """
 
+import contextlib
 import hmac
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from kvwatch.core import records
+from kvwatch.core.messages import FormatError
 
 # All of one length, so that text can be cut into words without its spaces. Common tokenizers have
 # a token for each.
@@ -40,6 +44,18 @@ _TIME_WORDS = 2
 _TIME_WRAPS_S = 1 << 8 * _TIME_WORDS
 _NUMBERS = {word: number for number, word in enumerate(WORDS)}
 _NOT_LETTERS = re.compile("[^a-z]+")
+
+
+@dataclass(frozen=True)
+class CanaryKey:
+    hex: str = field(repr=False)
+
+    @classmethod
+    def decode(cls, content: bytes) -> bytes:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            if key := bytes.fromhex(records.decode(content)["hex"]):
+                return key
+        raise FormatError("it holds no key")
 
 
 def letters(text: str) -> str:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from kvwatch.core import documents
-from kvwatch.core.errors import FormatError
+from kvwatch.core.messages import FormatError
 
 FORMAT_VERSION = 1
 

@@ -13,9 +13,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
-from kvwatch.core.page_maps import PageMap
+from kvwatch.core.control import Mode
+from kvwatch.core.findings import Kind, PageMap
 from kvwatch.core.reports import Check, Handoff, Total
 
 # A transport's "done" can overtake the row and the bytes. Only a read that began this long after

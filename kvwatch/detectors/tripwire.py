@@ -8,8 +8,8 @@ import numpy as np
 
 from kvwatch.core import markers
 from kvwatch.core.findings import Kind
+from kvwatch.core.messages import printable
 from kvwatch.core.reports import FAILED, PASSED, Check
-from kvwatch.core.text import printable
 from kvwatch.detectors.interface import Sink
 
 NO_TOKENIZER, NO_KEY = "no_tokenizer", "no_canary_key"

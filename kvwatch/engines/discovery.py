@@ -9,10 +9,17 @@ from collections.abc import Iterable
 
 import httpx
 
-from kvwatch.core.errors import InputError, KvwatchError
-from kvwatch.engines.addresses import base_url, is_on_own_host, worker_url
+from kvwatch.core.messages import InputError, KvwatchError
 from kvwatch.engines.api import APIS
-from kvwatch.engines.http import Client, NoAnswerError, OtherKey, UnavailableError
+from kvwatch.engines.http import (
+    Client,
+    NoAnswerError,
+    OtherKey,
+    UnavailableError,
+    base_url,
+    is_on_own_host,
+    worker_url,
+)
 from kvwatch.engines.model import Engine, Survey
 
 _AT_ONCE = 32

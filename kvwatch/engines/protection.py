@@ -11,8 +11,8 @@ from enum import Enum
 from typing import Any
 
 from kvwatch.core.findings import Kind
+from kvwatch.core.messages import few, printable
 from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, EngineReport, Total
-from kvwatch.core.text import few, printable
 from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine
 
 # A check is skipping once it has left out this many of its latest requests, and this share.

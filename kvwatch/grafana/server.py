@@ -12,8 +12,7 @@ import niquests
 from grafana_client.api import GrafanaApi
 from grafana_client.client import GrafanaException
 
-from kvwatch.core.errors import InputError, KvwatchError
-from kvwatch.core.text import printable
+from kvwatch.core.messages import InputError, KvwatchError, printable
 
 # Written by `make generate`, with the files in dashboards/.
 BUNDLE = Path(__file__).with_name("dashboards.json")

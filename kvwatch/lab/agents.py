@@ -8,8 +8,7 @@ from typing import Any
 
 import httpx
 
-from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
-from kvwatch.lab.tools import run
+from kvwatch.lab.process import HOST, Process, free_port, inherited_env, run, wait_until
 
 _START_TIMEOUT_S = 120
 

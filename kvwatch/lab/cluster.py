@@ -12,18 +12,17 @@ from pathlib import Path
 
 import httpx
 
-from kvwatch.core.files import write_atomically
+from kvwatch.core.folder import write_atomically
 from kvwatch.engines.model import UNIFIED
-from kvwatch.lab import environment, models, overlay
+from kvwatch.lab import environment, models
 from kvwatch.lab.faults import VICTIM, Fault
 from kvwatch.lab.models import Model
-from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
-from kvwatch.lab.tools import Progress
+from kvwatch.lab.process import HOST, Process, Progress, free_port, inherited_env, wait_until
 
 MODEL = "smol"
 ROLES = ("prefill", "decode")
 _START_TIMEOUT_S = 600
-_TRANSPORT_PACKAGES = {"mooncake": (), "nixl": ("nixl==1.5.2", "nixl-cu13==1.5.2")}
+TRANSPORT_PACKAGES = {"mooncake": (), "nixl": ("nixl==1.5.2", "nixl-cu13==1.5.2")}
 # The router's launcher imports SGLang where it can, for tracing alone, which takes ten seconds.
 _ROUTER = (
     "import runpy, sys; sys.modules['sglang'] = None;"
@@ -46,7 +45,6 @@ class LabSpec:
     model: Model = Model.SMOL
     transport: str = "mooncake"
     hooks: bool = True
-    hooks_source: str | None = None
     mode: str | None = None
     checksum: str | None = None
     # With one folder the lab is one host. With a folder per role it stands for two.
@@ -146,13 +144,8 @@ class Lab:
         if hooks not in self._overlays:
             folder = self.folder / ("venv-hooks" if hooks else "venv-bare")
             shutil.rmtree(folder, ignore_errors=True)
-            self._overlays[hooks] = overlay.create(
-                folder,
-                self._environment.python,
-                hooks=hooks,
-                source=self.spec.hooks_source,
-                packages=_TRANSPORT_PACKAGES[self.spec.transport],
-            )
+            base, packages = self._environment.python, TRANSPORT_PACKAGES[self.spec.transport]
+            self._overlays[hooks] = environment.overlay(folder, base, packages, hooks=hooks)
         return self._overlays[hooks]
 
     def _launch(self, name: str, command: list[str | Path]) -> None:

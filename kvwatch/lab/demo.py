@@ -9,8 +9,7 @@ from kvwatch.core.folder import Folder
 from kvwatch.lab import customers
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import MODEL, Lab, LabSpec
-from kvwatch.lab.process import wait_until
-from kvwatch.lab.tools import LabError, Progress
+from kvwatch.lab.process import LabError, Progress, wait_until
 
 _CANARY_TIMEOUT_S = 600
 # Which stale pages a request gets decides whether it quotes them or only babbles.

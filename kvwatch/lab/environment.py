@@ -1,18 +1,20 @@
-"""Builds and caches one pinned Python environment per SGLang version, and the lab's model."""
+"""Builds the lab's Python environments: a cached one for each SGLang, and thin ones over it."""
 
 import fcntl
 import hashlib
+import importlib.metadata
 import os
 import platform
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvwatch.core.errors import InputError
+import kvwatch
+from kvwatch.core.messages import InputError
 from kvwatch.lab import system_libraries
-from kvwatch.lab.tools import LabError, Progress, run, uv
+from kvwatch.lab.process import LabError, Progress, run, uv
 
 MODEL_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PINS = Path(__file__).with_name("pins")
@@ -24,6 +26,7 @@ from huggingface_hub import snapshot_download
 patterns = ["*.json", "merges.txt", "model.safetensors"]
 snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=patterns)
 """
+_SITE_PACKAGES = "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 
 @dataclass(frozen=True)
@@ -84,3 +87,29 @@ def _once(folder: Path, essential: str, fill: Callable[[], None]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         fill()
         done.touch()
+
+
+def overlay(folder: Path, base_python: Path, packages: Sequence[str], *, hooks: bool) -> Path:
+    """Returns its interpreter. It has the lab's plugin and, with `hooks`, the running kvwatch."""
+    python = folder / "bin" / "python"
+    uv("venv", "--no-project", "--python", base_python, folder)
+    site = Path(run(python, "-c", _SITE_PACKAGES).strip())
+    base_site = run(base_python, "-c", _SITE_PACKAGES).strip()
+    (site / "lab_base.pth").write_text(f"import site; site.addsitedir({base_site!r})\n")
+    # Each engine process imports thousands of modules, a quarter faster with rarer collections.
+    (site / "lab_gc.pth").write_text("import gc; gc.set_threshold(100_000, 50, 100)\n")
+
+    plugin = shutil.copytree(Path(__file__).with_name("plugin"), folder / "plugin")
+    uv("pip", "install", "--python", python, "--no-deps", plugin, *packages)
+    if hooks:
+        _link_running_kvwatch(site)
+    return python
+
+
+def _link_running_kvwatch(site: Path) -> None:
+    (site / "kvwatch").symlink_to(Path(kvwatch.__file__).parent)
+    installed = importlib.metadata.distribution("kvwatch")
+    metadata = site / f"kvwatch-{installed.version}.dist-info"
+    metadata.mkdir()
+    for name in ("METADATA", "entry_points.txt"):
+        (metadata / name).write_text(installed.read_text(name) or "", encoding="utf-8")

@@ -1,8 +1,9 @@
-"""A long-running lab process that cannot outlive its owner."""
+"""Runs the lab's programs. None can outlive its owner."""
 
 import contextlib
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,8 +11,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from kvwatch.lab.tools import LabError
+from kvwatch.core.messages import KvwatchError
 
+Progress = Callable[[str], None]
 HOST = "127.0.0.1"
 # A crashed engine lingers for a minute, so its log tells sooner than its exit status.
 _CRASH_LINES = ("Scheduler hit an exception", "Received sigquit", "Initialization failed")
@@ -19,6 +21,33 @@ _CRASH_LINES = ("Scheduler hit an exception", "Received sigquit", "Initializatio
 # closes. Even `kill -9` of the owner causes that, and there is no moment without the watcher.
 _WATCHED = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
 _ports_given: set[int] = set()
+
+
+class LabError(KvwatchError):
+    """The lab could not be built or started, or one of its processes died."""
+
+
+def run(*command: str | Path, env: Mapping[str, str] | None = None) -> str:
+    """Return the command's output, or raise with the end of it."""
+    done = subprocess.run(
+        command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode != 0:
+        output = "\n".join((done.stdout + done.stderr).strip().splitlines()[-15:])
+        raise LabError(f"{Path(command[0]).name} exited {done.returncode}:\n{output}")
+    return done.stdout
+
+
+def uv(*arguments: str | Path) -> str:
+    try:
+        from uv import find_uv_bin
+
+        program: str | None = find_uv_bin()
+    except ImportError:
+        program = shutil.which("uv")
+    if program is None:
+        raise LabError("the lab needs uv: run `pip install uv`")
+    return run(program, *arguments)
 
 
 def free_port() -> int:

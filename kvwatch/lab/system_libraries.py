@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from kvwatch.lab.tools import LabError, Progress, run
+from kvwatch.lab.process import LabError, Progress, run
 
 # Library -> the Debian package that holds it.
 REQUIRED = {

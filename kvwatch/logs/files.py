@@ -14,7 +14,7 @@ from typing import IO, cast
 
 import webencodings
 
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 
 STANDARD_INPUT = "-"
 DEFAULT_ENCODING = "utf-8"

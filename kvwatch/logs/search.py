@@ -6,8 +6,8 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from kvwatch.core.errors import InputError
-from kvwatch.logs import files, json_runs, skim, yaml_stream
+from kvwatch.core.messages import InputError
+from kvwatch.logs import files, skim, yaml_stream
 from kvwatch.logs.json_stream import JsonStream
 from kvwatch.logs.records import Line, Records, Wanted
 from kvwatch.logs.table import Table
@@ -87,7 +87,7 @@ class _Search:
             if not end and len(held) > _PIECE_CHARS:
                 end = len(held.rstrip("\\")) or len(held)  # an escape stays in one piece
             text, held, counted = held[:end], held[end:], 0
-            for start, end in json_runs.spans(text, self._skim):
+            for start, end in skim.spans(text, self._skim):
                 number, counted = number + text.count("\n", counted, start), start
                 yield from self._lines(text[start:end], number)
             number += text.count("\n", counted)
@@ -151,7 +151,7 @@ class _Search:
         except (ValueError, RecursionError):
             pass
         else:
-            if is_wanted or json_runs.is_encoded(piece):
+            if is_wanted or skim.is_encoded(piece):
                 self._is_json = True
                 self._records.read(document)
             return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.engines import versions
 from kvwatch.engines.api import APIS
 from kvwatch.engines.model import Engine, Fix

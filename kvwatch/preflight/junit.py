@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from xml.etree import ElementTree
 
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 from kvwatch.engines.protection import Level, Protection
 from kvwatch.preflight import suite
 from kvwatch.preflight.results import Result, Status

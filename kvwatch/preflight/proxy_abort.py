@@ -3,19 +3,20 @@
 This is the one check that sends requests: a long prompt to time, then two that it hangs up on.
 """
 
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvwatch.core.errors import KvwatchError
+from kvwatch.core.messages import KvwatchError
 from kvwatch.core.reports import Total
 from kvwatch.engines import discovery
 from kvwatch.engines.api import APIS
-from kvwatch.engines.http import Client
+from kvwatch.engines.http import Client, UnavailableError
 from kvwatch.engines.model import DECODE, Engine
-from kvwatch.preflight.long_prompts import Sizer
 from kvwatch.preflight.results import Result, Status, Subject
 
+_CALIBRATION_REPEATS = (4, 12)
 CHECK = "proxy_abort"
 _LONGEST_PROMPT = 200_000
 _PROMPT_TIMEOUT_S = 300.0
@@ -27,6 +28,25 @@ _FIX = (
     "make the proxy finish a request whose client has gone, as nginx does with"
     " `proxy_ignore_client_abort on`"
 )
+
+
+def _text(repeats: int) -> str:
+    # A fresh start keeps the prompt out of the prefix cache. Digits tokenise evenly.
+    return f"{secrets.randbelow(10**12):012d}.{' the' * repeats}"
+
+
+class Sizer:
+    def __init__(self, count_tokens: Callable[[str], int]) -> None:
+        few, many = _CALIBRATION_REPEATS
+        short, long = count_tokens(_text(few)), count_tokens(_text(many))
+        # Rounded, as an error of one token would otherwise grow with the length.
+        self._per_unit = round((long - short) / (many - few))
+        if self._per_unit < 1:
+            raise UnavailableError("the server's prompt token counts do not grow with the prompt")
+        self._overhead = long - many * self._per_unit
+
+    def at_most(self, tokens: int) -> str:
+        return _text(max(1, (tokens - self._overhead) // self._per_unit))
 
 
 @dataclass(eq=False)

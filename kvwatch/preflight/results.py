@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine
 
 DEFAULT_LINK_GBIT = 8.0

@@ -1,33 +1,27 @@
-"""Runs every check that only reads, and reduces the results to a verdict."""
+"""Runs every check that only reads, and reduces the results to a verdict.
 
+`kvwatch check` first has `mark` pick out the unknown results that could fail, as its exit 0 is
+taken as proof. The agent does not, as an outage must not last for want of a release's number.
+"""
+
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 
+from kvwatch.engines.model import Engine
 from kvwatch.engines.protection import Protection, Watch
-from kvwatch.preflight import (
-    agreement,
-    auto_truncate,
-    build,
-    deferred_release,
-    detection,
-    input_limit,
-    pool,
-    transfer_batches,
-)
+from kvwatch.engines.sglang import options
+from kvwatch.preflight import agreement, build, detection, limits, proxy_abort, transfers
+from kvwatch.preflight.limits import longest_prompts
 from kvwatch.preflight.results import Deployment, Result, Status
 
 _CHECKS = (
-    pool,
-    input_limit,
-    auto_truncate,
-    build,
-    deferred_release,
-    transfer_batches,
-    agreement,
-    detection,
+    *(limits.pool, limits.input_limit, limits.auto_truncate, build.run),
+    *(transfers.deferred_release, transfers.transfer_batches, agreement.run, detection.run),
 )
 # The comparison behind the leak. A deployment is never called safe without it.
-ESSENTIAL = (pool.CHECK, input_limit.CHECK)
+ESSENTIAL = (limits.POOL, limits.INPUT_LIMIT)
+_ALWAYS = (*ESSENTIAL, build.OVER_LENGTH, proxy_abort.CHECK, "model", "page_size")
 
 
 class Safety(str, Enum):
@@ -39,8 +33,8 @@ class Safety(str, Enum):
 def run(deployment: Deployment, unreadable: Mapping[str, str]) -> list[Result]:
     fix = "check the address and KVWATCH_API_KEY, or give a log of a whole start-up"
     return [
-        *(Result(pool.CHECK, name, Status.UNKNOWN, why, fix) for name, why in unreadable.items()),
-        *(result for check in _CHECKS for result in check.run(deployment)),
+        *(Result(limits.POOL, name, Status.UNKNOWN, why, fix) for name, why in unreadable.items()),
+        *(result for check in _CHECKS for result in check(deployment)),
     ]
 
 
@@ -65,3 +59,32 @@ def in_words(found: Safety, protections: Iterable[Protection]) -> str:
     if found is not Safety.SAFE or not watches & {Watch.PARTLY_WATCHED, Watch.UNWATCHED}:
         return found.value
     return "unwatched" if watches == {Watch.UNWATCHED} else "partly watched"
+
+
+def mark(results: Sequence[Result], deployment: Deployment) -> list[Result]:
+    by_name = {engine.name: engine for engine in deployment.engines}
+
+    def decides(result: Result) -> bool:
+        engines = (by_name[name] for name in result.engines if name in by_name)
+        return result.check in _ALWAYS or any(_could_fail(result, e, deployment) for e in engines)
+
+    return [
+        dataclasses.replace(result, decisive=result.status is Status.UNKNOWN and decides(result))
+        for result in results
+    ]
+
+
+def _could_fail(result: Result, engine: Engine, deployment: Deployment) -> bool:
+    peers = deployment.peers(engine)
+    if result.check == transfers.DEFERRED:
+        # A variable that cannot be seen is taken to have its release's default.
+        return not options.defers_by_default(engine.version)
+    if result.check == limits.AUTO_TRUNCATE:
+        return any(
+            len({*longest_prompts(engine, peer), *longest_prompts(peer, engine)}) > 1
+            for peer in peers
+        )
+    if result.check == "kv_dtype":
+        # Where no node has the option at all, none has been set apart by it.
+        return any(e.setup.kv_dtype or e.setup.kv_dtype_follows for e in (engine, *peers))
+    return False

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from kvwatch.core.log import log
+from kvwatch.core.messages import log
 
 if TYPE_CHECKING:
     from prometheus_client.registry import Collector

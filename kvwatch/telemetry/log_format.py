@@ -7,7 +7,7 @@ from enum import Enum
 from opentelemetry import trace
 from pythonjsonlogger.json import JsonFormatter
 
-from kvwatch.core.text import one_line
+from kvwatch.core.messages import one_line
 
 
 class LogFormat(str, Enum):

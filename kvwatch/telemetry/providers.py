@@ -1,5 +1,6 @@
 """The SDK's providers and OTLP exporters. They read the rest of the standard variables."""
 
+import functools
 import importlib
 import logging
 import os
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from opentelemetry.logs import SeverityNumber
+from opentelemetry.metrics import CallbackOptions, Meter, Observation
 from opentelemetry.sdk.logs import LoggerProvider
 from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 from opentelemetry.sdk.metrics import MeterProvider
@@ -18,11 +20,12 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 import kvwatch
-from kvwatch.core.text import one_line
-from kvwatch.telemetry import metric_bridge, tracing
+from kvwatch.core.messages import one_line
+from kvwatch.telemetry import tracing
 
 # For the last export, which a dead collector would otherwise drag out.
 _FAREWELL_S = 3.0
@@ -37,6 +40,24 @@ _SEVERITIES = {
     logging.ERROR: SeverityNumber.ERROR,
     logging.CRITICAL: SeverityNumber.FATAL,
 }
+
+
+def observe(meter: Meter, collector: Collector) -> None:
+    """The collector must yield every family each time, with or without samples."""
+    unread: dict[str, Metric] = {}
+
+    def read(name: str, _options: CallbackOptions) -> list[Observation]:
+        # Each export asks for each family once, so one collection serves it.
+        if name not in unread:
+            unread.update((family.name, family) for family in collector.collect())
+        return [Observation(float(s.value), s.labels) for s in unread.pop(name).samples]
+
+    for family in collector.collect():
+        callbacks, text = [functools.partial(read, family.name)], family.documentation
+        if family.type == "counter":
+            meter.create_observable_counter(family.name, callbacks, description=text)
+        else:
+            meter.create_observable_gauge(family.name, callbacks, description=text)
 
 
 def _without_the_header(record: logging.LogRecord) -> bool:
@@ -137,4 +158,4 @@ class Providers:
         reader = PeriodicExportingMetricReader(exporter)
         provider = MeterProvider([reader], self._resource, shutdown_on_exit=False)
         self._shutdowns.append(provider.shutdown)
-        metric_bridge.observe(provider.get_meter("kvwatch", kvwatch.__version__), metrics)
+        observe(provider.get_meter("kvwatch", kvwatch.__version__), metrics)

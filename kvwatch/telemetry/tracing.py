@@ -14,7 +14,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 
 Value = str | int | float | bool | None
 _MAX_TEXT_CHARS = 1000

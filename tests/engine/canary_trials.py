@@ -14,9 +14,8 @@ from pathlib import Path
 
 import httpx
 
-from kvwatch.canary.options import DEFAULT_SIGNALS, Options
+from kvwatch.canary.model import DEFAULT_SIGNALS, HITS, Options, Signal, Verdict
 from kvwatch.canary.rounds import Canary
-from kvwatch.canary.verdicts import HITS, Signal, Verdict
 from kvwatch.engines import discovery
 from kvwatch.engines.http import Client
 from kvwatch.lab import customers

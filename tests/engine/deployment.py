@@ -36,15 +36,14 @@ class Deployment:
     def __init__(self, setup, model, installs, folder, hooks):
         spec, source = SETUPS[setup], "git" if setup == FROM_GIT else "wheel"
         assert hooks["prefill"] == hooks["decode"]
-        spec = dataclasses.replace(
-            spec, model=model, hooks=hooks["decode"], hooks_source=getattr(installs, source)
-        )
+        spec = dataclasses.replace(spec, model=model, hooks=hooks["decode"])
         self.setup = setup
         self.agent_python = installs.python(source)
         self._baseline = None
         self._added = []
         with contextlib.ExitStack() as stack:
-            self.lab = stack.enter_context(ForkingLab(spec, print, folder))
+            lab = ForkingLab(spec, print, folder, hooks_source=getattr(installs, source))
+            self.lab = stack.enter_context(lab)
             self.agents = {
                 role: stack.enter_context(
                     LabAgent(

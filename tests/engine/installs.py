@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from kvwatch.lab.tools import run, uv
+from kvwatch.lab.process import run, uv
 
 CHECKOUT = Path(__file__).parents[2]
 

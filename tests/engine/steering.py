@@ -1,12 +1,17 @@
 """A lab whose engines, routes and pairs a test chooses."""
 
-from kvwatch.lab.cluster import Lab
-from kvwatch.lab.process import HOST, free_port
+import shutil
+
+from kvwatch.lab import environment
+from kvwatch.lab.cluster import TRANSPORT_PACKAGES, Lab
+from kvwatch.lab.process import HOST, free_port, run
 
 
 class SteeredLab(Lab):
-    def __init__(self, *args):
+    def __init__(self, *args, hooks_source=None):
+        """The hooks are installed from `hooks_source` as users do it, if that is given."""
         super().__init__(*args)
+        self._hooks_source = hooks_source
         self._own_flags = {}
 
     def pairing(self, room, prefill="prefill"):
@@ -31,6 +36,17 @@ class SteeredLab(Lab):
         if engines != self._routed:
             self._routed = engines
             self.start()
+
+    def python(self, hooks=None):
+        hooks = self.spec.hooks if hooks is None else hooks
+        if hooks and self._hooks_source and hooks not in self._overlays:
+            folder, packages = self.folder / "venv-hooks", TRANSPORT_PACKAGES[self.spec.transport]
+            shutil.rmtree(folder, ignore_errors=True)
+            python = self._overlays[hooks] = environment.overlay(
+                folder, self._environment.python, (*packages, "pip"), hooks=False
+            )
+            run(python, "-m", "pip", "install", "--no-deps", self._hooks_source)
+        return super().python(hooks)
 
     def _engine_arguments(self, name):
         return [*super()._engine_arguments(name), *self._own_flags.get(name, ())]

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvwatch.canary.options import Options
-from kvwatch.canary.verdicts import HITS, Signal, Verdict
+from kvwatch.canary.model import HITS, Options, Signal, Verdict
 from kvwatch.core.findings import Kind
 from kvwatch.lab.faults import Fault
 from tests.engine.canary_trials import SHORT, WITHOUT_ECHO, one_round, other_traffic

@@ -5,8 +5,7 @@ import time
 import pytest
 
 from kvwatch.canary import keys
-from kvwatch.canary.options import Options
-from kvwatch.canary.verdicts import Signal, Verdict
+from kvwatch.canary.model import Options, Signal, Verdict
 from kvwatch.core.folder import Folder
 from kvwatch.core.markers import Marker
 from kvwatch.lab import customers

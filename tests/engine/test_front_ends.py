@@ -11,8 +11,7 @@ import pytest
 
 from kvwatch.core import records
 from kvwatch.core.control import Control, Latch
-from kvwatch.core.files import write_atomically
-from kvwatch.core.folder import Folder
+from kvwatch.core.folder import Folder, write_atomically
 from kvwatch.engine_hooks.runtime.control_watcher import REFUSAL
 from kvwatch.engines.model import UNIFIED
 from kvwatch.lab.cluster import MODEL, LabSpec

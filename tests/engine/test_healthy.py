@@ -2,7 +2,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvwatch.lab.cluster import MODEL, ROLES
-from kvwatch.lab.tools import run
+from kvwatch.lab.process import run
 from tests.engine import traffic
 from tests.engine.setups import PAGED, SINGLE
 

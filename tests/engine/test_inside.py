@@ -4,9 +4,8 @@ import subprocess
 
 import pytest
 
-from kvwatch.lab import environment, overlay
-from kvwatch.lab.process import inherited_env
-from kvwatch.lab.tools import uv
+from kvwatch.lab import environment
+from kvwatch.lab.process import inherited_env, uv
 from tests.engine.installs import CHECKOUT
 from tests.engine.setups import VERSIONS
 
@@ -14,7 +13,7 @@ from tests.engine.setups import VERSIONS
 @pytest.mark.setups(*VERSIONS, ci=("1.0.1",))
 def test_sglangs_real_allocators_pools_and_transports(setup, tmp_path):
     built = environment.build(setup, print)
-    python = overlay.create(tmp_path / "venv", built.python, hooks=True)
+    python = environment.overlay(tmp_path / "venv", built.python, (), hooks=True)
     pins = CHECKOUT / "requirements" / "pins.txt"
     uv("pip", "install", "--python", python, "--constraint", pins, "pytest", "hypothesis")
     env = inherited_env() | {

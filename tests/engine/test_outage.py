@@ -11,8 +11,7 @@ from kvwatch.lab import customers
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import MODEL, ROLES, Lab
 from kvwatch.lab.faults import Fault
-from kvwatch.lab.process import wait_until
-from kvwatch.lab.tools import LabError
+from kvwatch.lab.process import LabError, wait_until
 from tests.engine import traffic
 from tests.services.etcd import Cluster
 from tests.services.haproxy import haproxy

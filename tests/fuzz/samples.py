@@ -2,10 +2,8 @@
 
 import dataclasses
 
-from kvwatch.core.control import Control, Latch
-from kvwatch.core.gpus import GpuHealth
-from kvwatch.core.modes import Mode
-from kvwatch.core.page_maps import PageMap
+from kvwatch.core.control import Control, Latch, Mode
+from kvwatch.core.findings import GpuHealth, PageMap
 from kvwatch.core.reports import Counters
 from tests.unit.preflight.engines import report
 from tests.unit.samples import MODEL, finding

@@ -19,8 +19,8 @@ from kvwatch.agent.model.clocks import Clocks
 from kvwatch.cli.main import main
 from kvwatch.core import records
 from kvwatch.core.control import Control
-from kvwatch.core.errors import FormatError
 from kvwatch.core.folder import Folder
+from kvwatch.core.messages import FormatError
 from tests.fuzz import damage
 from tests.fuzz.harness import cpu_limit, fuzz
 from tests.fuzz.samples import CONTROL, FINDING, NOW, REPORTS, TIMETABLE

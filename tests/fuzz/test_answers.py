@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from kvwatch.agent.actions.base import ActionError
 from kvwatch.agent.actions.router.api import RouterApi
-from kvwatch.agent.config.fleet import FleetConfig
+from kvwatch.agent.config.sections import FleetConfig
 from kvwatch.agent.fleet.etcd_client import Etcd, EtcdError
 from kvwatch.canary import catalogue
 from kvwatch.canary.lanes import Lane, Node

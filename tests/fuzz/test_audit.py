@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from kvwatch.audit import fields, report, values
 from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.scan import scan
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from tests.fuzz import damage
 from tests.fuzz.harness import cpu_limit, fuzz, refusing
 from tests.unit.audit.test_line_logs import finished

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from kvwatch.audit import json_stream, report
 from kvwatch.audit.exposure import Exposure
 from kvwatch.audit.scan import scan
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.logs import files
 from tests.fuzz.harness import fuzz
 from tests.unit.audit.test_exports import AT, flat, request, sglang

@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 
 from kvwatch.canary.endpoints import Ask
 from kvwatch.canary.lanes import Node
+from kvwatch.canary.model import Options, Timer
 from kvwatch.canary.openai_api import OpenAiEndpoint
-from kvwatch.canary.options import Options
 from kvwatch.canary.prompts import Piece, Prompt
 from kvwatch.canary.sglang_endpoint import SglangEndpoint
 from kvwatch.canary.signals import influence
-from kvwatch.canary.timer import Timer
 from kvwatch.canary.wire import Wire
 from kvwatch.engines.http import UnavailableError
 from tests.fuzz import damage

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 from kvwatch.audit.parts import Parts
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.logs import files
 from tests.fuzz import damage
 from tests.fuzz.harness import fuzz, refusing

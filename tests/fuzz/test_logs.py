@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import strategies as st
 
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.engines.sglang import startup_log
 from kvwatch.preflight import suite
 from kvwatch.preflight.results import Deployment

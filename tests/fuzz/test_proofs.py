@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from kvwatch.core import markers, probe_tokens
 from kvwatch.core import stamp as wire
-from kvwatch.core.page_maps import MAX_RUNS, PageMap
-from kvwatch.core.text import printable
+from kvwatch.core.findings import MAX_RUNS, PageMap
+from kvwatch.core.messages import printable
 from kvwatch.engine_hooks.runtime.http_middleware import DisabledModelMiddleware
 from kvwatch.engine_hooks.sglang.front_ends import ROUTES
 from tests.fuzz import damage

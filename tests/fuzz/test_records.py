@@ -11,19 +11,19 @@ from hypothesis import example
 from hypothesis import strategies as st
 
 from kvwatch.agent.checks.canary.timetable import Size, Timetable
-from kvwatch.agent.config.canary import CanaryConfig
+from kvwatch.agent.config.sections import CanaryConfig
 from kvwatch.agent.fleet import rpc
 from kvwatch.agent.model import wire
 from kvwatch.agent.model.members import Member
 from kvwatch.agent.model.state import ModelState, SwitchState
-from kvwatch.canary.verdicts import Round
+from kvwatch.canary.model import Round
 from kvwatch.core import records
-from kvwatch.core.canary_key import CanaryKey
 from kvwatch.core.control import Control
-from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding
+from kvwatch.core.markers import CanaryKey
+from kvwatch.core.messages import FormatError
 from kvwatch.core.reports import EngineReport, Shutdown
-from kvwatch.engines import hook_files, hook_reports
+from kvwatch.engines import hook_files
 from tests.fuzz import damage, gate
 from tests.fuzz.harness import fuzz, refusing
 from tests.fuzz.samples import CONTROL, FINDING, NOW, REPORTS, TIMETABLE
@@ -104,7 +104,7 @@ def test_a_report_is_refused_or_can_be_judged(content):
 
         assert_storable(report)
         assert hook_files.parse(records.encode(report), EngineReport) == report
-        gate.assert_usable([hook_reports.engine([report])])
+        gate.assert_usable([hook_files.engine([report])])
 
 
 @fuzz(content=damage.json_bytes(REPLICA.encode()))

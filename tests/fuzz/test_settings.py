@@ -14,12 +14,12 @@ from kvwatch.agent.config.values import split_address
 from kvwatch.canary import keys
 from kvwatch.cli import operate
 from kvwatch.cli.agent_client import AgentClient
-from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
+from kvwatch.core.messages import InputError
 from kvwatch.engine_hooks.runtime.settings import Settings
 from kvwatch.engine_hooks.sglang.versions import is_known
 from kvwatch.engines import versions
-from kvwatch.engines.addresses import base_url
+from kvwatch.engines.http import base_url
 from kvwatch.grafana.server import Grafana
 from kvwatch.telemetry import export
 from tests.fuzz import damage

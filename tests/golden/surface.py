@@ -20,9 +20,9 @@ from kvwatch.agent.config import credentials
 from kvwatch.agent.config.schema import Config
 from kvwatch.agent.status import text
 from kvwatch.cli.main import _app
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.sglang import targets
 from kvwatch.telemetry import tracing
 from kvwatch.telemetry.providers import Providers

@@ -172,4 +172,4 @@ def test_a_freed_page_fails_its_reader(name):
     memory.page_allocator(engine.allocator).free(slots)
 
     assert findings_by_the_end(engine) == [("foreign_page", "victim", True)]
-    assert len(memory.free_pages(memory.page_allocator(engine.allocator))) == SIZE // PAGE
+    assert len(engine.kv.tracker.pool.free_pages()) == SIZE // PAGE

@@ -12,8 +12,8 @@ import sglang
 import torch
 from sglang.srt.runtime_context import get_context
 
+from kvwatch.core.control import Mode
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.runtime.settings import Settings
 from kvwatch.engine_hooks.sglang import memory, plugin, targets, transports
 from tests.rig.scheduler import Recorder

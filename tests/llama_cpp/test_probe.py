@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from kvwatch.lab import environment, tools
+from kvwatch.lab import environment, process
 from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
 
 CONTEXT = 512
@@ -23,7 +23,7 @@ def url(tmp_path_factory):
     assert program, "put llama.cpp's llama-server on the PATH (conda-forge: llama.cpp)"
     folder, port = tmp_path_factory.mktemp("llama"), free_port()
     lab, model = environment.build("1.0.1", print), folder / "smol.gguf"
-    tools.run(lab.python, Path(__file__).with_name("to_gguf.py"), lab.model, model)
+    process.run(lab.python, Path(__file__).with_name("to_gguf.py"), lab.model, model)
     options = {"model": model, "alias": "smol", "host": HOST, "port": port, "api-key": API_KEY}
     options |= {"ctx-size": CONTEXT, "parallel": 1, "threads": 1}
     flags = [str(part) for name, value in options.items() for part in (f"--{name}", value)]

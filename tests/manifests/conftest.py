@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from kvwatch.lab.environment import cache_folder
-from kvwatch.lab.tools import LabError, run
+from kvwatch.lab.process import LabError, run
 
 
 @pytest.fixture

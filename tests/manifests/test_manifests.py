@@ -8,8 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from kvwatch.lab.process import HOST, Process, free_port, inherited_env, wait_until
-from kvwatch.lab.tools import run
+from kvwatch.lab.process import HOST, Process, free_port, inherited_env, run, wait_until
 from tests.services.certificates import Certificates
 from tests.services.programs import debian
 from tests.services.test_deploy import DEPLOY, documents

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from kvwatch.core.files import write_atomically
+from kvwatch.core.folder import write_atomically
 from kvwatch.core.reports import BATCH_BOUND, DEFERRED_RELEASE
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import ROLES, LabSpec

@@ -20,11 +20,11 @@ from kvwatch.agent.views import status
 from kvwatch.agent.actions.router import Router
 from kvwatch.agent.config import Config
 from kvwatch.agent.fleet import shared
-from kvwatch.canary.verdicts import Round, Verdict
+from kvwatch.canary.model import Round, Verdict
 from kvwatch.core import records
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Shutdown
 from tests.spec.etcd import Link, Server
 from tests.unit.agent.node import WallClock, rank, tick

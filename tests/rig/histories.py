@@ -4,7 +4,6 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvwatch.engine_hooks.sglang import memory
 from tests.rig.parts import Pool, Request
 from tests.rig.scheduler import Scheduler
 
@@ -103,7 +102,9 @@ class Histories(RuleBasedStateMachine):
     def free_a_page_twice(self):
         self.required = "double_free"
         self.strike(
-            "twice", int(memory.free_pages(self.allocator)[0]), {"double_free", "foreign_page"}
+            "twice",
+            int(self.engine.kv.tracker.pool.free_pages()[0]),
+            {"double_free", "foreign_page"},
         )
 
     @precondition(may_strike)
@@ -156,4 +157,6 @@ class Histories(RuleBasedStateMachine):
         assert self.required in (None, *(finding.kind for finding in self.engine.findings))
         named = {finding.request_id for finding in self.engine.findings if finding.blocked}
         assert {req.rid for req in self.requests if req.to_finish} == named
-        assert sorted(memory.free_pages(self.allocator).tolist()) == list(range(1, PAGES + 1))
+        assert sorted(self.engine.kv.tracker.pool.free_pages().tolist()) == list(
+            range(1, PAGES + 1)
+        )

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
+from kvwatch.core.control import Mode as RolloutMode
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode as RolloutMode
 from kvwatch.core.reports import Check
 from kvwatch.detectors.ledger.ledger import Ledger
 from kvwatch.detectors.ledger.rank_vote import GroupVote

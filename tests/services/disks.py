@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvwatch.lab.process import Process, inherited_env, wait_until
-from kvwatch.lab.tools import run
+from kvwatch.lab.process import Process, inherited_env, run, wait_until
 
 
 class SmallDisk:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from kvwatch.core.files import write_atomically
+from kvwatch.core.folder import write_atomically
 
 GIB = 1 << 30
 

@@ -10,9 +10,8 @@ import yaml
 from kvwatch.agent.config import credentials
 from kvwatch.core import records
 from kvwatch.core.control import Control
-from kvwatch.core.files import write_atomically
 from kvwatch.core.findings import Kind
-from kvwatch.core.folder import Folder
+from kvwatch.core.folder import Folder, write_atomically
 from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.process import wait_until
 from tests.unit.samples import finding

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from kvwatch.lab import system_libraries
 from kvwatch.lab.environment import cache_folder
-from kvwatch.lab.process import Process, inherited_env
-from kvwatch.lab.tools import LabError, run
+from kvwatch.lab.process import LabError, Process, inherited_env, run
 
 _BIN = ("usr/bin", "usr/sbin", "bin", "sbin")
 

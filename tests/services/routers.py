@@ -12,8 +12,7 @@ from pathlib import Path
 import httpx
 
 from kvwatch.lab.environment import cache_folder
-from kvwatch.lab.process import HOST, Process, free_port
-from kvwatch.lab.tools import uv
+from kvwatch.lab.process import HOST, Process, free_port, uv
 from tests.services.nodes import eventually
 
 SGLANG, SMG = "sglang_router", "smg"

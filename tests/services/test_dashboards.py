@@ -3,7 +3,7 @@
 import json
 
 from kvwatch.core import records
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.core.reports import Shutdown
 from tests.services import monitoring
 from tests.services.monitoring import ROOT, Prometheus

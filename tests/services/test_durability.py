@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from kvwatch.core.folder import Folder
-from kvwatch.lab.tools import LabError
+from kvwatch.lab.process import LabError
 from tests.services.disks import SmallDisk
 from tests.services.nodes import Node, eventually, start_all
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.agent.config.fleet import FleetConfig
+from kvwatch.agent.config.sections import FleetConfig
 from kvwatch.agent.fleet.cache import EtcdCache
 from kvwatch.agent.fleet.etcd_client import Etcd
 from tests.services.cable import Cable

@@ -1,7 +1,7 @@
 """The folder under the system's own cleaner."""
 
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.services.nodes import Node, eventually
 from tests.services.programs import debian

@@ -7,8 +7,7 @@ import psutil
 import pynvml
 import pytest
 
-from kvwatch.agent.inventory.gpu.health import Gpus
-from kvwatch.agent.inventory.gpu.watch import GpuWatch
+from kvwatch.agent.inventory.gpu.health import Gpus, GpuWatch
 from kvwatch.core.findings import Kind
 from tests.services.gpus import GIB, FakeNvml, gpu
 from tests.services.monitoring import lint_metrics

@@ -9,9 +9,9 @@ import time
 import pytest
 
 from kvwatch.agent.checks.self_check import CLOCK_JUMPED, FOLDER_FAILS, FROZEN
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.services.disks import SmallDisk
 from tests.services.monitoring import Prometheus

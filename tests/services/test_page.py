@@ -5,8 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from kvwatch.core.findings import Kind
-from kvwatch.core.page_maps import PageMap
+from kvwatch.core.findings import Kind, PageMap
 from kvwatch.core.reports import ACTIVE, Check, Handoff
 from tests.services import browser
 from tests.services.nodes import Node

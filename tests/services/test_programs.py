@@ -5,7 +5,7 @@ from unittest import mock
 
 from playwright.sync_api import Error
 
-from kvwatch.lab.tools import run
+from kvwatch.lab.process import run
 from tests.services import browser, programs
 
 

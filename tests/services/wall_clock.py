@@ -8,7 +8,7 @@ import shutil
 import struct
 from pathlib import Path
 
-from kvwatch.lab.tools import LabError, run
+from kvwatch.lab.process import LabError, run
 
 HOUR_S = 3600
 YEAR_S = 365 * 24 * HOUR_S

@@ -6,7 +6,7 @@ judged by the words that a step reads.
 
 from dataclasses import dataclass
 
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.core.reports import Total
 from kvwatch.detectors.interface import GRACE_S
 from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_FAILED, VOTE_SUCCESS

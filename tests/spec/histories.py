@@ -12,7 +12,7 @@ from kvwatch.agent.fleet.etcd_client import EtcdError
 from kvwatch.agent.model.state import SharedSettings, Silence
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Filter
 from kvwatch.agent.workflows.enable import RefusalError
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from tests.unit.agent.fleet import Fleet, Node
 
 EVENTS = 40

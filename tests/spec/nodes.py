@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import torch
 
+from kvwatch.core.control import Mode
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Setup
 from kvwatch.core.stamp import Unhashed
 from kvwatch.detectors.device.streams import InlineStream

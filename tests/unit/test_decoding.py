@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.logs import files
 from kvwatch.text_files import read_secret
 

@@ -7,8 +7,7 @@ import pytest
 
 from kvwatch.engine_hooks.sglang import versions
 from kvwatch.lab import environment, system_libraries
-from kvwatch.lab.process import Process, inherited_env, wait_until
-from kvwatch.lab.tools import LabError
+from kvwatch.lab.process import LabError, Process, inherited_env, wait_until
 from tests.engine.setups import VERSIONS
 
 

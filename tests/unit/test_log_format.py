@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 
 FOREIGN = "a\x1b[2J\x9b\x07\r\u202e\nCRITICAL forged é"

@@ -5,11 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kvwatch.core.modes import Mode
-from kvwatch.core.recent import RECENT_S, RecentOutcomes
-from kvwatch.core.reports import Check, Counters
+from kvwatch.core.control import Mode
+from kvwatch.core.reports import RECENT_S, Check, Counters, RecentOutcomes
 from kvwatch.engine_hooks.runtime.reporter import Reporter
-from kvwatch.engines import hook_reports, protection
+from kvwatch.engines import hook_files, protection
 from kvwatch.preflight import junit, suite
 from kvwatch.preflight.results import Deployment
 from tests.unit.preflight.engines import BUSY, engine, hookless, report
@@ -30,7 +29,7 @@ def rank(role=D, coverage=None, checks=None, mode=Mode.ENFORCE, is_old=False, **
 
 
 def judged(*ranks):
-    return protection.of_models(hook_reports.merge([], ranks))[MODEL]
+    return protection.of_models(hook_files.merge([], ranks))[MODEL]
 
 
 def short_of_stopped(found):
@@ -152,7 +151,7 @@ def test_the_canary_reports_only_bad_handoffs_and_makes_nothing_watched():
     ("engines", "words"),
     [
         ([engine(P), engine(D)], "safe"),
-        ([engine(P), hook_reports.engine([rank(coverage=SPECULATING)])], "partly watched"),
+        ([engine(P), hook_files.engine([rank(coverage=SPECULATING)])], "partly watched"),
         ([hookless(P), engine(D)], "partly watched"),
         ([hookless(P), hookless(D)], "unwatched"),
         ([hookless(P, pool=9000), hookless(D)], "unsafe"),

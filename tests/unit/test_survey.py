@@ -2,10 +2,9 @@ import ssl
 
 import pytest
 
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.engines import discovery
-from kvwatch.engines.addresses import base_url
-from kvwatch.engines.http import Client
+from kvwatch.engines.http import Client, base_url
 from tests.unit.servers import ENGINE_KEY, ENGINES, ROUTER, Deployment
 
 

@@ -1,14 +1,16 @@
-"""What every action is."""
+"""What every action is, and how far each has come with each model."""
 
 import abc
 from dataclasses import dataclass
 
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.state import ModelState
-from kvwatch.core.errors import KvwatchError
+from kvwatch.core.messages import KvwatchError
 
 PENDING, CONFIRMED, SKIPPED, FAILED = "pending", "confirmed", "skipped", "failed"
 STATES = (PENDING, CONFIRMED, SKIPPED, FAILED)
+OUT, BACK = "out", "back"
+NOT_TRIED = "not tried yet"
 
 
 class ActionError(KvwatchError):
@@ -49,3 +51,30 @@ class Action(abc.ABC):
     @abc.abstractmethod
     def dry_run(self, model: str, drill: str) -> Outcome:
         """Go as far as is possible without taking anything out."""
+
+
+@dataclass
+class Job:
+    action: str
+    model: str
+    goal: str
+    # Since when it has been unconfirmed.
+    since: float
+    state: str = PENDING
+    detail: str = NOT_TRIED
+    attempts: int = 0
+    failures: int = 0
+    was_confirmed: bool = False
+    due: float = float("-inf")
+    # What is to be out: the model, or certain nodes. A change makes the job due at once.
+    extent: object = None
+
+
+class JobBoard:
+    def __init__(self) -> None:
+        # And then by action. The runner replaces it whole, so readers need no lock.
+        self.by_model: dict[str, dict[str, Job]] = {}
+
+    def jobs(self, model: str | None = None) -> list[Job]:
+        models = self.by_model.values() if model is None else [self.by_model.get(model, {})]
+        return [job for jobs in models for job in jobs.values()]

@@ -8,16 +8,14 @@ from dataclasses import dataclass
 import httpx
 from pydantic import BaseModel
 
-from kvwatch.agent.actions.base import Action
-from kvwatch.agent.actions.engines import EngineLatch
-from kvwatch.agent.actions.fleet import FleetLatch
+from kvwatch.agent.actions.base import Action, JobBoard
 from kvwatch.agent.actions.holdouts import Holdouts
-from kvwatch.agent.actions.jobs import JobBoard
+from kvwatch.agent.actions.latches import EngineLatch, FleetLatch
 from kvwatch.agent.actions.load_balancer import LoadBalancer, ReadinessChecks
 from kvwatch.agent.actions.own import Command, Webhook
 from kvwatch.agent.actions.router.action import Router
 from kvwatch.agent.actions.router.api import RouterApi
-from kvwatch.agent.actions.router.engines import WorkerEngines
+from kvwatch.agent.actions.router.choice import WorkerEngines
 from kvwatch.agent.config.schema import Config, LiveConfig
 from kvwatch.agent.config.values import Secret, revealed
 from kvwatch.agent.fleet.base import Fleet
@@ -26,8 +24,7 @@ from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.engines import discovery
-from kvwatch.engines.addresses import is_on_own_host
-from kvwatch.engines.http import Client
+from kvwatch.engines.http import Client, is_on_own_host
 
 
 @dataclass

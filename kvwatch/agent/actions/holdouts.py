@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvwatch.agent.actions.base import CONFIRMED, SKIPPED
-from kvwatch.agent.actions.jobs import OUT, Job
+from kvwatch.agent.actions.base import CONFIRMED, OUT, SKIPPED, Job
 from kvwatch.agent.config.schema import LiveConfig
-from kvwatch.agent.inventory.inventory import Inventory
+from kvwatch.agent.inventory.inventory import Inventory, Watched
 from kvwatch.agent.inventory.ranks import LIVE, RankStatus
-from kvwatch.agent.inventory.watched import Watched
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.state import ModelState, Trip
 

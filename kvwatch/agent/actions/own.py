@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 
 from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
-from kvwatch.agent.config.actions import CommandConfig, WebhookConfig
+from kvwatch.agent.config.sections import CommandConfig, WebhookConfig
 from kvwatch.agent.config.values import tls_context
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.state import ModelState

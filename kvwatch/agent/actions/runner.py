@@ -3,26 +3,37 @@
 Each action has threads of its own, and its first attempts wait for none of its repeats.
 """
 
+import collections
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from kvwatch.agent.actions.base import CONFIRMED, FAILED, PENDING, Action, ActionError
-from kvwatch.agent.actions.jobs import BACK, NOT_TRIED, OUT, Job, JobBoard
-from kvwatch.agent.actions.work_queue import Work, WorkQueue
+from kvwatch.agent.actions.base import (
+    BACK,
+    CONFIRMED,
+    FAILED,
+    NOT_TRIED,
+    OUT,
+    PENDING,
+    Action,
+    ActionError,
+    Job,
+    JobBoard,
+)
 from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.loops import wait_until
 from kvwatch.agent.model import spans
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.model.wire import Record
-from kvwatch.agent.process.urgency import giving_way
+from kvwatch.agent.process.urgency import give_way, giving_way
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.log import log
-from kvwatch.core.text import printable
+from kvwatch.core.messages import log, printable
 from kvwatch.telemetry import tracing
 
+Work = Callable[[], None]
 _LONGEST_PAUSE_S = 5.0
 _RECHECK_BACK_S = 10.0
 _NAMESPACE = "actions"
@@ -30,6 +41,39 @@ _TRACED_FAILURES = 20
 ATTEMPTS_AT_ONCE = 8
 # These look only at this agent. More threads would gain them nothing, and crowd the interpreter.
 _WITHIN_THE_AGENT = ("engines", "load_balancer", "fleet")
+
+
+class WorkQueue:
+    def __init__(self, spawn: Callable[[Work], None], *, is_newest_first: bool = False) -> None:
+        self._spawn = spawn
+        self._lock = threading.Lock()
+        self._queue: collections.deque[Work] = collections.deque()
+        self._take = self._queue.pop if is_newest_first else self._queue.popleft
+        self._threads = 0
+
+    def add(self, work: Work, most_threads: int) -> None:
+        with self._lock:
+            self._queue.append(work)
+            if self._threads >= most_threads:
+                return
+            self._threads += 1
+        try:
+            self._spawn(self._run)
+        except RuntimeError:  # the system has no thread to give
+            self._run()
+
+    def _run(self) -> None:
+        while True:
+            give_way()
+            with self._lock:
+                if not self._queue:
+                    self._threads -= 1
+                    return
+                work = self._take()
+            try:
+                work()
+            except Exception:
+                log.exception("Queued work failed")
 
 
 class _Done(Record):
@@ -73,11 +117,12 @@ class ActionRunner:
 
     def settle(self, model: str, timeout_s: float) -> None:
         """Wait until each of the model's actions has had one attempt at its present goal."""
-        deadline = time.monotonic() + timeout_s
-        self.step()
-        while any(not job.attempts for job in self.jobs(model)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+
+        def is_settled() -> bool:
             self.step()
+            return all(job.attempts for job in self.jobs(model))
+
+        wait_until(is_settled, timeout_s)
 
     def _job(self, action: Action, state: ModelState) -> Job | None:
         key = (action.name, state.name)

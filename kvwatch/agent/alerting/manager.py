@@ -17,7 +17,7 @@ from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage import database
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.findings import Finding
-from kvwatch.core.log import log
+from kvwatch.core.messages import log
 from kvwatch.core.reports import CLOCK_JUMP_S
 
 # A node pages for what it finds. If it has not within this time, the others do.

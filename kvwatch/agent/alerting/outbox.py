@@ -15,8 +15,7 @@ from kvwatch.agent.model.problems import Alert
 from kvwatch.agent.model.wire import Record, changed
 from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
-from kvwatch.core.errors import FormatError
-from kvwatch.core.log import log
+from kvwatch.core.messages import FormatError, log
 
 TRIGGER, RESOLVE = "trigger", "resolve"
 # New evidence is sent this often at most. It reopens an incident that a responder has resolved.

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvwatch.agent.alerting.outbox import RESOLVE, TRIGGER, Delivery, Outbox
-from kvwatch.agent.config.pagerduty import PagerDutyConfig
 from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.config.sections import PagerDutyConfig
 from kvwatch.agent.config.values import tls_context
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.storage.database import Database
-from kvwatch.core.errors import KvwatchError
-from kvwatch.core.log import log
+from kvwatch.core.messages import KvwatchError, log
 from kvwatch.telemetry import tracing
 
 SENT, FAILED, REJECTED = "sent", "failed", "rejected"

@@ -17,7 +17,7 @@ from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.wire import Record, changed
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.errors import FormatError
+from kvwatch.core.messages import FormatError
 
 # One that calls for action outlasts an escalation policy's usual half hour.
 OPEN_S, URGENT_OPEN_S = 600.0, 3600.0

@@ -11,8 +11,7 @@ from kvwatch.agent.fleet.etcd_client import EtcdError
 from kvwatch.agent.status.incident_report import NothingToReportError
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.workflows.enable import RefusalError
-from kvwatch.core.errors import InputError
-from kvwatch.core.text import printable
+from kvwatch.core.messages import InputError, printable
 
 # Error -> its status, and what its text follows.
 _ANSWERS: dict[type[Exception], tuple[int, str]] = {

@@ -19,8 +19,7 @@ from kvwatch.agent.status import document
 from kvwatch.agent.status.document import DISABLED, SERVING, UNKNOWN
 from kvwatch.agent.status.findings import FindingLists
 from kvwatch.agent.status.incident_report import MAX_REPORTED_FINDINGS, IncidentReports
-from kvwatch.agent.status.metrics import exposition
-from kvwatch.agent.status.metrics.collector import AgentCollector
+from kvwatch.agent.status.metrics.collector import AgentCollector, pieces
 from kvwatch.agent.status.reader import StatusReader
 from kvwatch.agent.status.web.render import StatusPage
 from kvwatch.agent.storage.database import Filter
@@ -68,7 +67,7 @@ def open_routes(
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        content = await turns.shared("metrics", lambda: exposition.pieces(collector))
+        content = await turns.shared("metrics", lambda: pieces(collector))
         return bulk.Pieces(content, "text/plain; version=0.0.4; charset=utf-8")
 
     @router.get("/runbooks/{name}", response_class=PlainTextResponse)

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, S
 from kvwatch.agent.config.credentials import Credential
 from kvwatch.agent.model import problems
 from kvwatch.agent.model.model_names import MAX_MODEL_CHARS
-from kvwatch.core.modes import Mode
-from kvwatch.core.text import printable
+from kvwatch.core.control import Mode
+from kvwatch.core.messages import printable
 
 MAX_REASON_CHARS = 1000
 MAX_SILENCE_S = 7 * 86_400

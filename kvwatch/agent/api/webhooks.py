@@ -20,8 +20,7 @@ from kvwatch.agent.config.values import revealed
 from kvwatch.agent.workflows import drill
 from kvwatch.agent.workflows.triggers import Trigger, TriggerResult, Triggers
 from kvwatch.core import documents
-from kvwatch.core.log import log
-from kvwatch.core.text import printable
+from kvwatch.core.messages import log, printable
 
 _NOTE, _PRESS = "incident.annotated", "incident.custom"
 Answer = dict[str, Any]

@@ -1,7 +1,6 @@
 """The routes through which a person works the switch."""
 
 import dataclasses
-import time
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException
@@ -10,6 +9,7 @@ from kvwatch.agent.api import schemas
 from kvwatch.agent.api.auth import Auth
 from kvwatch.agent.api.schemas import ModelName
 from kvwatch.agent.config.credentials import Credential
+from kvwatch.agent.loops import wait_until
 from kvwatch.agent.model import model_names
 from kvwatch.agent.model.node import new_id
 from kvwatch.agent.model.state import MAX_SILENCES, SharedSettings, Silence
@@ -68,9 +68,7 @@ def routes(
             is_new = switch.disable(model, change.actor(who), change.reason)
         except STORAGE_ERRORS as error:
             raise HTTPException(507, f"{_HELD}: {error}") from error
-        deadline = time.monotonic() + _PUBLISH_S
-        while not (fleet.has_published(model) or fleet.problem or time.monotonic() > deadline):
-            time.sleep(0.01)
+        wait_until(lambda: fleet.has_published(model) or bool(fleet.problem), _PUBLISH_S)
         with urgent():
             answer, is_served = (
                 document.describe_model(reader.model(model)),

@@ -1,26 +1,61 @@
-"""Describes this agent to the others."""
+"""What this agent knows: the names of its models, and what it tells the others of itself."""
 
 import socket
 from dataclasses import dataclass
 
 import kvwatch
-from kvwatch.agent.actions import engines as engine_latch
-from kvwatch.agent.actions.base import CONFIRMED, SKIPPED
-from kvwatch.agent.actions.jobs import JobBoard
+from kvwatch.agent.actions.base import CONFIRMED, SKIPPED, JobBoard
+from kvwatch.agent.actions.latches import ENGINES
 from kvwatch.agent.alerting.outbox import Outbox
 from kvwatch.agent.checks.canary.scheduler import CanaryScheduler
 from kvwatch.agent.config.schema import LiveConfig
+from kvwatch.agent.fleet.base import Fleet
 from kvwatch.agent.inventory.inventory import Inventory
 from kvwatch.agent.model.members import AlertHere, EngineHere, Member, ModelHere
-from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.node import UNKNOWN_MODEL, Node
+from kvwatch.agent.model.policy import problem_class
 from kvwatch.agent.model.wire import changed
 from kvwatch.agent.storage.database import Database
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.canary.verdicts import Verdict
+from kvwatch.canary.model import Verdict
+from kvwatch.core.findings import Kind
 
+_OF_FINDINGS = set(map(problem_class, Kind))
 _MAX_LISTED = 100
 # A canary whose last verdict is this many intervals old is not counted on.
 _STALE_INTERVALS = 3
+
+
+@dataclass(frozen=True)
+class Catalog:
+    inventory: Inventory
+    switch: Switch
+    fleet: Fleet
+    canary: CanaryScheduler
+    outbox: Outbox
+
+    def known(self) -> list[str]:
+        return sorted({*self._running(), *self.switch.state.models})
+
+    def served(self) -> set[str]:
+        """Without names that were only ever latched, so that one slip vouches for no other."""
+        states, peers = self.switch.state.models.values(), self.fleet.peers()
+        alerts = (entry.problem for entry in self.outbox.entries())
+        return {
+            *self._running(),
+            *(state.name for state in states if state.workers),
+            *(state.name for state in states for trip in state.trips.values() if trip.finding_id),
+            *(alert.model for alert in alerts if alert.model and alert.name in _OF_FINDINGS),
+            *(incident.get("model") or "" for peer in peers for incident in peer.member.incidents),
+        } - {"", UNKNOWN_MODEL}
+
+    def _running(self) -> set[str]:
+        return {
+            *(rank.report.facts.model for rank in self.inventory.ranks.all()),
+            *(engine.model for engine in self.inventory.discovery.survey.engines),
+            *(engine.model for peer in self.fleet.peers() for engine in peer.member.engines),
+            *self.canary.models(),
+        }
 
 
 @dataclass(frozen=True)
@@ -82,7 +117,7 @@ class OwnMember:
         latched = self.switch.is_disabled(name)
         return ModelHere(
             latched=latched,
-            confirmed=latched and actions.get(engine_latch.NAME) in (CONFIRMED, SKIPPED),
+            confirmed=latched and actions.get(ENGINES) in (CONFIRMED, SKIPPED),
             outage=self.switch.state.model(name).outage,
             actions=actions,
         )

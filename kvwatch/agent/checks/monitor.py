@@ -5,20 +5,18 @@ from dataclasses import dataclass
 
 from kvwatch.agent.checks.canary.scheduler import CanaryScheduler
 from kvwatch.agent.checks.preflight import PreflightMonitor
-from kvwatch.agent.checks.self_check import SelfCheck
-from kvwatch.agent.checks.skipping import SkippingChecks
+from kvwatch.agent.checks.self_check import SelfCheck, SkippingChecks
 from kvwatch.agent.checks.sources import FleetSource, StorageSource
 from kvwatch.agent.config.schema import LiveConfig
 from kvwatch.agent.intake.intake import Intake
 from kvwatch.agent.inventory.inventory import Inventory
-from kvwatch.agent.model.blind import blind_finding
 from kvwatch.agent.model.clocks import Clocks
-from kvwatch.agent.model.node import new_id
-from kvwatch.agent.storage import permissions
+from kvwatch.agent.model.node import blind_finding, new_id
+from kvwatch.agent.storage import disk
 from kvwatch.agent.storage.database import Database
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.errors import InputError
 from kvwatch.core.folder import Folder
+from kvwatch.core.messages import InputError
 
 
 @dataclass
@@ -61,7 +59,7 @@ class NodeMonitor:
         standing = ranks.refresh(can_write=not self.storage.write_probe.problem)
         standing += self._self_check.of_the_folder(self.storage.problem) + self.fleet.findings()
         with contextlib.suppress(OSError, InputError):  # the folder's own faults are reported above
-            self._exposure = permissions.secure(self.folder)
+            self._exposure = disk.secure(self.folder)
         # An engine that is root closes it as it starts, and until then there is nothing to lose.
         if self._exposure and (ranks.all() or self.switch.control.latches):
             standing.append(blind_finding(self._exposure, self._exposure))

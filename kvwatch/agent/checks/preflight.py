@@ -11,10 +11,10 @@ from collections.abc import Callable
 from kvwatch.agent.config.schema import LiveConfig
 from kvwatch.agent.model.node import id_of
 from kvwatch.agent.storage.database import Database, EngineHold
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Finding, Kind
-from kvwatch.core.modes import Mode
 from kvwatch.core.reports import EngineReport, Handoff, Total
-from kvwatch.engines import hook_reports, versions
+from kvwatch.engines import hook_files, versions
 from kvwatch.engines.model import Engine, Survey
 from kvwatch.preflight import suite
 from kvwatch.preflight.results import Result, Status
@@ -47,7 +47,7 @@ class PreflightMonitor:
         config, found, now = self.config.current, survey or Survey(), self.clock()
         engines = [
             versions.assume(engine, config.preflight.assume_version)
-            for engine in hook_reports.merge(found.engines, reports)
+            for engine in hook_files.merge(found.engines, reports)
         ]
         facts = [dataclasses.replace(engine, reports=()) for engine in engines], found.unreadable
         findings = []

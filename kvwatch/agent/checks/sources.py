@@ -1,26 +1,26 @@
-"""What the agent raises alerts for, besides findings as they come and latches."""
+"""What the agent raises alerts for besides findings and latches, and when those alerts end."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvwatch.agent.actions.base import FAILED, PENDING
-from kvwatch.agent.actions.jobs import OUT, JobBoard
+from kvwatch.agent.actions.base import FAILED, OUT, PENDING, JobBoard
 from kvwatch.agent.alerting.manager import AlertManager
+from kvwatch.agent.alerting.outbox import Outbox
 from kvwatch.agent.config.schema import LiveConfig
 from kvwatch.agent.fleet.base import Fleet
 from kvwatch.agent.intake.intake import Intake
 from kvwatch.agent.inventory.ranks import Ranks
 from kvwatch.agent.model import problems
-from kvwatch.agent.model.blind import blind_finding
 from kvwatch.agent.model.clocks import Clocks
-from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.node import Node, blind_finding
 from kvwatch.agent.model.policy import LEAK
 from kvwatch.agent.process.urgency import giving_way
-from kvwatch.agent.storage.database import Database
+from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.storage.disk import Reserve, WriteProbe
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.log import log
+from kvwatch.core.messages import log
 from kvwatch.core.reports import UNKNOWN_VERSION
 
 # Longer than a restarted agent needs to notice a silent rank again.
@@ -151,3 +151,29 @@ class IncidentSource:
             if UNKNOWN_VERSION in report.coverage.values():
                 return f"{report.facts.engine} runs an unknown version, and nothing is verified"
         return None
+
+
+@dataclass(frozen=True)
+class AlertEvaluator:
+    config: LiveConfig
+    alerts: AlertManager
+    outbox: Outbox
+    switch: Switch
+    intake: Intake
+    storage: StorageSource
+    # Each raises its alerts, and returns the keys of those that are to stay open.
+    sources: Sequence[Callable[[], set[str]]]
+
+    def step(self) -> None:
+        self.alerts.inherit()
+        # Or an alert that a finding has just opened could be ended before its incident is stored.
+        with self.intake.lock:
+            self.outbox.begin_review()
+            try:
+                keys = {key for source in self.sources for key in source()}
+                can_send = bool(self.config.current.pagerduty.routing_key)
+                self.outbox.end_all_but(keys, can_send=can_send)
+                self.switch.flush()
+                self.storage.failure = None
+            except STORAGE_ERRORS as error:
+                self.storage.failure = error

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from kvwatch.core.errors import InputError
-from kvwatch.core.files import write_atomically
-from kvwatch.core.folder import Folder
+from kvwatch.core.folder import Folder, write_atomically
+from kvwatch.core.messages import InputError
 
 ADMIN = "admin"
 # For Alertmanager and PagerDuty's button. It can disable a model, and nothing else.

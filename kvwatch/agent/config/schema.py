@@ -9,14 +9,12 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kvwatch.agent.config.actions import SwitchConfig
-from kvwatch.agent.config.canary import CanaryConfig
 from kvwatch.agent.config.credentials import SHORTEST_TOKEN, Credential, Role
-from kvwatch.agent.config.fleet import FleetConfig
-from kvwatch.agent.config.pagerduty import PagerDutyConfig
-from kvwatch.agent.config.sections import ANY_CASE, NUMBER, Section
+from kvwatch.agent.config.sections import CanaryConfig, FleetConfig, PagerDutyConfig, SwitchConfig
 from kvwatch.agent.config.sources import RawSettings
 from kvwatch.agent.config.values import (
+    ANY_CASE,
+    NUMBER,
     Address,
     CaFile,
     File,
@@ -24,15 +22,15 @@ from kvwatch.agent.config.values import (
     Name,
     Seconds,
     Secret,
+    Section,
     Server,
     split_address,
     tls_context,
 )
 from kvwatch.agent.model.policy import Response
-from kvwatch.core.errors import InputError
+from kvwatch.core.control import DEFAULT_MODE, Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import DEFAULT_MODE, Mode
-from kvwatch.core.text import printable
+from kvwatch.core.messages import InputError, printable
 from kvwatch.engines import versions
 from kvwatch.engines.model import Engine
 from kvwatch.preflight import build

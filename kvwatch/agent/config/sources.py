@@ -11,9 +11,8 @@ from typing import Any
 import yaml
 
 from kvwatch import text_files
-from kvwatch.core.errors import InputError
-from kvwatch.core.files import read_bounded
-from kvwatch.core.text import printable
+from kvwatch.core.folder import read_bounded
+from kvwatch.core.messages import InputError, printable
 
 MAX_FILE_BYTES = 1 << 20
 PREFIX = "KVWATCH__"

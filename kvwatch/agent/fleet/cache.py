@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvwatch.agent.fleet.etcd_client import CompactedError, Entry, Etcd, EtcdError
 from kvwatch.agent.model.wire import AnyRecord, Record
-from kvwatch.core.errors import FormatError
+from kvwatch.core.messages import FormatError
 
 CONNECTING = "not connected yet"
 

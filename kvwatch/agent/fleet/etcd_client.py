@@ -13,11 +13,10 @@ from typing import Any
 
 import httpx
 
-from kvwatch.agent.config.fleet import FleetConfig
+from kvwatch.agent.config.sections import FleetConfig
 from kvwatch.agent.config.values import revealed, tls_context
 from kvwatch.core import documents
-from kvwatch.core.errors import KvwatchError
-from kvwatch.core.text import printable
+from kvwatch.core.messages import KvwatchError, printable
 from kvwatch.engines.transport import Bounded
 
 # One answer can hold the whole fleet's records.

@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 from urllib.parse import quote
 
-from kvwatch.agent.config.fleet import FleetConfig
+from kvwatch.agent.config.sections import FleetConfig
 from kvwatch.agent.fleet import rpc
 from kvwatch.agent.fleet.base import Answerer, Answers, Fleet, Message
 from kvwatch.agent.fleet.cache import CONNECTING, EtcdCache
-from kvwatch.agent.fleet.canary_lease import LeasedClaims
 from kvwatch.agent.fleet.etcd_client import Etcd, EtcdError
-from kvwatch.agent.fleet.membership import Membership
+from kvwatch.agent.fleet.leases import LeasedClaims, Membership
 from kvwatch.agent.model import wire
 from kvwatch.agent.model.members import Member, Peer
 from kvwatch.agent.model.node import Node
@@ -25,7 +24,7 @@ from kvwatch.agent.model.state import ModelState, SharedSettings
 from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.log import log
+from kvwatch.core.messages import log
 
 _SETTINGS = "settings"
 _SWAP_TRIES = 50

@@ -10,13 +10,12 @@ from collections.abc import Callable, Mapping
 from kvwatch.agent.fleet.base import Answerer, Answers, Message
 from kvwatch.agent.fleet.cache import EtcdCache
 from kvwatch.agent.fleet.etcd_client import EtcdError
-from kvwatch.agent.fleet.membership import Membership
+from kvwatch.agent.fleet.leases import Membership
 from kvwatch.agent.model.members import LEFT, LIVE, LOST
 from kvwatch.agent.model.node import Node, new_id
 from kvwatch.agent.model.wire import Record
 from kvwatch.core import records
-from kvwatch.core.errors import FormatError
-from kvwatch.core.log import log
+from kvwatch.core.messages import FormatError, log
 
 FOLDER = "questions/"
 _POLL_S = 0.05

@@ -18,18 +18,17 @@ from dataclasses import dataclass
 
 from kvwatch.agent.alerting.outbox import Outbox
 from kvwatch.agent.intake.judge import Held, Judge, summary
-from kvwatch.agent.model.blind import blind_finding
 from kvwatch.agent.model.clocks import Clocks
+from kvwatch.agent.model.node import blind_finding
 from kvwatch.agent.model.policy import LEAK, Response, problem_class
 from kvwatch.agent.process.descriptors import with_reserve
 from kvwatch.agent.process.urgency import give_way, urgent
 from kvwatch.agent.storage.backlog import Backlog, Place
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding, Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.log import log
+from kvwatch.core.messages import FormatError, log
 from kvwatch.engines import hook_files
 
 # An incident is over after this long without a finding. Hooks repeat `blind` every ten minutes.

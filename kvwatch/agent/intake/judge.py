@@ -18,9 +18,9 @@ from kvwatch.agent.process.urgency import giving_way, urgent
 from kvwatch.agent.storage.backlog import Backlog, Place, TripCut
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
+from kvwatch.core.control import least_strict
 from kvwatch.core.findings import Finding
-from kvwatch.core.log import log
-from kvwatch.core.modes import least_strict
+from kvwatch.core.messages import log
 from kvwatch.telemetry import tracing
 
 _SCOPES: dict[Response, Scope] = {Response.DISABLE: "model", Response.REMOVE_NODE: "node"}

@@ -6,7 +6,7 @@ from kvwatch.agent.inventory.inventory import Inventory
 from kvwatch.agent.inventory.ranks import LIVE
 from kvwatch.agent.model.state import Enable
 from kvwatch.agent.storage.database import Database
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.engines.model import Engine
 
 

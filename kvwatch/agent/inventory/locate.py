@@ -19,10 +19,9 @@ import httpx
 from kvwatch.agent.config.schema import Config
 from kvwatch.agent.inventory.ranks import STOPPED
 from kvwatch.agent.model.members import EngineHere, Member
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 from kvwatch.engines import discovery
-from kvwatch.engines.addresses import base_url, is_loopback
-from kvwatch.engines.http import Client
+from kvwatch.engines.http import Client, base_url, is_loopback
 from kvwatch.engines.model import DECODE, PREFILL, Engine
 
 NOT_FOUND = (

@@ -10,12 +10,11 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from kvwatch.agent.model.blind import blind_finding
-from kvwatch.agent.model.node import new_id
+from kvwatch.agent.model.node import blind_finding, new_id
 from kvwatch.agent.process.urgency import giving_way
-from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding
 from kvwatch.core.folder import Folder
+from kvwatch.core.messages import FormatError
 from kvwatch.core.reports import SILENT_AFTER_S, EngineReport, Shutdown
 from kvwatch.engines import hook_files
 

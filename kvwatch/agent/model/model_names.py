@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 
 MAX_MODEL_CHARS = 500
 _MAX_LISTED = 5

@@ -1,12 +1,16 @@
-"""Who this agent is among its fleet, and the ids of what it makes."""
+"""Who this agent is among its fleet, and the ids and `blind` findings that it makes."""
 
 import hashlib
 import socket
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
-from kvwatch.core.files import write_atomically
-from kvwatch.core.folder import Folder
+from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.folder import Folder, write_atomically
+from kvwatch.core.reports import EngineReport
+
+UNKNOWN_MODEL = "unknown"
 
 
 @dataclass(frozen=True)
@@ -30,3 +34,12 @@ def new_id() -> str:
 def id_of(problem: str) -> str:
     """A finding's id, so that one problem is stored once however often it is seen."""
     return hashlib.sha256(problem.encode(errors="replace")).hexdigest()[:32]
+
+
+def blind_finding(
+    identity: str, detail: str, report: EngineReport | None = None, model: str = UNKNOWN_MODEL
+) -> Finding:
+    source: dict[str, Any] = {"model": model, "node": socket.gethostname()}
+    if report:
+        source = {name: getattr(report.facts, name) for name in (*source, "engine", "role", "rank")}
+    return Finding(id=id_of(identity), kind=Kind.BLIND, detail=detail, **source)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import CROSS_REQUEST, Finding, Kind
-from kvwatch.core.modes import Mode
 
 
 class Response(str, Enum):

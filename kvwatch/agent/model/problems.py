@@ -10,7 +10,7 @@ from typing import Any, Literal
 from kvwatch.agent.model.policy import LEAK, problem_class
 from kvwatch.agent.model.wire import Record
 from kvwatch.core.findings import Kind
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 
 # A finding that is no leak has disabled a model, or has taken a node out.
 DISABLED, NODE_REMOVED = "disabled", "node_removed"

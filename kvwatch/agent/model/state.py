@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from kvwatch.agent.model.node import id_of
 from kvwatch.agent.model.wire import Record, changed
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 
 Scope = Literal["model", "node"]
 # These keep a record small. Forgetting a mark can at worst disable a model again.

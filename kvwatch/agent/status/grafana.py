@@ -6,7 +6,7 @@ from kvwatch.agent.config.schema import LiveConfig
 from kvwatch.agent.model import history
 from kvwatch.agent.model.history import Event
 from kvwatch.agent.storage.database import Database
-from kvwatch.core.log import log
+from kvwatch.core.messages import log
 
 _MARKED = (history.DISABLE, history.REMOVE_NODE, history.ENABLE, history.MODE)
 # While Grafana is away, this many changes wait for it.

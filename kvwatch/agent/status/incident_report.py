@@ -16,8 +16,8 @@ from kvwatch.agent.status.findings import ASK_S, FindingLists, tagged
 from kvwatch.agent.status.report_rows import Rows
 from kvwatch.agent.storage.database import Database
 from kvwatch.core import records
-from kvwatch.core.errors import KvwatchError
 from kvwatch.core.folder import Folder
+from kvwatch.core.messages import KvwatchError
 
 # One answer must fit in an etcd value.
 _FINDINGS_AT_ONCE = 1000

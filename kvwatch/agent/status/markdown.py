@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 
 
 def markdown(report: dict[str, Any]) -> str:

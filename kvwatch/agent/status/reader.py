@@ -5,14 +5,13 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from kvwatch.agent.actions.base import JobBoard
 from kvwatch.agent.actions.holdouts import Holdout, Holdouts
-from kvwatch.agent.actions.jobs import JobBoard
 from kvwatch.agent.actions.load_balancer import ReadinessChecks
 from kvwatch.agent.alerting.manager import AlertManager
 from kvwatch.agent.alerting.pagerduty import PagerDutySender
 from kvwatch.agent.checks.canary.scheduler import CanaryScheduler
-from kvwatch.agent.checks.catalog import Catalog
-from kvwatch.agent.checks.member import OwnMember
+from kvwatch.agent.checks.member import Catalog, OwnMember
 from kvwatch.agent.checks.preflight import PreflightMonitor
 from kvwatch.agent.checks.sources import StorageSource
 from kvwatch.agent.config.schema import LiveConfig
@@ -26,7 +25,7 @@ from kvwatch.agent.model.members import LIVE, Peer
 from kvwatch.agent.model.policy import LEAK, problem_class
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.process.urgency import giving_way
-from kvwatch.agent.status import conditions
+from kvwatch.agent.status import snapshot
 from kvwatch.agent.status.snapshot import Details, ModelSnapshot, Snapshot
 from kvwatch.agent.storage.database import Database
 from kvwatch.agent.switch.switch import Switch
@@ -146,11 +145,11 @@ class StatusReader:
             confirmed, unconfirmed = self._confirmations(state, peers, serving)
             if latch := control.latches.get(name):
                 others = [node for node in unconfirmed if node != self.member.node.name]
-                condition, summary = conditions.of_a_latch(latch.scope, serving, others, jobs)
+                condition, summary = snapshot.of_a_latch(latch.scope, serving, others, jobs)
             elif control.refuse_all:
-                condition, summary = conditions.REFUSED
+                condition, summary = snapshot.REFUSED
             else:
-                condition, summary = conditions.without_a_latch(
+                condition, summary = snapshot.without_a_latch(
                     own, cover, problems[name], has_engine_out=bool(name in held or state.trips)
                 )
             yield ModelSnapshot(

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvwatch.agent.model import model_names
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
+from kvwatch.core.messages import few
 from kvwatch.core.reports import ACTIVE
-from kvwatch.core.text import few
 from kvwatch.engines import protection_text
 
 _LISTED = 8

@@ -16,9 +16,9 @@ from kvwatch.agent.model.wire import Record
 from kvwatch.agent.process.descriptors import with_reserve
 from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
-from kvwatch.core.errors import FormatError
+from kvwatch.core.control import Mode
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
+from kvwatch.core.messages import FormatError
 from kvwatch.engines import hook_files
 
 # Near the hooks' limit. They then keep findings in memory, and write them once there is room.

@@ -17,8 +17,8 @@ from kvwatch.agent.model.wire import Record
 from kvwatch.agent.process.urgency import giving_way
 from kvwatch.agent.storage.encoding import EntryCache
 from kvwatch.core import records
-from kvwatch.core.errors import FormatError
 from kvwatch.core.findings import Finding, Kind
+from kvwatch.core.messages import FormatError
 
 SCHEMA_VERSION = 1
 STORAGE_ERRORS = (OSError, sqlite3.Error)

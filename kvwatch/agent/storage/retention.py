@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from kvwatch.agent.model.wire import Record
 from kvwatch.agent.storage.database import Database
-from kvwatch.core.errors import FormatError
+from kvwatch.core.messages import FormatError
 
 _NAMESPACE, _KEY = "retention", "ages"
 # A finding outlives its time by one such part of it at most.

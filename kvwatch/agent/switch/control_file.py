@@ -7,8 +7,7 @@ from kvwatch.agent.process import descriptors
 from kvwatch.agent.storage.encoding import EntryCache
 from kvwatch.core import records
 from kvwatch.core.control import Control, Latch
-from kvwatch.core.files import write_atomically
-from kvwatch.core.folder import Folder
+from kvwatch.core.folder import Folder, write_atomically
 
 _SPARE_BYTES = 1 << 16
 

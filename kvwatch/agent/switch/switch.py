@@ -34,12 +34,9 @@ from kvwatch.agent.process.urgency import urgent
 from kvwatch.agent.storage.backlog import Backlog
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.control_file import ControlFile
-from kvwatch.core.control import Control, Latch
-from kvwatch.core.errors import FormatError
+from kvwatch.core.control import Control, Latch, least_strict
 from kvwatch.core.folder import Folder
-from kvwatch.core.log import log
-from kvwatch.core.modes import least_strict
-from kvwatch.core.text import printable
+from kvwatch.core.messages import FormatError, log, printable
 
 _DISK_PATIENCE_S = 0.5
 _UNVERIFIED = "the last enable did not verify all of this node's engines"

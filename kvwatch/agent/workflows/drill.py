@@ -6,8 +6,6 @@ import hashlib
 import hmac
 import json
 import threading
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +21,7 @@ from kvwatch.agent.config.schema import LiveConfig
 from kvwatch.agent.config.values import tls_context
 from kvwatch.agent.fleet.base import Fleet, Message
 from kvwatch.agent.inventory.inventory import Inventory
+from kvwatch.agent.loops import wait_until
 from kvwatch.agent.model import problems
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.node import Node, new_id
@@ -79,7 +78,7 @@ class Drill:
                 steps.append(_step("answer", Outcome(node["why"], state)) | {"node": node["node"]})
             own = {"page": self._trigger(model, drill, severity), **self._echo(model, drill)}
             if wait_s:
-                is_heard = _wait(lambda: RESPONDER in self._heard, wait_s)
+                is_heard = wait_until(lambda: RESPONDER in self._heard, wait_s)
                 own[RESPONDER] = _outcome(is_heard, "a note or the button", "nothing came in time")
             if own["page"].state == CONFIRMED:
                 own["resolve"] = self._resolve()
@@ -149,7 +148,7 @@ class Drill:
         def is_done() -> bool:
             return getattr(outbox.get(key), field, None) is not None
 
-        _wait(lambda: is_done() or outbox.is_rejected(key), _PAGE_S)
+        wait_until(lambda: is_done() or outbox.is_rejected(key), _PAGE_S)
         return _outcome(
             is_done(), f"PagerDuty took {key}", outbox.failure(key) or "not sent in time"
         )
@@ -200,7 +199,7 @@ class Drill:
             return Outcome(f"cannot reach {url}: {cause(error)}", FAILED)
         if not response.is_success:
             return Outcome(f"{url} answered {response.status_code}", FAILED)
-        is_heard = _wait(lambda: source in self._heard, _LATE_S)
+        is_heard = wait_until(lambda: source in self._heard, _LATE_S)
         return _outcome(
             is_heard, f"it came in through {url}", f"{url} leads to no agent of this fleet"
         )
@@ -212,10 +211,3 @@ def _step(name: str, outcome: Outcome) -> Message:
 
 def _outcome(holds: bool, if_so: str, if_not: str) -> Outcome:
     return Outcome(if_so) if holds else Outcome(if_not, FAILED)
-
-
-def _wait(condition: Callable[[], bool], timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()

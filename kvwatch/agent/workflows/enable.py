@@ -24,8 +24,7 @@ from kvwatch.agent.model.members import LEFT
 from kvwatch.agent.model.state import Admitted, Enable, ModelState, Trip
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Database
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.errors import KvwatchError
-from kvwatch.core.text import printable
+from kvwatch.core.messages import KvwatchError, printable
 from kvwatch.engines.api import APIS
 from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine
 from kvwatch.preflight import suite

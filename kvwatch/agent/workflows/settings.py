@@ -11,9 +11,8 @@ from kvwatch.agent.model.state import ModeChoice, SharedSettings
 from kvwatch.agent.model.wire import changed
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.errors import InputError
-from kvwatch.core.log import log
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
+from kvwatch.core.messages import InputError, log
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Carries out what a note, the button or an alert asks for, and says what came of it."""
 
 import logging
-import time
 from dataclasses import dataclass
 from typing import Literal
 
-from kvwatch.agent.alerting import notes, titles
+from kvwatch.agent.alerting import notes
 from kvwatch.agent.alerting.replies import Replies
 from kvwatch.agent.alerting.wording import Reading
-from kvwatch.agent.checks.catalog import Catalog
+from kvwatch.agent.checks.member import Catalog
 from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.loops import wait_until
 from kvwatch.agent.model import model_names, problems
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.model_names import MAX_MODEL_CHARS
@@ -17,9 +17,8 @@ from kvwatch.agent.model.node import Node
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.agent.workflows import drill
-from kvwatch.core.log import log
+from kvwatch.core.messages import log, printable
 from kvwatch.core.reports import CLOCK_JUMP_S
-from kvwatch.core.text import printable
 
 Result = Literal[
     "disabled",
@@ -35,8 +34,8 @@ Result = Literal[
     "other_deployment",
     "drill",
 ]
-# 3 s, of the 5 s that PagerDuty waits for an answer.
-_PUBLISH_TRIES, _PUBLISH_PAUSE_S = 150, 0.02
+# Of the 5 s that PagerDuty waits for an answer.
+_PUBLISH_S = 3.0
 _HOW = "To disable a model, add a note that says only: kvwatch disable"
 
 
@@ -114,12 +113,12 @@ class Triggers:
             trigger, self._disable_all(trigger, models, subject, "the incident's button")
         )
 
-    def _subject(self, trigger: Trigger) -> titles.Subject:
+    def _subject(self, trigger: Trigger) -> notes.Subject:
         served, deployment = self.catalog.served(), self.switch.state.deployment
-        return titles.subject(trigger.title, trigger.keys, deployment, served, self.catalog.known())
+        return notes.subject(trigger.title, trigger.keys, deployment, served, self.catalog.known())
 
     def _unless_for_real(
-        self, trigger: Trigger, subject: titles.Subject, route: str
+        self, trigger: Trigger, subject: notes.Subject, route: str
     ) -> list[TriggerResult]:
         if subject.drill:
             if not subject.is_foreign:
@@ -131,7 +130,7 @@ class Triggers:
             return self._reply(trigger, [TriggerResult("other_deployment", detail)])
         return []
 
-    def _not_an_order(self, subject: titles.Subject, note: notes.Note) -> TriggerResult:
+    def _not_an_order(self, subject: notes.Subject, note: notes.Note) -> TriggerResult:
         model = subject.models[0] if len(subject.models) == 1 else None
         is_out = bool(model and self.switch.state.model(model).is_out_everywhere)
         detail = "nothing changed, as the note does not plainly order a disable"
@@ -143,7 +142,7 @@ class Triggers:
         return TriggerResult("not_an_order", detail, model, is_urgent)
 
     def _disable_all(
-        self, trigger: Trigger, named: list[str], subject: titles.Subject, reason: str
+        self, trigger: Trigger, named: list[str], subject: notes.Subject, reason: str
     ) -> list[TriggerResult]:
         if named or len(subject.models) == 1:
             return [self._disable(trigger, model, reason) for model in named or subject.models]
@@ -198,14 +197,6 @@ class Triggers:
         """An enable on a clock that was ahead must not shut out the triggers that follow it."""
         return sent <= enabled < self.clocks.earliest() + CLOCK_JUMP_S
 
-    def _get_published(self, models: list[str]) -> bool:
-        """It waits even while etcd is out of reach, as a short gap must not make a page."""
-        for _ in range(_PUBLISH_TRIES):
-            if all(map(self.fleet.has_published, models)):
-                return True
-            time.sleep(_PUBLISH_PAUSE_S)
-        return False
-
     def _reply(self, trigger: Trigger, outcomes: list[TriggerResult]) -> list[TriggerResult]:
         title = printable(trigger.title, 1024)
         out = [
@@ -216,7 +207,8 @@ class Triggers:
             return outcomes
         told.sort(key=lambda outcome: not outcome.is_urgent)
         text, is_urgent = "; ".join(outcome.detail for outcome in told), told[0].is_urgent
-        if not self._get_published(out):
+        # It waits even while etcd is out of reach, as a short gap must not make a page.
+        if not wait_until(lambda: all(map(self.fleet.has_published, out)), _PUBLISH_S):
             text, is_urgent = f"other nodes MAY STILL SERVE, as etcd lacks the latch; {text}", True
         log.log(logging.ERROR if is_urgent else logging.INFO, "Answered %s: %s", trigger.by, text)
         # A note on the reply is for the model in its title, so it may hold only a certain one.

@@ -9,9 +9,9 @@ import secrets
 
 from kvwatch.canary import plants
 from kvwatch.canary.endpoints import Ask
+from kvwatch.canary.model import Signal, Verdict
 from kvwatch.canary.session import Session
 from kvwatch.canary.signals import echo
-from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core.markers import Marker
 from kvwatch.engines.http import RefusedError
 

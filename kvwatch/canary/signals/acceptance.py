@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from kvwatch.canary import lanes
 from kvwatch.canary.endpoints import Ask
+from kvwatch.canary.model import HITS, Signal, Verdict
 from kvwatch.canary.session import NotSentError, Session
-from kvwatch.canary.verdicts import HITS, Signal, Verdict
 from kvwatch.engines.http import RefusedError
 from kvwatch.engines.model import Engine
 

@@ -2,8 +2,8 @@
 
 from kvwatch.canary import odds, plants
 from kvwatch.canary.endpoints import Ask
+from kvwatch.canary.model import Signal, Verdict
 from kvwatch.canary.session import Session
-from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core.markers import Marker, letters
 
 ANSWER_TOKENS = 28

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 from kvwatch.canary import odds, plants
 from kvwatch.canary.endpoints import Ask
+from kvwatch.canary.model import Signal, Verdict
 from kvwatch.canary.session import Session
-from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core.markers import WORDS, letters
 
 MOST_TRIALS = 24

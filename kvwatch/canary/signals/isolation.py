@@ -4,10 +4,9 @@ import dataclasses
 import secrets
 
 from kvwatch.canary.endpoints import Ask
-from kvwatch.canary.options import SHORTEST_TOKENS
+from kvwatch.canary.model import SHORTEST_TOKENS, Signal, Verdict
 from kvwatch.canary.prompts import Layout, Prompt
 from kvwatch.canary.session import Session
-from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core.markers import WORDS
 from kvwatch.engines.http import RefusedError
 

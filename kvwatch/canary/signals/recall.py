@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 
 from kvwatch.canary import odds
 from kvwatch.canary.endpoints import Ask
+from kvwatch.canary.model import Signal, Verdict
 from kvwatch.canary.prompts import Layout, Prompt
 from kvwatch.canary.session import Session
-from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core.markers import WORDS, letters
 from kvwatch.engines.http import RefusedError
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from kvwatch.canary import odds
 from kvwatch.canary.endpoints import Ask
+from kvwatch.canary.model import Signal, Verdict
 from kvwatch.canary.session import Sample, Session
-from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.engines.http import RefusedError
 
 MOST_PAIRS = 64

@@ -43,21 +43,15 @@ class ChecksumJob:
     """Sampled, it reads each page's first word, its last, and one that the prompt picks."""
 
     def __init__(
-        self,
-        stream: Stream,
-        spans: Sequence[Span],
-        prompt: PromptId,
-        *,
-        full: bool,
-        block_pages: int = BLOCK_PAGES,
+        self, stream: Stream, spans: Sequence[Span], prompt: PromptId, *, full: bool
     ) -> None:
         self._stream = stream
         self._seed = prompt.crc << 32 | prompt.tokens
         self._sample = None if full else prompt.crc
         self._blocks: Iterator[Span] = (
-            Span(span.digester, span.pages[first : first + block_pages], span.position + first)
+            Span(span.digester, span.pages[first : first + BLOCK_PAGES], span.position + first)
             for span in spans
-            for first in range(0, len(span.pages), block_pages)
+            for first in range(0, len(span.pages), BLOCK_PAGES)
         )
         self._total = 0
         self._pending = self._submit()

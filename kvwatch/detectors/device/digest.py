@@ -25,6 +25,8 @@ _IN_PLACE_WORDS = 4 << 10
 
 # Gives each page's sum in each buffer. It reads all words, or the given one and perhaps both ends.
 Sums = Callable[[Layout, torch.Tensor, int | None, bool], torch.Tensor]
+# A transfer writes whole pages, so one word of each in every buffer will show it.
+_SAMPLE = 0x9E3779B1
 
 
 def torch_sums(layout: Layout, pages: torch.Tensor, middle: int | None, ends: bool) -> torch.Tensor:
@@ -92,7 +94,7 @@ class Digester:
             inner = layout.page_words - 2
             middle = None if sample is None or inner < 1 else 1 + sample % inner
             sums = self._sums(layout, pages, middle, ends)
-            digests.append((fold(sums) * layout.buffer_keys).sum(1))
+            digests.append(fold(sums).mul_(layout.buffer_keys).sum(1))
         return functools.reduce(torch.add, digests) if digests else torch.zeros_like(pages)
 
     def warm_up(self) -> None:
@@ -100,3 +102,22 @@ class Digester:
         page = torch.zeros(1, dtype=torch.int64, device=self.buffers.words.device)
         for sample, ends in ((0, True), (0, False), (None, True)):
             self(page, sample, ends=ends)
+
+
+class LocalBytes:
+    is_remote = False
+
+    def __init__(self, buffers: PagedBuffers, after_forward: Callable[[], None]) -> None:
+        """`after_forward` orders the current stream behind the forward pass in flight."""
+        self.digester = Digester(buffers)
+        self._after_forward = after_forward
+
+    def digest(self, pages: torch.Tensor, then: Callable[[torch.Tensor], None]) -> None:
+        then(self.digester(pages, _SAMPLE, ends=False))
+
+    def zero(self, pages: torch.Tensor | None) -> None:
+        self._after_forward()
+        if pages is None:
+            self.digester.buffers.zero_all()
+        else:
+            self.digester.buffers.zero_on_device(pages)

@@ -21,7 +21,7 @@ def keys(numbers: Int64s, seed: int) -> Int64s:
 
 def fold(x: torch.Tensor) -> torch.Tensor:
     """Carries the high bits down, where a later product spreads them."""
-    return x ^ ((x >> 32) & 0xFFFFFFFF)
+    return (x >> 32).bitwise_and_(0xFFFFFFFF).bitwise_xor_(x)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvwatch.core.findings import Kind
+from kvwatch.core.messages import printable
 from kvwatch.core.reports import PASSED, Check, Handoff, Total
 from kvwatch.core.stamp import NoStamp
-from kvwatch.core.text import printable
 from kvwatch.detectors.handoff.buffers import HandoffBuffers
 from kvwatch.detectors.handoff.prompts import Prompt
 from kvwatch.detectors.handoff.rules import Reservation

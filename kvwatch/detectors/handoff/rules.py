@@ -8,8 +8,7 @@ evidence against the deployment. Nor is a request that is aborted on prefill alo
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvwatch.core.findings import Kind
-from kvwatch.core.page_maps import PageMap
+from kvwatch.core.findings import Kind, PageMap
 from kvwatch.core.stamp import Checksum, PromptId, Stamp, Unhashed
 from kvwatch.detectors.interface import Violation
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-from kvwatch.core.page_maps import PageMap
+from kvwatch.core.findings import PageMap
 from kvwatch.detectors.interface import Violation
 from kvwatch.detectors.ledger import rules
 from kvwatch.detectors.ledger.ownership import Evidence, OwnershipTracker

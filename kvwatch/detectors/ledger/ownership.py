@@ -41,11 +41,11 @@ class OwnershipTracker:
         self.names = collections.OrderedDict[int, str]()
         # A page that is in use is on the free list, so new pages are entered at once.
         self.free_list_corrupt = False
-        self._slots = spec.slots.view(-1)
+        self._slots, self._row_slots = spec.slots.view(-1), spec.slots.shape[1]
         self._serials = (1 + n % (2**31 - 1) for n in itertools.count())
         self._not_decoding: set[Seq] = set()
         # Slots that the allocator has given out and the table does not know of yet.
-        self._allocated: list[torch.Tensor] = []
+        self.allocated: list[torch.Tensor] = []
         # The slots of the last decode steps, and the new pages among them. These can wait until the
         # next free: only a wrong free puts a page that is in use on the free list.
         self._step_slots: list[torch.Tensor] = []
@@ -63,9 +63,6 @@ class OwnershipTracker:
 
     # The allocator
 
-    def allocated(self, slots: torch.Tensor) -> None:
-        self._allocated.append(slots)
-
     def freed(self, pages: torch.Tensor) -> None:
         self.flush_pending()
         before, holds_left = self.table.free(pages)
@@ -74,15 +71,15 @@ class OwnershipTracker:
 
     def cleared(self) -> None:
         self._claims, self._step_slots, self._step_slot_count = [], [], 0
-        for known in (self._allocated, self.states, self.violators, self._not_decoding):
+        for known in (self.allocated, self.states, self.violators, self._not_decoding):
             known.clear()
         self.free_list_corrupt = False
         self.table.free_all()
 
     def flush_pending(self) -> None:
-        for slots in self._allocated:
+        for slots in self.allocated:
             self.table.set_held(self.table.pages_of(slots), 1)
-        self._allocated.clear()
+        self.allocated.clear()
         if self._claims:
             self._claim(torch.cat(self._step_slots), self._claims)
         self._claims, self._step_slots, self._step_slot_count = [], [], 0
@@ -132,16 +129,18 @@ class OwnershipTracker:
         if starting := self._not_decoding and self._not_decoding.intersection(seqs):
             for seq in starting:
                 self._start_decoding(self.states[seq])
-        size = self.spec.page_size
-        turning = [i for i, length in enumerate(lengths) if (length - 1) % size < added]
+        size, count, first = self.spec.page_size, len(lengths), 1 % self.spec.page_size
+        turning = [i for i, length in enumerate(lengths) if length % size == first]
+        if added > 1:
+            turning = [i for i, length in enumerate(lengths) if (length - 1) % size < added]
         known = [(i, s) for i in turning if i < len(seqs) and (s := self.states.get(seqs[i]))]
         is_urgent = self.violators or self.free_list_corrupt
         # Usually the only allocation since the last entry is this step's, a slot for each request.
-        is_alone = len(self._allocated) == 1 and self._allocated[0].numel() == len(lengths)
+        is_alone = len(self.allocated) == 1 and self.allocated[0].numel() == count
         if added == 1 and is_alone and len(known) == len(turning) and not is_urgent:
             self._claims += [(self._step_slot_count + i, state.serial) for i, state in known]
-            self._step_slots.append(self._allocated.pop())
-            self._step_slot_count += len(lengths)
+            self._step_slots.append(self.allocated.pop())
+            self._step_slot_count += count
             if len(self._step_slots) >= _MOST_WAITING_STEPS:
                 self.flush_pending()
         else:
@@ -153,7 +152,7 @@ class OwnershipTracker:
             ]
             self._claim(self._slots, claims)
         for i, state in known:
-            state.page_count = max(state.page_count, self._pages_in(lengths[i]))
+            state.page_count = max(state.page_count, -(-lengths[i] // size))
         return bool(starting)
 
     def mark_violation(self, state: SequenceState, violation: Violation | None) -> None:
@@ -178,7 +177,7 @@ class OwnershipTracker:
 
     def place(self, state: SequenceState, page_number: int) -> int:
         """Where the engine's table has the first slot of one of the request's pages."""
-        return state.row * self.spec.slots.shape[1] + page_number * self.spec.slots_per_page
+        return state.row * self._row_slots + page_number * self.spec.slots_per_page
 
     def pages_at(self, places: torch.Tensor) -> torch.Tensor:
         return self.table.pages_of(self._slots.index_select(0, places))

@@ -59,7 +59,8 @@ class PageTable:
         return page_ids.long().clamp(0, self.pages + 1).remainder_(self.pages + 1)
 
     def pages_of(self, slots: torch.Tensor) -> torch.Tensor:
-        return self.bounded(slots if self._slots_per_page == 1 else slots // self._slots_per_page)
+        size = self._slots_per_page  # a shift costs a fraction of a division
+        return self.bounded(slots // size if size & size - 1 else slots >> size.bit_length() - 1)
 
     def read(self, pages: torch.Tensor) -> Entries:
         return Entries(self.cells.index_select(0, pages))
@@ -72,13 +73,13 @@ class PageTable:
 
     def claim(self, pages: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """These pages are new to their owners. Returns which of them somebody else had."""
-        taken = self.columns[OWNER].index_select(0, pages) != 0
+        earlier = self.columns[OWNER].index_select(0, pages)
         self.set_held(pages, 1)
         self.add(READERS, pages, 1)
         self.add(GENERATION, pages, 1)
         self.columns[OWNER].index_copy_(0, pages, owners)
         self._content.index_fill_(0, pages, 0)
-        return taken | (self.columns[READERS].index_select(0, pages) > 1)
+        return earlier.logical_or(self.columns[READERS].index_select(0, pages) > 1)
 
     def free(self, pages: torch.Tensor) -> tuple[Entries, torch.Tensor]:
         """Returns them as they were, and how many holds each had left."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from kvwatch.core.findings import Kind
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 from kvwatch.detectors.device import streams
 from kvwatch.detectors.interface import GRACE_S, PageBytes, Pool, Seq, Sink, Violation
 from kvwatch.detectors.ledger import rules
@@ -68,7 +68,7 @@ class PoolLedger:
     # The allocator
 
     def allocated(self, slots: torch.Tensor) -> None:
-        self.tracker.allocated(slots)
+        self.tracker.allocated.append(slots)
 
     def freed(self, page_ids: torch.Tensor) -> None:
         """Their content is void. A page that stays in a prefix cache is not freed."""

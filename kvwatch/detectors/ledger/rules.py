@@ -13,8 +13,7 @@ from typing import TypeVar
 
 import torch
 
-from kvwatch.core.findings import Kind
-from kvwatch.core.page_maps import PageMap
+from kvwatch.core.findings import Kind, PageMap
 from kvwatch.detectors.interface import Violation
 from kvwatch.detectors.ledger.page_table import Entries
 from kvwatch.detectors.ledger.sequences import SequenceState
@@ -65,7 +64,7 @@ class Listing(PageEvent):
     listed: torch.Tensor
     given: torch.Tensor
     # Counting takes a wait for the device, so only diagnosis does it.
-    is_repeated: torch.Tensor | bool = False
+    is_repeated: torch.Tensor | None = None
 
 
 @dataclass
@@ -152,7 +151,8 @@ def page_changed_hands(holding: Holding) -> torch.Tensor:
     "last_owner",
 )
 def page_is_misplaced(listing: Listing) -> torch.Tensor:
-    return (listing.listed != listing.given) | listing.is_repeated
+    differs = listing.listed != listing.given
+    return differs if listing.is_repeated is None else differs | listing.is_repeated
 
 
 @rule(Kind.DOUBLE_FREE, "pages were freed twice", "last_owner")
@@ -164,7 +164,7 @@ def freed_twice(release: Release) -> torch.Tensor:
 @rule(Kind.LATE_WRITE, "a complete page was overwritten", "previous")
 def seal_is_broken(check: SealCheck) -> torch.Tensor:
     seal = check.page.seal
-    return (seal != check.digests) & (seal != 0)
+    return (seal != check.digests).logical_and_(seal)
 
 
 def mask(event: PageEvent) -> torch.Tensor:

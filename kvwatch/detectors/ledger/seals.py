@@ -21,6 +21,7 @@ SWEEP_EVERY_STEPS = 32
 _ROW_PAGES_PER_SWEEP = 1024
 # No request has this serial, so a page given it as its sealer is only checked.
 _NOBODY = -1
+_UNREAD = Entries(torch.empty(0, SEAL + 1, device="cpu"))
 
 
 class Seals:
@@ -62,7 +63,7 @@ class Seals:
             swept = torch.arange(self._cursor, end, device=pages.device)
             self._cursor = end if end <= self._table.pages else 1
             pages = torch.cat([pages, swept])
-            sealers = torch.cat([sealers, torch.full_like(swept, _NOBODY)])
+            sealers = torch.constant_pad_nd(sealers, (0, len(swept)), _NOBODY)
             self._read_a_page_table()
         self._check(pages, sealers, None)
 
@@ -90,17 +91,17 @@ class Seals:
 
     def _newly_complete(self, seqs: Iterable[Seq]) -> tuple[torch.Tensor, torch.Tensor]:
         tracker, now, step = self._tracker, self._clock(), self._tracker.spec.slots_per_page
-        runs = []
+        runs, total = [], 0
         for state in filter(None, map(tracker.states.get, seqs)):
             # Its last page is still being filled.
-            if state.sealed_pages + 1 < state.page_count:
-                count = self._complete_pages(state, now) - state.sealed_pages
-                if count > 0:
-                    runs.append((tracker.place(state, state.sealed_pages), state.serial, count))
-                    state.sealed_pages += count
-        firsts, serials, counts = np.array(runs, dtype=np.int64).reshape(-1, 3).T
-        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        listed = np.stack([np.repeat(firsts, counts) + within * step, np.repeat(serials, counts)])
+            if (first := state.sealed_pages) + 1 < state.page_count and (
+                count := self._complete_pages(state, now) - first
+            ) > 0:
+                runs.append((tracker.place(state, first - total), state.serial, count))
+                state.sealed_pages, total = first + count, total + count
+        columns = np.array(runs, dtype=np.int64).reshape(-1, 3).T
+        listed = columns[:2].repeat(columns[2], axis=1)
+        listed[0] += np.arange(0, total * step, step)
         places, sealers = tracker.bridge.upload(listed)
         return tracker.pages_at(places), sealers
 
@@ -145,9 +146,8 @@ class Seals:
             if end < state.page_count:
                 self._rota.appendleft((state, end))
             pages = tracker.listed(state, first, end)
-            page = self._table.read(pages)
-            if among_bound:
-                tracker.suspect(rules.mask(rules.Listing(page, pages, bound[first:end])))
+            if among_bound:  # only diagnosis needs their entries
+                tracker.suspect(rules.mask(rules.Listing(_UNREAD, pages, bound[first:end])))
             else:
-                tracker.suspect(rules.Holding(page, state, bound[:0]).is_lost)
+                tracker.suspect(rules.Holding(self._table.read(pages), state, bound[:0]).is_lost)
             return

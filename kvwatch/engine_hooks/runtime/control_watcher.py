@@ -2,14 +2,15 @@
 
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvwatch.core.canary_key import CanaryKey
-from kvwatch.core.control import Control
-from kvwatch.core.errors import FormatError
+from kvwatch.core import probe_tokens
+from kvwatch.core.control import Control, Mode
 from kvwatch.core.folder import Folder
 from kvwatch.core.folder_watch import FolderWatch
-from kvwatch.core.modes import Mode
+from kvwatch.core.markers import CanaryKey
+from kvwatch.core.messages import FormatError
 from kvwatch.core.reports import ACTIVE, Check
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 
@@ -107,3 +108,26 @@ class ControlWatcher:
                 self.refresh()
             except Exception as error:
                 self._reporter.hook_failed("latch", error)
+
+
+class ProbeAuth:
+    def __init__(self, watcher: ControlWatcher) -> None:
+        self._watcher = watcher
+        # Request id -> when it expires. Only the key's holders can add to it.
+        self._taken: dict[str, int] = {}
+
+    def take(self, request_id: object, token_ids: Iterable[int] | None) -> bool:
+        """Whether the id is an unused token for this prompt. Call it while the model serves too,
+        or a logged one could be sent again."""
+        if not (isinstance(request_id, str) and request_id.startswith(probe_tokens.PREFIX)):
+            return False
+        now, watcher = time.time(), self._watcher
+        held = probe_tokens.read(request_id, watcher.key, watcher.model, now)
+        if held is None or token_ids is None or request_id in self._taken:
+            return False
+        if probe_tokens.digest(token_ids) != held.prompt_digest:
+            return False
+        if len(self._taken) % 256 == 255:
+            self._taken = {name: until for name, until in self._taken.items() if until >= now}
+        self._taken[request_id] = held.expires
+        return True

@@ -1,17 +1,59 @@
-"""Declares hooks, and calls their handlers. No exception of ours reaches the engine."""
+"""Declares hooks, and calls and times their handlers. No exception of ours reaches the engine.
+
+They are timed in one second of every ten. The writer's thread swaps the timed functions in and out,
+so in the other nine a step does not even test a flag.
+"""
 
 import collections
 import contextlib
+import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvwatch.core.reports import Check
-from kvwatch.engine_hooks.runtime.hook_timer import HookTimer
 
+_WINDOW_S = 1.0
+_PAUSE_S = 9.0
 ROLES = ("prefill", "decode", "unified")
 # Returned by a `before_` handler to leave the engine's function uncalled.
 HANDLED = object()
+
+
+class HookTimer:
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        # For whoever swaps the functions.
+        self.lock = threading.Lock()
+        # Both as of the last window's end, so that their ratio is right. Replaced whole.
+        self.totals: tuple[dict[str, float], float] = ({}, 0.0)
+        self._clock = clock
+        self.busy_s: dict[str, float] = {}
+        self._is_timing = False
+        self._since = float("-inf")
+
+    def timed(self, hook: str, function: Callable[..., object]) -> Callable[..., object]:
+        busy_s, clock = self.busy_s, self._clock
+
+        def wrapper(*args: Any, **kwargs: Any) -> object:
+            began = clock()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                busy_s[hook] += clock() - began
+
+        return wrapper if self._is_timing else function
+
+    def tick(self) -> None:
+        now = self._clock()
+        if now - self._since < (_WINDOW_S if self._is_timing else _PAUSE_S):
+            return
+        self._is_timing = not self._is_timing
+        self.on_change()
+        if not self._is_timing:
+            self.totals = (dict(self.busy_s), self.totals[1] + now - self._since)
+        self._since = now
 
 
 @dataclass(frozen=True)

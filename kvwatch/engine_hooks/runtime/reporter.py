@@ -14,12 +14,10 @@ from typing import Any
 
 from kvwatch.core import records
 from kvwatch.core.clock_jumps import ClockJumpDetector
-from kvwatch.core.files import write_atomically
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Finding, Kind
-from kvwatch.core.folder import Folder
-from kvwatch.core.log import log
-from kvwatch.core.modes import Mode
-from kvwatch.core.recent import RecentOutcomes
+from kvwatch.core.folder import Folder, write_atomically
+from kvwatch.core.messages import log, one_line
 from kvwatch.core.reports import (
     CLOCK_JUMP_S,
     DEFAULT_ENGINE_KIND,
@@ -29,12 +27,12 @@ from kvwatch.core.reports import (
     EngineReport,
     Handoff,
     Outcomes,
+    RecentOutcomes,
     Setup,
     Total,
 )
-from kvwatch.core.text import one_line
 from kvwatch.engine_hooks.runtime.finding_queue import FindingQueue
-from kvwatch.engine_hooks.runtime.hook_timer import HookTimer
+from kvwatch.engine_hooks.runtime.hooks import HookTimer
 
 MAX_WAITING_FINDINGS = 1_000
 MAX_SPOOLED_FINDINGS = 10_000

@@ -4,9 +4,9 @@ import os
 import re
 from dataclasses import dataclass
 
+from kvwatch.core.control import DEFAULT_MODE, Mode
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import DEFAULT_MODE, Mode
-from kvwatch.core.text import printable
+from kvwatch.core.messages import printable
 
 OFF = "off"
 FULL = "full"

@@ -5,8 +5,7 @@ import threading
 import time
 
 from kvwatch.core import records
-from kvwatch.core.files import write_atomically
-from kvwatch.core.folder import Folder
+from kvwatch.core.folder import Folder, write_atomically
 from kvwatch.core.reports import Shutdown
 
 _PATIENCE_S = 1.0

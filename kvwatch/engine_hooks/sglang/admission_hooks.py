@@ -7,11 +7,15 @@ collectives. So only the leader reads it, and sends each change along with the r
 from collections.abc import Sequence
 from typing import Any
 
-from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.runtime.control_watcher import REFUSAL, ControlWatcher, ModelControl
+from kvwatch.core.control import Mode
+from kvwatch.engine_hooks.runtime.control_watcher import (
+    REFUSAL,
+    ControlWatcher,
+    ModelControl,
+    ProbeAuth,
+)
 from kvwatch.engine_hooks.runtime.hooks import HANDLED
 from kvwatch.engine_hooks.runtime.peer_abort import PeerAborter
-from kvwatch.engine_hooks.runtime.probe_auth import ProbeAuth
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.sglang import requests
 from kvwatch.engine_hooks.sglang.record import record_of

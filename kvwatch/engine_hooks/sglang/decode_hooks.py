@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kvwatch.core.messages import printable
 from kvwatch.core.reports import PASSED, Check, Handoff, Total
-from kvwatch.core.text import printable
 from kvwatch.detectors.handoff import rules
 from kvwatch.detectors.handoff.receiver import CLIENT_ERROR, HandoffReceiver, Inbound
 from kvwatch.detectors.handoff.verification import Destinations, VerificationResult

@@ -7,7 +7,7 @@ import torch
 
 from kvwatch.detectors.ledger.ledger import CLIENT_ERROR, Ledger
 from kvwatch.engine_hooks.sglang import memory, requests
-from kvwatch.engine_hooks.sglang.record import record_of, records_of
+from kvwatch.engine_hooks.sglang.record import Views, record_of
 
 _IDENTITY = ("cache_salt", "extra_key", "lora_id")
 
@@ -52,15 +52,8 @@ class LedgerHooks(_Part):
     def before_release(self, req: Any, *_: Any, **__: Any) -> None:
         self._ledger.releasing(record_of(req))
 
-    def after_reserve(
-        self,
-        _slots: Any,
-        _queue: Any,
-        req: Any,
-        prefix_indices: Any = None,
-        prefix_len: int | None = None,
-        total_prefix_len: int | None = None,
-    ) -> None:
+    def after_reserve(self, _slots: Any, _queue: Any, req: Any, *args: Any, **named: Any) -> None:
+        prefix_len = args[1] if args[1:] else named.get("prefix_len")
         self._kv.reserved(record_of(req), prefix_len or 0, req.kv.kv_committed_len)
 
     def before_offer(self, *_: Any, **__: Any) -> None:
@@ -74,10 +67,9 @@ class LedgerHooks(_Part):
     def before_launch(self, _scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:
         """A prebuilt batch computes nothing, and to count it as a write would hide the leak."""
         if batch.forward_mode.is_decode():
-            self._ledger.decode(records_of(batch.reqs), batch.seq_lens_cpu.tolist())
+            self._ledger.decode(Views(batch.reqs), batch.seq_lens_cpu.tolist())
         elif batch.forward_mode.is_extend():
-            seqs = list(map(record_of, batch.reqs))
-            self._ledger.extend(seqs, batch.prefix_lens, batch.extend_lens)
+            self._ledger.extend(Views(batch.reqs), batch.prefix_lens, batch.extend_lens)
 
     def after_launch(self, result: Any, *_: Any, **__: Any) -> None:
         result._kvwatch = self._ledger.step
@@ -92,7 +84,7 @@ class VoteHooks(_Part):
     def before_result(self, _scheduler: Any, batch: Any, result: Any) -> None:
         if batch.forward_mode.is_decode() or batch.forward_mode.is_extend():
             step = getattr(result, "_kvwatch", self._ledger.step)
-            self._ledger.end_step(step, records_of(batch.reqs))
+            self._ledger.end_step(step, Views(batch.reqs))
 
     def before_release(self, req: Any, *_: Any, **__: Any) -> None:
         self._ledger.handed_off(record_of(req))

@@ -8,7 +8,7 @@ import torch
 
 from kvwatch.core.reports import ACTIVE, Check
 from kvwatch.detectors.device.buffers import PagedBuffers, regions
-from kvwatch.detectors.device.page_bytes import LocalBytes
+from kvwatch.detectors.device.digest import LocalBytes
 from kvwatch.detectors.interface import PoolSpec, Tier
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
 from kvwatch.detectors.ledger.seals import SWEEP_PAGES
@@ -120,13 +120,6 @@ def really_frees(allocator: Any) -> bool:
     return _is_paged(allocator) or allocator.free_group is None
 
 
-def free_pages(allocator: Any) -> torch.Tensor:
-    staged = getattr(allocator, "staged_pages", None)  # from 0.5.20
-    return torch.cat(
-        [allocator.free_pages, *([allocator.release_pages] if staged is None else staged)]
-    )
-
-
 class KvPool:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -146,7 +139,10 @@ class KvPool:
         return None if req is None else req.kv.req_pool_idx
 
     def free_pages(self) -> torch.Tensor:
-        return free_pages(self._allocator)
+        allocator = self._allocator
+        staged = getattr(allocator, "staged_pages", None)  # from 0.5.20
+        rest = [allocator.release_pages] if staged is None else staged
+        return torch.cat([allocator.free_pages, *rest])
 
     def set_free_pages(self, pages: torch.Tensor) -> None:
         allocator = self._allocator

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvwatch.core.findings import Kind
+from kvwatch.core.messages import printable
 from kvwatch.core.reports import FAILED, Check
-from kvwatch.core.text import printable
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.sglang import versions
 from kvwatch.engine_hooks.sglang.record import record_of

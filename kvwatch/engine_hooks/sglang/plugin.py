@@ -4,7 +4,7 @@ from kvwatch.engine_hooks.runtime.hooks import Dispatcher
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.runtime.settings import Settings
 from kvwatch.engine_hooks.sglang import targets
-from kvwatch.engine_hooks.sglang.front_end_hooks import FrontEndHooks
+from kvwatch.engine_hooks.sglang.front_ends import FrontEndHooks
 from kvwatch.engine_hooks.sglang.native_checks import NativeCheckHooks
 from kvwatch.engine_hooks.sglang.rank import Rank
 

@@ -1,7 +1,8 @@
 """What the hooks keep on each request, which is also how the detectors see it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
@@ -65,15 +66,24 @@ class RequestView:
 
 
 def record_of(req: Any) -> RequestView:
-    record: RequestView | None = vars(req).get("_kvwatch")
+    record: RequestView | None = getattr(req, "_kvwatch", None)
     # A copy of a request has its original's record.
     if record is None or record.req() is not req:
         record = req._kvwatch = RequestView(req)
     return record
 
 
-def records_of(reqs: Sequence[Any]) -> list[RequestView]:
-    try:
-        return [req._kvwatch for req in reqs]
-    except AttributeError:
-        return list(map(record_of, reqs))
+@dataclass(slots=True)
+class Views(Sequence[RequestView]):
+    """Of a batch's requests, of which a quiet step touches hardly any."""
+
+    reqs: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.reqs)
+
+    def __getitem__(self, place: Any) -> Any:
+        return record_of(self.reqs[place])
+
+    def __iter__(self) -> Iterator[RequestView]:
+        return map(record_of, self.reqs)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from kvwatch.core.errors import InputError
-from kvwatch.engines.sglang import logged_options, split_options
+from kvwatch.core.messages import InputError
+from kvwatch.engines.sglang import logged_options
 from kvwatch.logs import files, labels, skim
 from kvwatch.logs.labels import Labels
 from kvwatch.logs.records import Line, Wanted
@@ -83,11 +83,11 @@ def _is_frequent(text: str) -> bool:
 
 _WANTED = Wanted(
     words=re.compile(
-        "|".join([_BEGINNING.pattern, _POOL_END.pattern, *map(re.escape, split_options.SIGNS)])
+        "|".join([_BEGINNING.pattern, _POOL_END.pattern, *map(re.escape, logged_options.SIGNS)])
     ),
     rare=(
         *(text for text, kind in _BEGINNINGS.items() if kind is not Kind.SERVING),
-        *("context_len=", "pu_mem=", *split_options.SIGNS),
+        *("context_len=", "pu_mem=", *logged_options.SIGNS),
     ),
     frequent=("Prefill batch", "Decode batch", '"GET '),
     routine=re.compile(
@@ -143,7 +143,7 @@ def read(path: str, encoding: str = files.DEFAULT_ENCODING) -> Log:
 class _Reader:
     def __init__(self, name: str) -> None:
         self.log = Log()
-        self.joiner = split_options.Joiner()
+        self.joiner = logged_options.Joiner()
         self._name = name
         self._place = 0
         self._detector_lines = 0
@@ -217,7 +217,7 @@ class _Reader:
         self.log.events.append(Event(kind, time, rank, labels.of(fields), values))
         if kind is Kind.OPTIONS and rest is None:
             self.joiner.heads.append(
-                split_options.Head(self._place, text, fields, prefix, time, values)
+                logged_options.Head(self._place, text, fields, prefix, time, values)
             )
         return True
 

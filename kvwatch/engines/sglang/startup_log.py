@@ -5,10 +5,9 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from kvwatch.core.errors import InputError
-from kvwatch.core.text import few, printable
+from kvwatch.core.messages import InputError, few, printable
 from kvwatch.engines.model import LIMIT_MARGIN, UNIFIED, Engine, RankSize, Survey
-from kvwatch.engines.sglang import options, restarts, server_info, startup_lines, startups, streams
+from kvwatch.engines.sglang import api, options, restarts, startup_lines, startups, streams
 from kvwatch.engines.sglang.startup_lines import Kind, Log
 from kvwatch.engines.sglang.startups import Start
 from kvwatch.logs import files, skim
@@ -57,7 +56,7 @@ class _File:
         for number, info in enumerate(infos, 1):
             alone = len(infos) == 1 and not self.starts
             source = self.name if alone else f"{self.name} (/server_info {number})"
-            if engine := server_info.saved(info, source):
+            if engine := api.saved(info, source):
                 engines.append(engine)
             else:
                 doubts[source].append("it is not the whole of an engine's /server_info")

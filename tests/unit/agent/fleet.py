@@ -25,12 +25,12 @@ from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.workflows import enable
 from kvwatch.canary import keys
+from kvwatch.canary.model import Round, Verdict
 from kvwatch.canary.rounds import Canary
-from kvwatch.canary.verdicts import Round, Verdict
 from kvwatch.core import records
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.agent.built import Agent

@@ -3,9 +3,8 @@
 from kvwatch.agent.status.web.offenders import Offenders
 from kvwatch.agent.status.web.render import StatusPage
 from kvwatch.core import records
-from kvwatch.core.control import Control
-from kvwatch.core.files import write_atomically
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Control, Mode
+from kvwatch.core.folder import write_atomically
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.samples import MODEL, Clock, facts
 

@@ -13,8 +13,8 @@ from kvwatch.agent.intake.spool_watch import SpoolWatch
 from kvwatch.agent.loops import TICK_S
 from kvwatch.agent.model.state import Enable
 from kvwatch.agent.storage import backlog
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
 from kvwatch.engines import hook_files
 from tests.unit.agent.node import disk_error, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, finding

@@ -5,12 +5,12 @@ import httpx
 import pytest
 
 from kvwatch.agent.checks.canary.timetable import Size, Timetable
-from kvwatch.agent.config.canary import CanaryConfig
 from kvwatch.agent.config.schema import Config
+from kvwatch.agent.config.sections import CanaryConfig
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.status.metrics import canary as canary_metrics
 from kvwatch.canary.lanes import Lane
-from kvwatch.canary.verdicts import Round, Verdict
+from kvwatch.canary.model import Round, Verdict
 from tests.unit.agent.built import Agent
 from tests.unit.agent.node import latched, rank, stored
 from tests.unit.canary.gateway import Gateway

@@ -6,7 +6,7 @@ import pytest
 
 from kvwatch.agent.model.state import Enable
 from kvwatch.agent.workflows.enable import RefusalError
-from kvwatch.canary.verdicts import Round, Verdict
+from kvwatch.canary.model import Round, Verdict
 from kvwatch.engines.model import Engine
 from tests.unit.agent.node import latched, rank, tick
 from tests.unit.samples import MODEL, finding

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from kvwatch.agent.checks.canary.scheduler import Finished
-from kvwatch.agent.checks.skipping import PATIENCE_S
+from kvwatch.agent.checks.self_check import PATIENCE_S
 from kvwatch.agent.model.members import LIVE, Member, Peer
 from kvwatch.agent.status import document, text
-from kvwatch.agent.status.conditions import Condition
-from kvwatch.canary.verdicts import Round, Verdict
+from kvwatch.agent.status.snapshot import Condition
+from kvwatch.canary.model import Round, Verdict
 from kvwatch.core import records
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
 from kvwatch.core.reports import SILENT_AFTER_S, Check, Shutdown
 from tests.unit.agent.node import force, rank, status_page, tick
 from tests.unit.agent.site import HOOK

@@ -1,7 +1,7 @@
 import pytest
 
 from kvwatch.agent.config.schema import Config, load
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 
 SAMPLE = """\
 deployment: café

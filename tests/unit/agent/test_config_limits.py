@@ -7,7 +7,7 @@ import yaml
 
 from kvwatch.agent.config import sources
 from kvwatch.agent.config.schema import Config, load, mode_from_environment
-from kvwatch.core.errors import InputError
+from kvwatch.core.messages import InputError
 
 FLEET = "fleet:\n  endpoints: [http://127.0.0.1:1]\n"
 

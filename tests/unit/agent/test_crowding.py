@@ -18,7 +18,7 @@ from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.status import incident_report, markdown
 from kvwatch.agent.status.metrics.collector import AgentCollector
 from kvwatch.agent.status.report_rows import Rows
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from tests.unit.agent.fleet import Fleet
 from tests.unit.agent.node import force, latched, spool
 from tests.unit.agent.test_backlog import calls

@@ -2,7 +2,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client import metrics as library
 
-from kvwatch.agent.status.metrics import exposition
+from kvwatch.agent.status.metrics import collector
 
 
 @pytest.mark.parametrize("models", [0, 1, 200, 201, 1500])
@@ -18,7 +18,7 @@ def test_metrics_in_pieces_are_what_the_library_writes_at_once(models, monkeypat
         counter.labels(model).inc()
         histogram.labels(model).observe(1)
 
-    pieces = list(exposition.pieces(registry))
+    pieces = list(collector.pieces(registry))
 
     assert b"".join(pieces) == generate_latest(registry)
     assert max(map(len, pieces)) < 100_000

@@ -9,8 +9,8 @@ from kvwatch.agent.alerting.manager import STAND_IN_AFTER_S
 from kvwatch.agent.fleet.etcd_fleet import EtcdFleet
 from kvwatch.agent.model.state import SharedSettings, Silence
 from kvwatch.agent.workflows.enable import RefusalError
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
 from tests.unit.agent.fleet import Fleet
 from tests.unit.samples import MODEL, facts, finding
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kvwatch.agent.inventory.gpu.health import XID_FAULT_S, Gpus
-from kvwatch.core.gpus import GpuHealth
+from kvwatch.core.findings import GpuHealth
 from tests.unit.samples import facts, finding
 
 

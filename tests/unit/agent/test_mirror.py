@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from kvwatch.agent.fleet.cache import EtcdCache
 from kvwatch.agent.fleet.etcd_client import CompactedError, Entry, EtcdError
-from kvwatch.agent.fleet.membership import LeaseHolder
+from kvwatch.agent.fleet.leases import LeaseHolder
 
 CLAIM = Entry("/p/claim", LeaseHolder(node="other").encode(), 5)
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.runtime.settings import Settings
 from kvwatch.engine_hooks.sglang import plugin

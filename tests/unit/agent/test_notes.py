@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvwatch.agent.alerting import notes, titles
+from kvwatch.agent.alerting import notes
 from kvwatch.agent.alerting.wording import Reading
 
 GLM, AIR, SPACED = "Org/GLM-5.3", "Org/GLM-5.3-Air", "the chat model"
@@ -288,7 +288,7 @@ def test_a_slip_in_a_models_place_is_not_taken_for_a_reason(rest):
     ],
 )
 def test_a_persons_title_names_its_models(title, models):
-    assert titles.subject(title, "", "prod", KNOWN, ()) == titles.Subject(models)
+    assert notes.subject(title, "", "prod", KNOWN, ()) == notes.Subject(models)
 
 
 @pytest.mark.parametrize(
@@ -303,10 +303,10 @@ def test_a_persons_title_names_its_models(title, models):
 )
 def test_an_edited_title_and_alertmanagers_default_one_hold_only_for_their_deployment(title):
     def subject(place):
-        return titles.subject(title.replace("PLACE", place), "", "prod", KNOWN, ())
+        return notes.subject(title.replace("PLACE", place), "", "prod", KNOWN, ())
 
-    assert subject("prod") == titles.Subject([GLM])
-    assert subject("staging") == subject("prod-eu") == titles.Subject(is_foreign=True)
+    assert subject("prod") == notes.Subject([GLM])
+    assert subject("staging") == subject("prod-eu") == notes.Subject(is_foreign=True)
 
 
 def summaries():
@@ -323,7 +323,7 @@ def test_each_shipped_alerts_title_gives_its_model_and_deployment(summary):
         labels = {"model": GLM, "deployment": deployment, "class": "double_free"}
         title = summary.replace("{{ with $labels.model }} on {{ . }}{{ end }}", f" on {GLM}")
         title = re.sub(r"{{ \$labels\.(\w+) }}", lambda m: labels.get(m[1], "x"), title)
-        return titles.subject(title, "", "made in Llama-3", KNOWN, ())
+        return notes.subject(title, "", "made in Llama-3", KNOWN, ())
 
-    assert subject("made in Llama-3") == titles.Subject([GLM] if ".model" in summary else [])
+    assert subject("made in Llama-3") == notes.Subject([GLM] if ".model" in summary else [])
     assert subject("staging").is_foreign

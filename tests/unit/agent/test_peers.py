@@ -3,7 +3,7 @@
 import pytest
 
 from kvwatch.agent.actions.base import ActionError
-from kvwatch.agent.actions.fleet import FleetLatch
+from kvwatch.agent.actions.latches import FleetLatch
 from kvwatch.agent.alerting.manager import STAND_IN_AFTER_S
 from kvwatch.agent.intake.intake import QUIET_S
 from kvwatch.agent.model.members import LEFT, LIVE, LOST, AlertHere, EngineHere, Member, Peer

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from kvwatch.agent.storage import permissions
-from kvwatch.core.errors import InputError
+from kvwatch.agent.storage import disk
 from kvwatch.core.folder import Folder
+from kvwatch.core.messages import InputError
 from tests.unit.agent.node import rank, stored, tick
 
 STRANGER = 54_321
@@ -63,7 +63,7 @@ def test_one_that_is_opened_later_is_closed_again(agent, folder):
 
 def test_one_that_cannot_be_closed_pages(start, folder, pages, monkeypatch):
     folder.root.chmod(0o777)
-    monkeypatch.setattr(permissions, "_change_mode", lambda *_, **__: None)
+    monkeypatch.setattr(disk, "_change_mode", lambda *_, **__: None)
 
     agent = start()
     tick(agent)
@@ -78,7 +78,7 @@ def test_one_that_cannot_be_closed_pages(start, folder, pages, monkeypatch):
 
 def test_an_engine_guards_a_volume_that_the_agent_may_not_change(start, folder, pages, monkeypatch):
     folder.root.chmod(0o777)
-    monkeypatch.setattr(permissions, "_change_mode", lambda *_, **__: None)
+    monkeypatch.setattr(disk, "_change_mode", lambda *_, **__: None)
     agent = start()
 
     folder.guard()
@@ -89,7 +89,7 @@ def test_an_engine_guards_a_volume_that_the_agent_may_not_change(start, folder, 
 
 
 def test_in_a_public_place_the_group_may_make_a_spool_but_not_replace_the_latch(public, folder):
-    assert permissions.secure(public) is permissions.secure(folder) is None
+    assert disk.secure(public) is disk.secure(folder) is None
 
     assert (mode_of(public.root), mode_of(public.spool)) == (0o3770, 0o2770)
     assert mode_of(folder.root) == 0o2770
@@ -99,14 +99,14 @@ def test_a_folder_that_a_stranger_made_is_refused(strangers, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: STRANGER + 1)
 
     with pytest.raises(InputError, match=f"belongs to the user {STRANGER}"):
-        permissions.secure(strangers)
+        disk.secure(strangers)
 
 
 def test_a_folder_that_an_engine_of_the_same_group_made_is_used(strangers, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: STRANGER + 1)
     monkeypatch.setattr(os, "getgroups", lambda: [STRANGER])
 
-    assert permissions.secure(strangers) is None
+    assert disk.secure(strangers) is None
 
 
 def test_an_agent_that_is_root_takes_the_folder_and_its_group_can_read(strangers, monkeypatch):
@@ -115,6 +115,6 @@ def test_an_agent_that_is_root_takes_the_folder_and_its_group_can_read(strangers
     monkeypatch.setattr(os, "chown", lambda *arguments, **_: owners.append(arguments))
     strangers.root.chmod(0o700)
 
-    permissions.secure(strangers)
+    disk.secure(strangers)
 
     assert (owners, mode_of(strangers.root) & 0o777) == ([(strangers.root, 0, -1)], 0o750)

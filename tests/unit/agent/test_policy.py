@@ -1,8 +1,8 @@
 import pytest
 
 from kvwatch.agent.model.policy import Policy, Response
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
 from tests.unit.samples import MODEL, finding
 
 

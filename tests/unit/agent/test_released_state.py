@@ -11,7 +11,7 @@ from kvwatch.agent.fleet import etcd_fleet
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.status import document
 from kvwatch.canary import keys
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher, ModelControl
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.agent.fleet import Etcd, Link

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvwatch.agent import loops
 from kvwatch.agent.alerting.pagerduty import DeliveryError
 from kvwatch.agent.alerting.replies import OPEN_S, URGENT_OPEN_S
 from kvwatch.agent.config import credentials
 from kvwatch.agent.model import problems
-from kvwatch.agent.model.blind import blind_finding
-from kvwatch.agent.workflows import triggers
+from kvwatch.agent.model.node import blind_finding
 from tests.unit.agent.node import disk_error, force, latched, rank, tick
 from tests.unit.agent.test_webhooks import alert, moment, note, press
 
@@ -126,7 +126,8 @@ def test_a_latch_that_etcd_lacks_is_urgent_unless_the_gap_is_short(
     api, agent, pages, monkeypatch, gap_s, is_urgent
 ):
     pauses = []
-    monkeypatch.setattr(triggers, "time", SimpleNamespace(sleep=pauses.append))
+    clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
+    monkeypatch.setattr(loops, "time", clock)
     monkeypatch.setattr(type(agent.fleet), "problem", "connecting")
     monkeypatch.setattr(agent.fleet, "has_published", lambda _: sum(pauses) >= gap_s)
 

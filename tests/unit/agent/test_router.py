@@ -14,7 +14,7 @@ from kvwatch.agent.actions.router.replicas import Replica
 from kvwatch.agent.fleet.base import Fleet
 from kvwatch.agent.model.state import Admitted
 from kvwatch.agent.model.wire import changed
-from kvwatch.canary.verdicts import Round, Verdict
+from kvwatch.canary.model import Round, Verdict
 from kvwatch.core.folder import Folder
 from tests.unit.agent.node import force, rank, tick
 from tests.unit.agent.site import Site

@@ -9,9 +9,9 @@ from kvwatch.agent.config.schema import Config
 from kvwatch.agent.intake import intake
 from kvwatch.agent.intake.intake import QUIET_S
 from kvwatch.agent.loops import STUCK_AFTER_S, Loop
-from kvwatch.core.errors import FormatError, InputError
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
+from kvwatch.core.messages import FormatError, InputError
 from tests.unit.agent.built import Agent
 from tests.unit.agent.node import disk_error, force, latched, rank, spool, stored, tick
 from tests.unit.samples import MODEL, finding

@@ -6,7 +6,7 @@ from kvwatch.agent.config.schema import Config, LiveConfig
 from kvwatch.agent.inventory.discovery import Discovery
 from kvwatch.agent.model.state import StateCell
 from kvwatch.core import records
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.core.reports import Counters
 from kvwatch.engines.model import Survey
 from tests.unit.agent.node import latched, stored

@@ -10,8 +10,8 @@ import pytest
 from kvwatch.agent.model.members import LIVE, LOST, EngineHere, Member, Peer
 from kvwatch.agent.status.metrics.collector import AgentCollector
 from kvwatch.agent.status.web import offenders
-from kvwatch.core.modes import Mode
-from kvwatch.core.page_maps import PageMap
+from kvwatch.core.control import Mode
+from kvwatch.core.findings import PageMap
 from kvwatch.core.reports import ACTIVE, Check
 from tests.unit.agent.node import force, rank, status_page, tick
 from tests.unit.samples import MODEL, finding

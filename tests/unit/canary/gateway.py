@@ -5,7 +5,7 @@ import re
 
 import httpx
 
-from kvwatch.canary.options import Options
+from kvwatch.canary.model import Options
 from kvwatch.canary.rounds import Canary
 from kvwatch.engines.http import Client
 from tests.unit.canary.toy import KEY, Toy

@@ -8,8 +8,8 @@ from kvwatch.canary import keys
 from kvwatch.canary.plants import Mint
 from kvwatch.canary.signals import echo
 from kvwatch.core import markers, probe_tokens
-from kvwatch.core.errors import InputError
 from kvwatch.core.markers import Marker
+from kvwatch.core.messages import InputError
 from tests.unit.canary.toy import KEY, Toy
 
 NOW = 1_800_000_000

@@ -6,9 +6,8 @@ import json
 import httpx
 import pytest
 
-from kvwatch.canary.options import Options
+from kvwatch.canary.model import HITS, Options, Signal, Verdict
 from kvwatch.canary.rounds import Canary
-from kvwatch.canary.verdicts import HITS, Signal, Verdict
 from kvwatch.cli import probe
 from kvwatch.engines import discovery
 from tests.unit.canary.gateway import MILLION, Gateway

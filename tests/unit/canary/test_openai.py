@@ -12,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvwatch.canary import prompts
-from kvwatch.canary.openai_answers import Reader
-from kvwatch.canary.options import Api
-from kvwatch.canary.verdicts import Signal, Verdict
+from kvwatch.canary.model import Api, Signal, Verdict
+from kvwatch.canary.openai_api import Reader
 from kvwatch.canary.wire import Wire
 from kvwatch.engines.http import Client, UnavailableError
 from tests.unit.canary.toy import PREFILL_LIMIT, Toy, stream, verdicts

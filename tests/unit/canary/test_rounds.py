@@ -5,9 +5,8 @@ import random
 
 import pytest
 
-from kvwatch.canary.options import DEFAULT_SIGNALS, Options
+from kvwatch.canary.model import DEFAULT_SIGNALS, Options, Signal, Verdict
 from kvwatch.canary.rounds import Canary
-from kvwatch.canary.verdicts import Signal, Verdict
 from kvwatch.core import markers
 from kvwatch.core.findings import Kind
 from kvwatch.engines import discovery

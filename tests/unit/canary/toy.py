@@ -7,9 +7,8 @@ import re
 
 import httpx
 
-from kvwatch.canary.options import Options
+from kvwatch.canary.model import Options, Timer
 from kvwatch.canary.rounds import Canary
-from kvwatch.canary.timer import Timer
 from kvwatch.engines import discovery
 from tests.unit.samples import MODEL, Clock
 from tests.unit.servers import ENGINES, ROUTER, Deployment

@@ -4,11 +4,9 @@ import stat
 import pytest
 
 from kvwatch.core import records
-from kvwatch.core.control import Control, Latch
-from kvwatch.core.errors import FormatError
-from kvwatch.core.files import write_atomically
-from kvwatch.core.modes import Mode
-from kvwatch.core.text import printable
+from kvwatch.core.control import Control, Latch, Mode
+from kvwatch.core.folder import write_atomically
+from kvwatch.core.messages import FormatError, printable
 
 CONTROL_V1 = b"""{"format": 1, "mode": "block", "added later": 1, "latches": {"m": {
 "deployment": "d", "scope": "model", "since": 5.0, "by": "b", "reason": "r", "finding_id": null,

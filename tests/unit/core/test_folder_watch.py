@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvwatch.core import folder_watch
-from kvwatch.core.files import write_atomically
+from kvwatch.core.folder import write_atomically
 from kvwatch.core.folder_watch import FolderWatch
 
 PATIENCE_S = 10

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvwatch.core.page_maps import MAX_RUNS, PageMap
+from kvwatch.core.findings import MAX_RUNS, PageMap
 
 
 def covered(pages):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.detectors.interface import PoolSpec, Tier
 from kvwatch.detectors.ledger.ledger import Ledger
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger

@@ -2,9 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.runtime.hook_timer import HookTimer
-from kvwatch.engine_hooks.runtime.hooks import Dispatcher
+from kvwatch.core.control import Mode
+from kvwatch.engine_hooks.runtime.hooks import Dispatcher, HookTimer
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from tests.unit.samples import facts
 

@@ -2,7 +2,7 @@
 
 from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks
 from kvwatch.engine_hooks.sglang.decode_hooks import DecodeHooks
-from kvwatch.engine_hooks.sglang.front_end_hooks import FrontEndHooks
+from kvwatch.engine_hooks.sglang.front_ends import FrontEndHooks
 from kvwatch.engine_hooks.sglang.ledger_hooks import LedgerHooks, VoteHooks
 from kvwatch.engine_hooks.sglang.native_checks import NativeCheckHooks
 from kvwatch.engine_hooks.sglang.prefill_hooks import PrefillHooks

@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 from kvwatch.core import records
+from kvwatch.core.control import Mode
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
 from kvwatch.core.stamp import Unhashed
 from kvwatch.detectors.handoff.receiver import HandoffReceiver
 from kvwatch.detectors.handoff.sender import HandoffSender

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -115,12 +116,9 @@ def test_neither_chunks_nor_blocks_change_the_value(cuts, block_pages, full):
     chunks = itertools.pairwise(sorted({0, 5, *cuts}))
     spans = [memory.buffers.kv_span(USED[first:end], first) for first, end in chunks]
 
-    total = sum(
-        checksum.ChecksumJob(
-            InlineStream(), [span], PROMPT, full=full, block_pages=block_pages
-        ).wait()
-        for span in spans
-    )
+    with mock.patch.object(checksum, "BLOCK_PAGES", block_pages):
+        jobs = (checksum.ChecksumJob(InlineStream(), [span], PROMPT, full=full) for span in spans)
+        total = sum(job.wait() for job in jobs)
 
     assert checksum.finish(memory.buffers.kv_layout, total) == digest(memory, full=full)
 
@@ -160,11 +158,10 @@ def test_pools_of_different_shapes_have_different_layouts():
     assert Memory([64, 64]).buffers.kv_layout != Memory([32, 32]).buffers.kv_layout
 
 
-def test_a_long_job_is_fed_to_the_device_in_parts_and_polling_never_waits():
+def test_a_long_job_is_fed_to_the_device_in_parts_and_polling_never_waits(monkeypatch):
+    monkeypatch.setattr(checksum, "BLOCK_PAGES", 1)
     memory, stream = Memory(), LateStream()
-    job = checksum.ChecksumJob(
-        stream, [memory.buffers.kv_span(USED * 10)], PROMPT, full=True, block_pages=1
-    )
+    job = checksum.ChecksumJob(stream, [memory.buffers.kv_span(USED * 10)], PROMPT, full=True)
 
     parts = 0
     while (total := job.poll()) is None:

@@ -4,9 +4,8 @@ from types import SimpleNamespace
 
 import torch
 
-from kvwatch.core.modes import Mode
-from kvwatch.engine_hooks.runtime.hook_timer import HookTimer
-from kvwatch.engine_hooks.runtime.hooks import HANDLED
+from kvwatch.core.control import Mode
+from kvwatch.engine_hooks.runtime.hooks import HANDLED, HookTimer
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.sglang import facts, memory
 from tests.unit import samples

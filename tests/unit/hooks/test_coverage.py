@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvwatch.core.control import Mode
 from kvwatch.core.folder import Folder
-from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check
 from kvwatch.engine_hooks.runtime import coverage, hooks
 from kvwatch.engine_hooks.runtime.settings import Settings

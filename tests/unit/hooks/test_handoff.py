@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.detectors.handoff.receiver import CLIENT_ERROR
 from kvwatch.detectors.handoff.verification import DEVICE_DEADLINE_S
 from kvwatch.detectors.interface import GRACE_S

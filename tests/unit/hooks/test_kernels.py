@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kvwatch.detectors.device import buffers, digest
-from kvwatch.lab.tools import run
+from kvwatch.lab.process import run
 
 _MAP_NORESERVE = 0x4000
 

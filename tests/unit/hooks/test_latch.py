@@ -8,9 +8,8 @@ import pytest
 
 from kvwatch.canary import keys
 from kvwatch.core import probe_tokens, records
-from kvwatch.core.control import Control, Latch
-from kvwatch.core.files import write_atomically
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Control, Latch, Mode
+from kvwatch.core.folder import write_atomically
 from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher, ModelControl
 from kvwatch.engine_hooks.runtime.http_middleware import DisabledModelMiddleware
 from kvwatch.engine_hooks.runtime.peer_abort import PeerAborter

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.detectors.ledger import ownership
-from kvwatch.engine_hooks.sglang import memory
 from tests.rig.parts import Allocator, Pool, Request
 from tests.rig.scheduler import Scheduler
 
@@ -228,7 +227,7 @@ def test_scrubbing_zeroes_freed_pages_and_no_others(scrub):
 
     steps(engine, 20)
 
-    free = memory.free_pages(engine.allocator)
+    free = engine.kv.tracker.pool.free_pages()
     assert not staying.finished()
     assert (engine.served_wrongly, said(engine)) == (set(), [])
     assert not (scrub and layers.view(2, -1, SIZE)[:, free].any())

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Finding, Kind
-from kvwatch.core.modes import Mode
 from kvwatch.core.reports import Check, EngineReport, Handoff
 from kvwatch.engine_hooks.runtime import reporter as reporting
 from kvwatch.engine_hooks.runtime.hooks import HANDLED, Instead

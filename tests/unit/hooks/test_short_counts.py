@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from kvwatch.core import stamp as wire
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_FAILED, VOTE_SUCCESS
 from tests.unit.hooks.handoffs import INPUT_LIMIT, ROW, Nodes, Transfer
 from tests.unit.hooks.test_handoff import kinds

@@ -7,8 +7,8 @@ import pytest
 
 from kvwatch.canary import keys
 from kvwatch.core import probe_tokens
+from kvwatch.core.control import Mode
 from kvwatch.core.markers import WORDS, Marker
-from kvwatch.core.modes import Mode
 from kvwatch.detectors.tripwire import Tripwire
 from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher
 from kvwatch.engine_hooks.sglang import requests

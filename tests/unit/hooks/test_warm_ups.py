@@ -10,7 +10,7 @@ import pytest
 
 from kvwatch.core import records
 from kvwatch.core.control import Control
-from kvwatch.core.files import write_atomically
+from kvwatch.core.folder import write_atomically
 from kvwatch.engine_hooks.runtime.settings import Settings
 from kvwatch.engine_hooks.sglang import facts, front_ends, plugin
 from tests.unit.hooks.test_latch import LATCH

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from kvwatch.core.modes import Mode
+from kvwatch.core.control import Mode
 from kvwatch.core.reports import Counters, EngineReport, Setup
-from kvwatch.engines import hook_reports
+from kvwatch.engines import hook_files
 from tests.unit.samples import facts
 from tests.unit.servers import ENGINE_KEY
 
@@ -44,7 +44,7 @@ def report(role, pool=2_040_000, context=CONTEXT, counters=BUSY, setup=None, sta
 
 
 def engine(role, **changes):
-    return hook_reports.engine([report(role, **changes)])
+    return hook_files.engine([report(role, **changes)])
 
 
 def hookless(role, **changes):

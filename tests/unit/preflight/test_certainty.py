@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kvwatch.core import records
-from kvwatch.preflight import certainty, suite
+from kvwatch.preflight import suite
 from kvwatch.preflight.results import Deployment
 from tests.unit.preflight.engines import CONTEXT, hookless, report, start_up
 from tests.unit.servers import ENGINE_KEY
@@ -94,7 +94,7 @@ def test_an_unknown_that_could_fail_stops_the_command_and_not_the_agent(prefill,
     results = suite.run(deployment, {})
 
     assert suite.verdict(results, strict=False).value == "safe"
-    assert suite.verdict(certainty.mark(results, deployment), strict=False).value == status
+    assert suite.verdict(suite.mark(results, deployment), strict=False).value == status
 
 
 @pytest.mark.parametrize(("pool", "status"), [(SHORT, 1), (AMPLE, 0)])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvwatch.core.reports import Counters
-from kvwatch.engines import hook_reports, versions
+from kvwatch.engines import hook_files, versions
 from kvwatch.preflight import junit, suite
 from kvwatch.preflight.results import Deployment
 from tests.unit.preflight.engines import CONTEXT, engine, hookless, report
@@ -91,7 +91,7 @@ def test_the_setting_that_is_offered_mends_the_limit(prefill, prefill_version):
 def test_one_short_rank_is_named():
     ranks = [report(P, pool=pool, rank=n) for n, pool in enumerate([2_040_000, 9000, 2_040_000])]
 
-    assert only("pool", hook_reports.engine(ranks), engine(D)).subject == "prefill:1 (rank 1)"
+    assert only("pool", hook_files.engine(ranks), engine(D)).subject == "prefill:1 (rank 1)"
 
 
 def test_a_context_parallel_rank_that_gives_only_its_share_is_not_short():
@@ -207,7 +207,7 @@ def test_a_ledger_that_cannot_run_warns_with_its_reason():
 
     assert (
         "speculative_decoding"
-        in only("corruption_detection", engine(P), hook_reports.engine([rank])).detail
+        in only("corruption_detection", engine(P), hook_files.engine([rank])).detail
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 from kvwatch.engines import versions
 from kvwatch.engines.sglang import startup_log
 from kvwatch.logs import json_stream, search, skim
-from kvwatch.preflight import certainty, suite
+from kvwatch.preflight import suite
 from kvwatch.preflight.results import Deployment, Status
 from tests.unit.preflight.collectors import FORMS, LABELLED, NUMBERED, UNLABELLED
 from tests.unit.preflight.engines import CONTEXT, start_up
@@ -44,7 +44,7 @@ class Checked:
     def __init__(self, *paths):
         found = startup_log.survey({str(path): [None] for path in paths})
         deployment = Deployment(engines=[versions.assume(e, "1.0.1") for e in found.engines])
-        results = certainty.mark(suite.run(deployment, found.unreadable), deployment)
+        results = suite.mark(suite.run(deployment, found.unreadable), deployment)
         self.verdict = suite.verdict(results, strict=False).value
         self.engines, self.doubts = found.engines, " ".join(found.unreadable.values())
         self.short = [r.subject for r in results if (r.check, r.status) == ("pool", Status.FAIL)]

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
-from kvwatch.agent.actions.router import returns
+from kvwatch.agent.actions.router import records
 from kvwatch.agent.actions.router.api import Listed, NotARouterError, RouterApi, few
-from kvwatch.agent.actions.router.choice import Choice
-from kvwatch.agent.actions.router.engines import WorkerEngines
+from kvwatch.agent.actions.router.choice import Choice, WorkerEngines
 from kvwatch.agent.actions.router.records import Records, last_enable, verified_instance
 from kvwatch.agent.actions.router.replicas import Replica, on_each
 from kvwatch.agent.actions.router.restorer import Restorer
@@ -129,11 +128,11 @@ class Router(Action):
             for w in listed
             if self._choice.serves(state, w)
         }
-        if discovered := list(filter(returns.is_discovered, specs.values())):
+        if discovered := list(filter(records.is_discovered, specs.values())):
             detail = f"the discovery of {self._api.url} would put {len(discovered)} workers back"
             if self._has_own_actions:
                 return Outcome(f"{detail}, unless a command or webhook stops it", SKIPPED)
-            raise ActionError(f"{detail}. Add a command or webhook to {returns.remedy(discovered)}")
+            raise ActionError(f"{detail}. Add a command or webhook to {records.remedy(discovered)}")
         if specs:
             where = _addresses(listings)
             return Outcome(f"{self._api.url} would give up {len(specs)} workers{where}")
@@ -221,7 +220,7 @@ class Router(Action):
         if known and known.out and known.after_enable >= after_enable:
             record = changed(known, engine=record.engine, spec=record.spec)
         if is_back:
-            return returns.returned(record, seen.returns.get(worker.url, 0), self._clock())
+            return records.returned(record, seen.returns.get(worker.url, 0), self._clock())
         return record
 
     def _save_removed(self, model: str, workers: list[Worker], *, again: bool) -> None:
@@ -236,7 +235,7 @@ class Router(Action):
             if worker.after_enable >= last_enable(state) or self._choice.is_held(state, url)
         ]
         are_held = any(self._choice.is_held(state, worker.url) for worker in off)
-        return returns.unless_they_stay_off(self._api.url, off, self._clock(), are_held=are_held)
+        return records.unless_they_stay_off(self._api.url, off, self._clock(), are_held=are_held)
 
     def _doubts(
         self, state: ModelState, listings: dict[Replica, list[Listed]]

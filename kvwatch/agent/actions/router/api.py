@@ -12,9 +12,9 @@ from urllib.parse import quote
 import httpx
 
 from kvwatch.agent.actions.base import ActionError
-from kvwatch.core import documents, text
-from kvwatch.engines.addresses import without_rank, worker_url
+from kvwatch.core import documents, messages
 from kvwatch.engines.discovery import MAX_WORKERS
+from kvwatch.engines.http import without_rank, worker_url
 from kvwatch.engines.transport import cause
 
 _TIMEOUT_S = 5.0
@@ -152,7 +152,7 @@ class RouterApi:
 
 def few(urls: Iterable[str]) -> str:
     """Workers' addresses, short enough for a page."""
-    return text.few(sorted(set(urls)), 4)
+    return messages.few(sorted(set(urls)), 4)
 
 
 def is_from_smg(spec: dict[str, Any]) -> bool:

@@ -1,9 +1,15 @@
-"""The saved workers of one router, and which of them may return."""
+"""The saved workers of one router: which of them may return, and whether the others stay off.
+
+A worker's returns are counted in its shared record, as any agent of a fleet may see one.
+"""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+from kvwatch.agent.actions.base import PENDING, ActionError, Outcome
+from kvwatch.agent.actions.router.api import few
 from kvwatch.agent.model.state import ModelState, Worker
 from kvwatch.agent.model.wire import changed
 from kvwatch.agent.storage.database import STORAGE_ERRORS
@@ -11,6 +17,11 @@ from kvwatch.agent.switch.switch import Switch
 
 # A worker that no enable has admitted for this long is taken to be gone.
 FORGET_AFTER_S = 86_400.0
+# Two rounds of smg's Kubernetes discovery, each with its drain.
+QUIET_S = 130.0
+# Returns that lie further apart are separate events, such as restarts of the router.
+_RELATED_S = 900.0
+_PROVIDER, _POD = "smg.ai/discovery-provider", "smg.ai/pod-uid"
 
 
 def last_enable(state: ModelState) -> int:
@@ -96,3 +107,63 @@ class Records:
         """A worker that is out under no host's name is any host's to restore."""
         key = f"{self._router} {url}"
         return key if key in state.workers and state.workers[key].out else key + self._suffix
+
+
+def is_discovered(spec: Mapping[str, Any]) -> bool:
+    return bool({_PROVIDER, _POD} & set(spec.get("labels", ())))
+
+
+def remedy(specs: Sequence[Mapping[str, Any]]) -> str:
+    found = [spec["labels"].get(_PROVIDER) for spec in specs if is_discovered(spec)]
+    if "file" in found:
+        return "take them out of the router's --discovery-file"
+    if found:
+        return "take the label that the router selects off their pods, or scale them to zero"
+    return "take them out of the router's discovery or of whatever else adds them, or stop them"
+
+
+def returned(worker: Worker, returns_before: int, now: float) -> Worker:
+    """`returns_before` was the count while it was last seen gone, so no return counts twice."""
+    if worker.returns > returns_before:
+        return worker
+    away_s = max(now - worker.time, 0)
+    returns = worker.returns + 1 if away_s <= _RELATED_S else 1
+    return changed(worker, returns=returns, away_s=min(away_s, _RELATED_S))
+
+
+def unless_they_stay_off(
+    router: str, workers: Sequence[Worker], now: float, *, are_held: bool
+) -> Outcome | None:
+    """Raises while they keep returning. One return may be a restart, and is only watched.
+
+    Unless they `are_held` by a latch, they wait only for an enable.
+    """
+
+    def advice(some: Sequence[Worker]) -> str:
+        stop = remedy([worker.spec for worker in some])
+        return stop if are_held else f"run `kvwatch enable` to verify them, or {stop}"
+
+    back = [w for w in workers if w.returns and now - w.time <= _RELATED_S]
+    # Pods that are replaced one by one each return once, under a new address.
+    goes_on = bool(back) and max(w.time for w in back) - min(w.time for w in back) > QUIET_S
+    if recurring := [
+        w
+        for w in workers
+        if w.returns
+        and (w.returns > 1 or goes_on or is_discovered(w.spec))
+        and now - w.time < max(QUIET_S, 2 * w.away_s)
+    ]:
+        raise ActionError(
+            f"workers keep returning to {router}, and get requests until they are removed again."
+            f" To stop it, {advice(recurring)}: {few(w.url for w in recurring)}"
+        )
+    if watched := [
+        w for w in workers if (w.returns or is_discovered(w.spec)) and now - w.time < QUIET_S
+    ]:
+        why = "came back once" if any(w.returns for w in watched) else "were found by discovery"
+        return Outcome(
+            f"{len(watched)} workers are off {router}, but {why}, so they must stay off for"
+            f" {QUIET_S:.0f} s. Meanwhile, {advice(watched)}",
+            PENDING,
+        )
+    return None

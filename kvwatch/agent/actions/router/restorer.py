@@ -9,7 +9,7 @@ from kvwatch.agent.actions.router.choice import Choice
 from kvwatch.agent.actions.router.records import Records, is_released, verified_instance
 from kvwatch.agent.actions.router.replicas import Replica, on_each
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.errors import KvwatchError
+from kvwatch.core.messages import KvwatchError
 from kvwatch.engines.model import Engine
 
 # When its 5 s are over, smg removes whatever has the drained worker's address, even if restored.

@@ -8,14 +8,13 @@ from kvwatch.agent.checks.canary.division import Division, Share, targets_of
 from kvwatch.agent.checks.canary.targets import Targets, names_of
 from kvwatch.agent.checks.canary.timetable import LaneSchedule, Size, Timetable
 from kvwatch.agent.checks.canary.waits import Overdue, Waits
-from kvwatch.agent.config.canary import CanaryConfig
-from kvwatch.agent.model.blind import UNKNOWN_MODEL, blind_finding
+from kvwatch.agent.config.sections import CanaryConfig
 from kvwatch.agent.model.clocks import Clocks
-from kvwatch.agent.model.duties import Duties, Duty, Target
-from kvwatch.agent.model.members import LIVE
+from kvwatch.agent.model.members import LIVE, Duties, Duty, Target
+from kvwatch.agent.model.node import UNKNOWN_MODEL, blind_finding
 from kvwatch.canary import keys
 from kvwatch.core.findings import Finding
-from kvwatch.core.text import few, printable
+from kvwatch.core.messages import few, printable
 
 _EVERY_S = 5.0
 _REMIND_S = 300.0

@@ -15,19 +15,16 @@ from kvwatch.agent.checks.canary.targets import Targets
 from kvwatch.agent.checks.canary.timetable import Size, Timetable
 from kvwatch.agent.config.schema import Config
 from kvwatch.agent.model.clocks import Clocks
-from kvwatch.agent.model.duties import Duties
+from kvwatch.agent.model.members import Duties
 from kvwatch.agent.model.node import Node
 from kvwatch.canary import keys, lanes
 from kvwatch.canary.lanes import Lane
-from kvwatch.canary.options import Options
+from kvwatch.canary.model import Options, Round, Signal, Timer, Verdict
 from kvwatch.canary.rounds import Canary, by_signals
-from kvwatch.canary.timer import Timer
-from kvwatch.canary.verdicts import Round, Signal, Verdict
 from kvwatch.core import records
-from kvwatch.core.errors import FormatError, InputError, KvwatchError
-from kvwatch.core.files import write_atomically
 from kvwatch.core.findings import Finding
-from kvwatch.core.log import log
+from kvwatch.core.folder import write_atomically
+from kvwatch.core.messages import FormatError, InputError, KvwatchError, log
 from kvwatch.engines import hook_files
 from kvwatch.engines.model import Engine
 

@@ -13,16 +13,15 @@ from kvwatch.agent.inventory import locate
 from kvwatch.agent.inventory.discovery import Discovery
 from kvwatch.agent.inventory.locate import Known, Sought
 from kvwatch.agent.inventory.ranks import STOPPED, Ranks
-from kvwatch.agent.model.blind import UNKNOWN_MODEL
 from kvwatch.agent.model.members import LEFT, LIVE, LOST, EngineHere, Peer
+from kvwatch.agent.model.node import UNKNOWN_MODEL
 from kvwatch.agent.switch.switch import Switch
 from kvwatch.canary import catalogue
 from kvwatch.canary.lanes import Lane
-from kvwatch.core.errors import InputError, KvwatchError
 from kvwatch.core.folder import Folder
-from kvwatch.engines import hook_reports
-from kvwatch.engines.addresses import is_loopback
-from kvwatch.engines.http import Client
+from kvwatch.core.messages import InputError, KvwatchError
+from kvwatch.engines import hook_files
+from kvwatch.engines.http import Client, is_loopback
 from kvwatch.engines.model import UNIFIED, Engine
 
 _LOOK_EVERY_S = 60.0
@@ -133,15 +132,15 @@ class Targets:
         # the agent's start, and its silence whatever the clock does.
         heard = {(report.facts.engine, report.facts.rank) for report in self.ranks.live()}
         fresh = [
-            r for r in hook_reports.running(self.folder) if (r.facts.engine, r.facts.rank) in heard
+            r for r in hook_files.running(self.folder) if (r.facts.engine, r.facts.rank) in heard
         ]
         read = [self._outward.get(engine.instance, engine) for engine in self._read()]
-        return [e for e in hook_reports.merge(read, fresh) if _has_server(e) and self._serves(e)]
+        return [e for e in hook_files.merge(read, fresh) if _has_server(e) and self._serves(e)]
 
     def serving(self) -> list[Serving]:
         survey, is_direct = self.discovery.survey, self.config.canary.direct
         router, listed = self.config.router, {engine.model for engine in survey.engines}
-        engines = [e for e in hook_reports.merge(self._read(), self.ranks.live()) if _has_server(e)]
+        engines = [e for e in hook_files.merge(self._read(), self.ranks.live()) if _has_server(e)]
         found = [
             Serving(
                 e.model,

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from kvwatch.agent.config.canary import CanaryConfig
+from kvwatch.agent.config.sections import CanaryConfig
 from kvwatch.canary.lanes import Lane
-from kvwatch.canary.verdicts import Round, Verdict
+from kvwatch.canary.model import Round, Verdict
 
 # A round comes up to this much later than its interval.
 JITTER = 0.2

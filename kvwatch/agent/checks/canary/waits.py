@@ -12,12 +12,12 @@ from pathlib import Path
 
 from kvwatch.agent.checks.canary.targets import Serving
 from kvwatch.agent.checks.canary.timetable import Size, Timetable
-from kvwatch.agent.config.canary import CanaryConfig
+from kvwatch.agent.config.sections import CanaryConfig
 from kvwatch.agent.model.clocks import Clocks
-from kvwatch.agent.model.duties import Duties, Duty, Target
+from kvwatch.agent.model.members import Duties, Duty, Target
 from kvwatch.core import records
-from kvwatch.core.errors import FormatError
-from kvwatch.core.files import write_atomically
+from kvwatch.core.folder import write_atomically
+from kvwatch.core.messages import FormatError
 from kvwatch.engines import hook_files
 
 # An engine is overdue once it has missed its deadline by as much again, and by this at least.

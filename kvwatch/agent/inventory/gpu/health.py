@@ -1,18 +1,31 @@
-"""Keeps the last reading of each GPU, and judges whether it points at the hardware."""
+"""Follows the GPUs' health through the NVML reader, and outlives whatever becomes of that."""
 
 import collections
+import contextlib
 import dataclasses
+import json
+import os
+import select
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
 
-from kvwatch.core.findings import Finding
-from kvwatch.core.gpus import GpuHealth
+from kvwatch.core.findings import Finding, GpuHealth
+from kvwatch.core.messages import log, printable
 from kvwatch.core.reports import EngineFacts
 
 FAULTS = ("lost", "uncorrected_ecc", "repair_pending", "repair_failed", "xid")
 # An application's own errors, which NVIDIA's Kubernetes device plugin passes over too.
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 XID_FAULT_S = 3600.0
+HUNG_AFTER_S = 60.0
+_AGAIN_S = 30.0
+# A driver may be loaded after the agent has started.
+_AGAIN_IF_ABSENT_S = 600.0
+_READER = Path(__file__).with_name("nvml_reader.py")
 
 
 def gpu_of(gpus: Iterable[GpuHealth], facts: EngineFacts) -> GpuHealth | None:
@@ -65,3 +78,71 @@ class Gpus:
         signs = (gpu.lost, gpu.ecc_uncorrected, gpu.repair_pending, gpu.repair_failed, had_xid)
         faults = tuple(fault for fault, shows in zip(FAULTS, signs, strict=True) if shows)
         return dataclasses.replace(gpu, xids=dict(self._xids[gpu.uuid]), faults=faults)
+
+
+class GpuWatch:
+    def __init__(self, gpus: Gpus) -> None:
+        self._gpus = gpus
+        self.hung_after_s = HUNG_AFTER_S
+        self._reader: subprocess.Popen[bytes] | None = None
+        self._is_absent = False
+
+    def follow(self) -> None:
+        """Blocks for as long as one reader works."""
+        # One that is stuck in the driver survives a kill, and another would only join it.
+        if self._reader and self._reader.poll() is None:
+            return
+        reader = self._reader = subprocess.Popen(
+            [sys.executable, _READER],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        assert reader.stdout
+        try:
+            self._fail(self._take_readings(reader.stdout))
+        finally:
+            reader.kill()
+            reader.stdout.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                reader.wait(1)
+
+    def pause(self) -> None:
+        time.sleep(_AGAIN_IF_ABSENT_S if self._is_absent else _AGAIN_S)
+
+    def _take_readings(self, pipe: IO[bytes]) -> str:
+        """Returns why they ended."""
+        self._is_absent = False
+        try:
+            for line in self._lines(pipe):
+                # The driver may print things of its own.
+                said = json.loads(line) if line.startswith(b"{") else None
+                if said and "problem" in said:
+                    self._is_absent = said["absent"] and not self._gpus.all()
+                    return printable(said["problem"])
+                if said:
+                    self._gpus.note(list(map(_health, said["gpus"])), said["xids"])
+        except TimeoutError:
+            return f"a call has not returned for {self.hung_after_s:g} s"
+        return "its reader crashed"
+
+    def _lines(self, pipe: IO[bytes]) -> Iterator[bytes]:
+        waiting, rest = select.poll(), b""
+        waiting.register(pipe, select.POLLIN)
+        while waiting.poll(self.hung_after_s * 1000):
+            if not (chunk := os.read(pipe.fileno(), 1 << 16)):
+                return
+            *lines, rest = (rest + chunk).split(b"\n")
+            yield from lines
+        raise TimeoutError
+
+    def _fail(self, why: str) -> None:
+        problem = None if self._is_absent else why
+        if problem and problem != self._gpus.problem:
+            log.warning("Cannot read the GPUs through NVML: %s", problem)
+        self._gpus.problem = problem
+
+
+def _health(reading: dict[str, Any]) -> GpuHealth:
+    processes = {int(pid): used for pid, used in reading.pop("processes", {}).items()}
+    return GpuHealth(**reading, processes=processes, time=time.time())

@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 
 from kvwatch.agent.status.metrics.families import Rows, counter, gauge
 from kvwatch.agent.status.snapshot import Snapshot
-from kvwatch.canary.verdicts import ROUND_VERDICTS, Signal, Verdict
+from kvwatch.canary.model import ROUND_VERDICTS, Signal, Verdict
 
 
 def collect(now: Snapshot) -> Iterator[Metric]:

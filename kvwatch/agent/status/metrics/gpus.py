@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 from kvwatch.agent.inventory.gpu.health import FAULTS, gpu_of
 from kvwatch.agent.status.metrics.families import RANK, Rows, counter, gauge, of_rank
 from kvwatch.agent.status.snapshot import Snapshot
-from kvwatch.core.gpus import GpuHealth
+from kvwatch.core.findings import GpuHealth
 from kvwatch.core.reports import EngineReport
 
 _GPU = ("gpu", "uuid")

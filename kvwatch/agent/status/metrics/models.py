@@ -1,14 +1,22 @@
-"""Prometheus metrics of each model: its latch, its condition and its protection."""
+"""Prometheus metrics of each model, and of what acts for it: actions, the fleet and paging."""
 
+import collections
+import itertools
 from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
+from kvwatch.agent.actions.base import STATES
+from kvwatch.agent.alerting.pagerduty import FAILED, REJECTED, SENT
+from kvwatch.agent.model import problems
+from kvwatch.agent.model.members import LEFT, LIVE, LOST
 from kvwatch.agent.model.policy import LEAK
-from kvwatch.agent.status.metrics.families import Rows, counter, gauge
+from kvwatch.agent.status.metrics.families import Rows, counter, gauge, single
 from kvwatch.agent.status.snapshot import Snapshot
+from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind
-from kvwatch.core.modes import Mode
+
+_OF_NO_MODEL = (problems.FLEET_UNREACHABLE, problems.STORAGE)
 
 
 def collect(now: Snapshot) -> Iterator[Metric]:
@@ -41,3 +49,58 @@ def collect(now: Snapshot) -> Iterator[Metric]:
     yield counter("findings", "Findings taken. It survives restarts.", ["kind"], rows)
     text = "1 for the mode in force. Until one is set, the least strict of the engines'."
     yield gauge("mode", text, ["mode"], (([mode.value], mode is now.mode) for mode in Mode))
+
+
+def of_the_switch(now: Snapshot) -> Iterator[Metric]:
+    text = "1 for the state of an action that holds a model out, or is bringing it back."
+    jobs = (job for model in now.models for job in model.jobs)
+    rows: Rows = (((j.model, j.action, s), j.state == s) for j in jobs for s in STATES)
+    yield gauge("action_state", text, ["model", "action", "state"], rows)
+    rows = (
+        ([m.name], len({t.node_id for t in m.state.trips.values() if t.scope == "node"}))
+        for m in now.models
+    )
+    yield gauge(
+        "nodes_out", "Nodes that are taken out, or kept out, on their own.", ["model"], rows
+    )
+    if now.peers is not None:
+        yield single(
+            "fleet_connected", "1 while etcd can be read and written.", not now.fleet_problem
+        )
+        text = "1 once this node has ever read the fleet's state."
+        yield single("fleet_joined", text, now.has_joined)
+        behind = sum(not model.is_published for model in now.models)
+        yield single("fleet_unpublished_models", "Models with changes that etcd lacks.", behind)
+        states = [LIVE, *(peer.state for peer in now.peers)]
+        rows = (([name], states.count(name)) for name in (LIVE, LEFT, LOST))
+        yield gauge("fleet_nodes", "Agents that this one knows of.", ["state"], rows)
+    yield from _alerts(now)
+    yield single("storage_ok", "0 while the folder is full or failing.", not now.storage_problem)
+    yield single("config_reload_ok", "0 if the last reload was refused.", not now.reload_problem)
+
+
+def _alerts(now: Snapshot) -> Iterator[Metric]:
+    is_on = bool(now.config.pagerduty.routing_key)
+    yield single("paging_configured", "1 if this agent has a PagerDuty routing key.", is_on)
+    yield single("outbox_depth", "Events that PagerDuty has yet to accept.", len(now.unsent))
+    oldest, age_s = min((owed[1:3] for owed in now.unsent), default=(0, 0))
+    text = "When the oldest of them fell due; 0 if there is none."
+    yield single("outbox_oldest_timestamp_seconds", text, oldest)
+    text = "How long that one has waited. It is right even if the agent's clock is not."
+    yield single("outbox_oldest_age_seconds", text, age_s)
+    opened = collections.Counter((alert.model or "", alert.name) for alert in now.alerts)
+    names = [model.name for model in now.models]
+    pairs = (
+        (m, name) for name in problems.CLASSES for m in ([""] if name in _OF_NO_MODEL else names)
+    )
+    rows: Rows = itertools.chain(
+        opened.items(), ((pair, 0) for pair in pairs if pair not in opened)
+    )
+    text = "Problems that call for a page and are not silenced, with or without a routing key."
+    yield gauge("pages_open", text, ["model", "class"], rows)
+    rows = (([result], now.attempts[result]) for result in (SENT, FAILED, REJECTED))
+    yield counter("page_attempts", "Events offered to PagerDuty, by result.", ["result"], rows)
+    yield single("silences_active", "Silences in force.", len(now.silences))
+    end = max((silence.until for silence in now.silences.values()), default=0)
+    text = "When the last of them ends; 0 if there is none."
+    yield single("silences_end_timestamp_seconds", text, end)

@@ -10,7 +10,7 @@ from kvwatch.agent.fleet.etcd_client import EtcdError
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.policy import LEAK
 from kvwatch.agent.status.findings import FindingLists
-from kvwatch.agent.status.web.models import fleet_incidents
+from kvwatch.agent.status.web.cards import fleet_incidents
 from kvwatch.agent.storage.database import Database, Filter
 from kvwatch.core.findings import CROSS_REQUEST, Kind
 

@@ -8,7 +8,7 @@ import jinja2
 
 from kvwatch.agent.status import document, text
 from kvwatch.agent.status.reader import StatusReader
-from kvwatch.agent.status.web import engines, models, timeline
+from kvwatch.agent.status.web import cards, timeline
 from kvwatch.agent.status.web.offenders import Offenders
 
 _HERE = Path(__file__).parent
@@ -47,21 +47,21 @@ class StatusPage:
 
     def render(self) -> str:
         snapshot, details = self._reader.in_full()
-        now, seen = document.describe(snapshot, details), engines.describe(snapshot)
-        cards = models.describe(now)
-        order = {card.status["name"]: place for place, card in enumerate(cards)}
+        now, seen = document.describe(snapshot, details), cards.of_engines(snapshot)
+        shown = cards.of_models(now)
+        order = {card.status["name"]: place for place, card in enumerate(shown)}
         warnings = text.warnings(now)
         return self._templates.get_template("page.html").render(
             style=self._style,
             script=self._script,
             now=now,
             modes=text.modes(now),
-            verdict=models.headline(cards, warnings),
+            verdict=cards.headline(shown, warnings),
             warnings=warnings,
-            models=cards,
+            models=shown,
             offenders=self._offenders.latest(now),
             engines=sorted(seen, key=lambda engine: order.get(engine.watched.model, 0)),
-            preflight=engines.preflight(snapshot),
+            preflight=cards.preflight(snapshot),
             gpus=snapshot.gpus,
             gpu_problem=snapshot.gpu_problem,
             rounds=snapshot.canary.history,

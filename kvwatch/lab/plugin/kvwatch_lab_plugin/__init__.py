@@ -6,11 +6,10 @@ def activate() -> str:
 
 
 def install() -> None:
-    from . import cpu, cpu_savings, kernel_faults, page_faults, stalls, transfer_faults
+    from . import cpu, page_faults, stalls, transfer_faults
 
     cpu.avoid_cuda_paths()
-    cpu_savings.install()
+    cpu.save_processor_time()
     transfer_faults.install()
     page_faults.install()
-    kernel_faults.install()
     stalls.install()

@@ -1,10 +1,14 @@
 """Lets stock SGLang wheels run without a GPU. Nothing here touches scheduling or allocation."""
 
 import importlib.util
+import multiprocessing
+import os
+import time
 from typing import Any
 
 from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 
 class LabPlatform(CpuSRTPlatform):  # type: ignore[misc]
@@ -36,7 +40,6 @@ class LabPlatform(CpuSRTPlatform):  # type: ignore[misc]
 
 def avoid_cuda_paths() -> None:
     from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     # Host tensor indices are fenced by a CUDA event.
     MooncakeKVSender.supports_host_tensor_indices = False
@@ -69,3 +72,22 @@ def _no_vram(_result: None, agent: Any, *_: Any, **__: Any) -> None:
 
 def _gloo_only(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
     return args, {**kwargs, "use_pynccl": False, "use_custom_allreduce": False}
+
+
+def save_processor_time() -> None:
+    """A lab with several engines has too little."""
+    if os.environ.get("KVWATCH_LAB_SAVES_CPU"):
+        configure = "sglang.srt.entrypoints.engine._set_envs_and_config"
+        HookRegistry.register(configure, _fork, HookType.AFTER)
+        on_idle = "sglang.srt.managers.scheduler.Scheduler.on_idle"
+        HookRegistry.register(on_idle, _pause, HookType.AFTER)
+
+
+def _fork(*_: Any, **__: Any) -> None:
+    """Only a GPU makes spawning necessary, and each spawned process imports SGLang again."""
+    multiprocessing.set_start_method("fork", force=True)
+
+
+def _pause(*_: Any, **__: Any) -> None:
+    """A scheduler that waits for its peer would spin, and take a core from that peer."""
+    time.sleep(0.002)

@@ -1,4 +1,4 @@
-"""Misuses the allocator and the prefix cache, as the engine's own bugs have."""
+"""Misuses the allocator, the prefix cache and the page table, as the engine's own bugs have."""
 
 import array
 import importlib.util
@@ -9,6 +9,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from . import armed
 
+_BACKEND = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
 _FREED_SLOTS = 32
 _PAGES_FREED_TWICE = 4
 # A victim decodes a little before it is struck.
@@ -22,6 +23,7 @@ def install() -> None:
         "mem_cache.radix_cache.RadixKey.__init__": _spoil_key,
     }.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+    HookRegistry.register(f"{_BACKEND}.init_forward_metadata", _shift_rows, HookType.BEFORE)
 
 
 def _victims(batch: Any) -> list[Any]:
@@ -94,3 +96,9 @@ def _spoil_key(original: Callable[..., Any], key: Any, *args: Any, **kwargs: Any
         key.cache_salt = None
     elif fault == "key-collision":
         key.token_ids = array.array("q", (token % 256 for token in key.token_ids))
+
+
+def _shift_rows(_backend: Any, forward_batch: Any) -> None:
+    """Each request gets the row before its own, which an earlier request has filled."""
+    if forward_batch.forward_mode.is_decode() and armed.fault() == "wrong-row":
+        forward_batch.req_pool_indices = forward_batch.req_pool_indices - 1

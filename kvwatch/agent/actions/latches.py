@@ -1,25 +1,26 @@
-"""The latch inside the engines. The switch sets it; this sees that none serves on."""
+"""Sees that a latch holds, in this node's engines and on the other nodes."""
 
-from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, Outcome
+from kvwatch.agent.actions.base import SKIPPED, Action, ActionError, JobBoard, Outcome
 from kvwatch.agent.actions.holdouts import Holdouts
-from kvwatch.agent.actions.jobs import JobBoard
 from kvwatch.agent.fleet.base import Fleet
+from kvwatch.agent.model.members import LIVE, LOST
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.switch.switch import Switch
-from kvwatch.core.errors import FormatError
+from kvwatch.core.messages import FormatError
 from kvwatch.core.reports import ACTIVE, Check, EngineReport
 
-NAME = "engines"
+ENGINES = "engines"
 _NO_HOOKS = Outcome("no hooks report on it here", SKIPPED)
 _LISTED = 8
+FLEET = "fleet"
 
 
 class EngineLatch(Action):
     def __init__(
         self, node: Node, switch: Switch, fleet: Fleet, holdouts: Holdouts, board: JobBoard
     ) -> None:
-        super().__init__(NAME, node)
+        super().__init__(ENGINES, node)
         self._switch = switch
         self._fleet = fleet
         self._holdouts = holdouts
@@ -58,3 +59,31 @@ class EngineLatch(Action):
 
 def _names(reports: list[EngineReport]) -> str:
     return ", ".join(f"{r.facts.engine} rank {r.facts.rank}" for r in reports[:_LISTED])
+
+
+class FleetLatch(Action):
+    def __init__(self, node: Node, fleet: Fleet) -> None:
+        super().__init__(FLEET, node)
+        self._fleet = fleet
+
+    def covers(self, state: ModelState) -> bool:
+        return state.is_out_everywhere
+
+    def disable(self, state: ModelState) -> Outcome:
+        fleet = self._fleet
+        if not fleet.has_published(state.name):
+            raise ActionError(f"the latch is not in etcd: {fleet.problem or 'not written yet'}")
+        # A lost agent's engines may well be serving.
+        peers = [
+            peer
+            for peer in fleet.peers()
+            if peer.state == LIVE or (peer.state == LOST and peer.serves(state.name))
+        ]
+        if late := [p.member.name for p in peers if not p.has_latched(state.name, state.outage)]:
+            raise ActionError(f"{len(late)} nodes have not confirmed: {', '.join(late[:10])}")
+        return Outcome(f"{len(peers)} other nodes have the latch")
+
+    def dry_run(self, model: str, drill: str) -> Outcome:
+        if problem := self._fleet.problem:
+            raise ActionError(f"etcd is unreachable: {problem}")
+        return Outcome("etcd is connected")

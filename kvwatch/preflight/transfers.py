@@ -1,22 +1,53 @@
-"""A Mooncake batch ends within its time-out. One that outlives it writes to freed pages."""
+"""Checks that no transfer can outlive its request, and write to pages that were freed."""
 
 from collections.abc import Iterator
 
-from kvwatch.core.reports import BATCH_BOUND, LEAST_TRANSFER_TIMEOUT_S, TRANSFER_TIMEOUT
+from kvwatch.core.reports import (
+    BATCH_BOUND,
+    DEFERRED_RELEASE,
+    LEAST_TRANSFER_TIMEOUT_S,
+    TRANSFER_TIMEOUT,
+)
 from kvwatch.engines import versions
 from kvwatch.engines.model import PREFILL, Engine
+from kvwatch.engines.sglang import options
 from kvwatch.preflight.results import SHOW_ENVIRONMENT, Deployment, Result, Status, Subject
 
-CHECK = "transfer_batches"
+DEFERRED = "deferred_release"
+BATCHES = "transfer_batches"
 
 
-def run(deployment: Deployment) -> Iterator[Result]:
+def deferred_release(deployment: Deployment) -> Iterator[Result]:
+    """Decode holds an aborted request's pages until prefill has stopped writing to them."""
+    for engine in deployment.disaggregated():
+        subject, setup = Subject(DEFERRED, [engine]), engine.setup
+        values = {"enabled": setup.deferred_release, "timeout_s": setup.release_timeout_s}
+        if setup.deferred_release is None:
+            detail = f"{DEFERRED_RELEASE} cannot be seen"
+            if (default := options.defers_by_default(engine.version)) is not None:
+                detail += (
+                    f"; SGLang {engine.version} has it {'on' if default else 'off'} by default"
+                )
+            yield subject.result(Status.UNKNOWN, detail, SHOW_ENVIRONMENT, **values)
+        elif setup.deferred_release:
+            yield subject.result(Status.PASS, "deferred KV release is on", **values)
+        else:
+            yield subject.result(
+                Status.FAIL,
+                "deferred KV release is off, so aborted KV can land in another request's pages",
+                f"set {DEFERRED_RELEASE}=1 on both roles",
+                **values,
+            )
+
+
+def transfer_batches(deployment: Deployment) -> Iterator[Result]:
+    """A Mooncake batch ends within its time-out. One that outlives it writes to freed pages."""
     for engine in deployment.engines:
         if engine.role == PREFILL:
-            yield _judge(Subject(CHECK, [engine]), engine, deployment)
+            yield _judge_batches(Subject(BATCHES, [engine]), engine, deployment)
 
 
-def _judge(subject: Subject, engine: Engine, deployment: Deployment) -> Result:
+def _judge_batches(subject: Subject, engine: Engine, deployment: Deployment) -> Result:
     setup = engine.setup
     if setup.transport not in (None, "mooncake"):
         detail = f"its transport is {setup.transport}, not Mooncake"

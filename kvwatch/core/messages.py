@@ -1,10 +1,24 @@
-"""Makes text that a client chose safe to store, log and show."""
+"""What people are told: the log, errors worded for them, and clients' text made safe to show."""
 
+import logging
 from collections.abc import Sequence
 
+log = logging.getLogger("kvwatch")
 MAX_FIELD_CHARS = 200
 # Not printable to Python, yet part of ordinary names: joiners, and spaces that do not break.
 _HARMLESS = "\u200c\u200d\xa0\u202f\u3000"
+
+
+class KvwatchError(Exception):
+    """An operation could not be carried out. Commands exit 1."""
+
+
+class InputError(KvwatchError):
+    """An argument, setting or file is wrong. Commands exit 2."""
+
+
+class FormatError(InputError):
+    """A stored record is damaged, or has a format version that this release cannot read."""
 
 
 def printable(text: object, limit: int = MAX_FIELD_CHARS) -> str:

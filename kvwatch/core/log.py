@@ -1,5 +1,0 @@
-"""The one logger."""
-
-import logging
-
-log = logging.getLogger("kvwatch")
