@@ -16,7 +16,7 @@ from kvwatch.agent.actions.router.api import RouterApi
 from kvwatch.agent.config.sections import FleetConfig
 from kvwatch.agent.fleet.etcd_client import Etcd, EtcdError
 from kvwatch.canary import catalogue
-from kvwatch.canary.lanes import Lane, Node
+from kvwatch.canary.lanes import Lane, LaneNode
 from kvwatch.core import records
 from kvwatch.core.reports import BATCH_BOUND, DEFERRED_RELEASE, RELEASE_TIMEOUT
 from kvwatch.engines import discovery
@@ -118,7 +118,7 @@ _LOADS = {"loads": [{"dp_rank": 0, "token_usage": 0.5, "num_waiting_reqs": 1}]}
 
 @fuzz(loads=damage.json_bytes(_LOADS))
 def test_a_load_is_a_short_reason_or_counts_as_idle(loads):
-    node = Node(dataclasses.replace(hookless("prefill"), source=URL), 0)
+    node = LaneNode(dataclasses.replace(hookless("prefill"), source=URL), 0)
 
     strain = Lane("a", (node,), (), pinned=True).strain(Client(None, serving(loads=loads)))
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 from kvwatch.canary.endpoints import Ask
-from kvwatch.canary.lanes import Node
+from kvwatch.canary.lanes import LaneNode
 from kvwatch.canary.model import Options, Timer
 from kvwatch.canary.openai_api import OpenAiEndpoint
 from kvwatch.canary.prompts import Piece, Prompt
@@ -64,7 +64,7 @@ def openai(link):
 
 
 def sglang(link):
-    node = Node(dataclasses.replace(hookless("unified"), source=URL))
+    node = LaneNode(dataclasses.replace(hookless("unified"), source=URL))
     return SglangEndpoint(link, None, node, b"key", Timer())
 
 

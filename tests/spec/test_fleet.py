@@ -87,7 +87,7 @@ def _keep_the_origin(monkeypatch):
 
     def started(self, *arguments, **named):
         start(self, *arguments, **named)
-        self._run = self._node.id
+        self._run = self.node.id
 
     monkeypatch.setattr(switch.Switch, "__init__", started)
 
