@@ -85,16 +85,19 @@ def write_atomically(path: Path, content: bytes, *, durable: bool, mode: int = 0
         with os.fdopen(descriptor, "wb") as file:
             os.fchmod(descriptor, mode | NEVER_AGED)
             file.write(content)
-            if durable:
-                file.flush()
-                os.fsync(descriptor)
+        if durable:
+            sync(Path(temporary))
         Path(temporary).replace(path)
     except BaseException:
         Path(temporary).unlink(missing_ok=True)
         raise
     if durable:
-        folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

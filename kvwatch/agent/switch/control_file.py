@@ -1,13 +1,12 @@
 """Writes the file that the engines obey, even when the disk is full."""
 
 import contextlib
-import os
 
 from kvwatch.agent.process import descriptors
 from kvwatch.agent.storage.encoding import EntryCache
 from kvwatch.core import records
 from kvwatch.core.control import Control, Latch
-from kvwatch.core.folder import Folder, write_atomically
+from kvwatch.core.folder import Folder, sync, write_atomically
 
 _SPARE_BYTES = 1 << 16
 
@@ -38,9 +37,12 @@ class ControlFile:
         return False
 
     def write(self, control: Control) -> None:
+        """Engines see it before it is synced, which on a busy disk can take a second."""
         content = self._encode(control)
         try:
-            descriptors.with_reserve(lambda: write_atomically(self.path, content, durable=True))
+            descriptors.with_reserve(lambda: write_atomically(self.path, content, durable=False))
+            descriptors.with_reserve(lambda: sync(self.path))
+            descriptors.with_reserve(lambda: sync(self.path.parent))
         except OSError as error:
             try:
                 self._write_into_spare(content)
@@ -72,6 +74,5 @@ class ControlFile:
         with self._spare.open("r+b") as file:
             file.write(content)
             file.truncate()
-            file.flush()
-            os.fsync(file.fileno())
+        sync(self._spare)
         self._spare.replace(self.path)
