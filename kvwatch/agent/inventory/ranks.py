@@ -5,6 +5,7 @@ without a sign of life. A report that is being rewritten is always read.
 """
 
 import contextlib
+import heapq
 import os
 import time
 from collections.abc import Callable, Collection
@@ -132,15 +133,16 @@ class Ranks:
         The dead take no place from a new engine.
         """
         names, fresh, stale = [], list[str](), list[str]()
-        for name, file in self._files.items():
+        for name, file in giving_way(self._files.items(), 500):
             if file.has_changed or file.was_tried:
                 names.append(name)
             if not file.has_changed:
                 (fresh if now - file.written < SILENT_AFTER_S else stale).append(name)
         for group in (fresh, stale):
-            group.sort(key=lambda n: (_shutdown_name(n) in listed, -self._files[n].written))
             untried = [name for name in group if not self._files[name].was_tried]
-            names += untried[: max(0, MAX_DEAD_RANKS - len(group) + len(untried))]
+            room = MAX_DEAD_RANKS - len(group) + len(untried)
+            order = ((_shutdown_name(n) in listed, -self._files[n].written, n) for n in untried)
+            names += [name for *_, name in heapq.nsmallest(room, order)]  # a sort stops all threads
         return [name for name in names if not self._files[name].is_read]
 
     def _read(self, name: str, now: float) -> None:

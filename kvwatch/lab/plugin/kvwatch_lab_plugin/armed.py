@@ -28,9 +28,6 @@ def fault() -> str | None:
     import torch.distributed
     from sglang.srt.runtime_context import get_disagg
 
-    role, rank = get_disagg().disaggregation_mode, torch.distributed.get_rank()
-    here = wanted["role"] in (None, role.replace("null", "unified")) and wanted["rank"] in (
-        None,
-        rank,
-    )
+    role = get_disagg().disaggregation_mode.replace("null", "unified")
+    here = wanted["role"] in (None, role) and wanted["rank"] in (None, torch.distributed.get_rank())
     return str(wanted["fault"]) if here else None
