@@ -17,6 +17,7 @@ from kvwatch.lab.cluster import MODEL, Lab, LabSpec
 from kvwatch.lab.faults import Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import LabError
+from kvwatch.lab.speculation import Speculation
 
 app = typer.Typer(help="Run real SGLang prefill/decode on this machine's CPU.")
 
@@ -55,6 +56,7 @@ def up(
         bool, typer.Option("--single-node", help="One ordinary server, with --decode-pool.")
     ] = False,
     model: Annotated[Model, typer.Option(help="Only smol makes sense.")] = Model.SMOL,
+    speculation: Annotated[Speculation | None, typer.Option(help="Needs --sglang 1.0.1.")] = None,
     transport: Annotated[Literal["mooncake", "nixl"], typer.Option()] = "mooncake",
     hooks: Annotated[bool, typer.Option(help="Install kvwatch in the engines.")] = True,
     mode: Annotated[Mode | None, typer.Option(help="The engines' KVWATCH_MODE.")] = None,
@@ -78,6 +80,7 @@ def up(
         tp_size=tp_size,
         single_node=single_node,
         model=model,
+        speculation=speculation,
         transport=transport,
         hooks=hooks,
         mode=mode and mode.value,

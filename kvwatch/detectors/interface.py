@@ -53,7 +53,11 @@ class Seq(Protocol):
 
     @property
     def committed_tokens(self) -> int:
-        """Those whose KV the engine keeps. It may have slots for more, such as drafts."""
+        """Those whose KV the engine keeps."""
+
+    @property
+    def allocated_tokens(self) -> int:
+        """Those that it has slots for, drafts included."""
 
     @property
     def is_running(self) -> bool:

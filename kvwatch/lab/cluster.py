@@ -18,6 +18,7 @@ from kvwatch.lab import environment, models
 from kvwatch.lab.faults import VICTIM, Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import HOST, Process, Progress, free_port, inherited_env, wait_until
+from kvwatch.lab.speculation import Speculation
 
 MODEL = "smol"
 ROLES = ("prefill", "decode")
@@ -43,6 +44,7 @@ class LabSpec:
     # One ordinary server, with the decode pool's size, in place of all three processes.
     single_node: bool = False
     model: Model = Model.SMOL
+    speculation: Speculation | None = None
     transport: str = "mooncake"
     hooks: bool = True
     mode: str | None = None
@@ -62,6 +64,8 @@ class Lab:
     """A context manager. Without `folder`, logs go to a temporary one that only errors keep."""
 
     def __init__(self, spec: LabSpec, progress: Progress, folder: Path | None = None) -> None:
+        if spec.speculation:
+            spec.speculation.check(spec.sglang, spec.model, single_node=spec.single_node)
         self.spec = spec
         self._progress = progress
         self._environment = environment.build(spec.sglang, progress)
@@ -182,6 +186,8 @@ class Lab:
             "max-running-requests": 16,
             **models.options(spec.model, self._environment.model, self.folder),
         }
+        if spec.speculation:
+            options |= spec.speculation.options(role, options, self.folder)
         if role != UNIFIED:
             options["disaggregation-mode"] = role
             options["disaggregation-transfer-backend"] = spec.transport
@@ -238,7 +244,9 @@ class Lab:
             env["KVWATCH_MODE"] = spec.mode
         if spec.checksum:
             env["KVWATCH_CHECKSUM"] = spec.checksum
-        if spec.page_size > 1:
+        if spec.speculation:
+            env |= {"KVWATCH_LAB_SPECULATES": "1", "TORCHDYNAMO_DISABLE": "1"}
+        if spec.page_size > 1 or spec.speculation:
             env["TRITON_INTERPRET"] = "1"
         if spec.tp_size > 1:
             cores = sorted(os.sched_getaffinity(0))

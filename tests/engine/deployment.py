@@ -64,6 +64,7 @@ class Deployment:
 
     def prepare(self, hooks):
         """Restart the engines whose hooks differ, and undo what the last test left behind."""
+        hooks = {"unified": hooks.get("decode", True)} | hooks
         self.lab.inject(None)
         self.lab.route(*self.lab.roles)
         if not (self.lab.spec.single_node or self.workers()):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from kvwatch.core.reports import BATCH_BOUND, DEFERRED_RELEASE, RELEASE_TIMEOUT
 from kvwatch.lab.cluster import LabSpec
 from kvwatch.lab.models import Model
+from kvwatch.lab.speculation import Speculation
 
 _SHORT_POOL = LabSpec(
     folder_per_role=True,
@@ -41,6 +42,9 @@ SETUPS = {
     "single": _SINGLE,
     "tp3": replace(_SHORT_POOL, tp_size=3, saves_cpu=False, model=Model.SHALLOW),
     "mla-nixl": replace(_PAGED, model=Model.TINY_MLA, transport="nixl"),
+    "eagle": replace(_PAGED, speculation=Speculation.EAGLE, decode_args=()),
+    "eagle-on-decode": replace(_PAGED, speculation=Speculation.EAGLE_ON_DECODE, decode_args=()),
+    "standalone": replace(_SINGLE, speculation=Speculation.STANDALONE, page_size=1, saves_cpu=True),
 }
 # Every other setup installs its hooks and agents from a built wheel.
 FROM_GIT = "1.0.1"
@@ -50,4 +54,6 @@ SHORT_POOL = ("0.5.19", "tp3")
 PAGED = tuple(name for name, spec in SETUPS.items() if name == spec.sglang and spec.page_size > 1)
 VERSIONS = ("0.5.19", *PAGED)
 SINGLE = ("single",)
+EAGLE = ("eagle", "eagle-on-decode")
+SPECULATIVE = (*EAGLE, "standalone")
 DISAGGREGATED = (*VERSIONS, "tp3", "mla-nixl")

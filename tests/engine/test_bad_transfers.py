@@ -3,7 +3,7 @@ import pytest
 from kvwatch.lab import customers
 from kvwatch.lab.faults import Fault
 from tests.engine import traffic
-from tests.engine.setups import PAGED, SHORT_POOL
+from tests.engine.setups import EAGLE, PAGED, SHORT_POOL
 
 
 def assert_no_token(response):
@@ -11,7 +11,7 @@ def assert_no_token(response):
     assert "output_ids" not in response.text
 
 
-@pytest.mark.setups(*PAGED, "mla-nixl")
+@pytest.mark.setups(*PAGED, "mla-nixl", *EAGLE)
 def test_a_transfer_that_skips_pages_is_blocked_and_disables_the_model(deployment):
     deployment.lab.inject(Fault.SKIP_PAGES)
 
@@ -29,7 +29,7 @@ def test_a_transfer_that_skips_pages_is_blocked_and_disables_the_model(deploymen
     assert deployment.is_disabled()
 
 
-@pytest.mark.setups(*PAGED)
+@pytest.mark.setups(*PAGED, *EAGLE)
 @pytest.mark.parametrize("fault", [Fault.WRONG_BYTES, Fault.LOSE_PAGES])
 def test_wrong_bytes_are_blocked_and_enter_no_cache(deployment, fault):
     expected = deployment.baseline["257 tokens"][0]

@@ -5,11 +5,11 @@ import pytest
 from kvwatch.lab.faults import Fault
 from tests.engine import scenarios
 from tests.engine.scenarios import Stream
-from tests.engine.setups import VERSIONS
+from tests.engine.setups import EAGLE, SPECULATIVE, VERSIONS
 
 pytestmark = [
     pytest.mark.hooks(prefill=False, decode=False),
-    pytest.mark.setups(*VERSIONS, ci=("1.0.1",)),
+    pytest.mark.setups(*VERSIONS, *EAGLE, ci=("1.0.1",)),
 ]
 
 
@@ -19,15 +19,25 @@ def test_with_no_fault_a_victim_gets_the_same_answer_in_any_company(deployment):
     assert not scenarios.victim(deployment).differs_from(right)
 
 
-@pytest.mark.parametrize("fault", [Fault.FREE_LIVE_PAGES, Fault.LATE_WRITE, Fault.SKIP_RESTORE])
-def test_a_victim_is_served_a_wrong_answer(deployment, fault):
+def assert_harms_a_victim(deployment, fault, role):
     right, _ = scenarios.unharmed(deployment)
-    role = "prefill" if fault is Fault.LATE_WRITE else "decode"
 
     wrong, _ = scenarios.beside_a_bystander(deployment, fault, role)
 
     assert wrong.ending["type"] == "length"
     assert wrong.differs_from(right)
+
+
+@pytest.mark.setups(*VERSIONS, *SPECULATIVE, ci=("1.0.1", "eagle-on-decode"))
+def test_a_victim_whose_pages_are_freed_is_served_a_wrong_answer(deployment):
+    assert_harms_a_victim(deployment, Fault.FREE_LIVE_PAGES, deployment.reader)
+
+
+@pytest.mark.parametrize(
+    ("fault", "role"), [(Fault.LATE_WRITE, "prefill"), (Fault.SKIP_RESTORE, "decode")]
+)
+def test_a_victim_is_served_a_wrong_answer(deployment, fault, role):
+    assert_harms_a_victim(deployment, fault, role)
 
 
 def test_after_a_double_free_the_next_request_is_served_a_wrong_answer(deployment):

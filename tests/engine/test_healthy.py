@@ -3,10 +3,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvwatch.lab.cluster import MODEL, ROLES
 from kvwatch.lab.process import run
-from tests.engine import traffic
-from tests.engine.setups import PAGED, SINGLE
+from tests.engine import scenarios, traffic
+from tests.engine.setups import DISAGGREGATED, EAGLE, IN_CI, PAGED, SINGLE, SPECULATIVE
+
+_IN_CI = (*IN_CI, "eagle-on-decode")
 
 
+@pytest.mark.setups(*DISAGGREGATED, *EAGLE, ci=_IN_CI)
 def test_each_rank_reports_its_facts_and_its_hooks(deployment):
     spec = deployment.lab.spec
     for role, pool in zip(ROLES, (spec.prefill_pool, spec.decode_pool), strict=True):
@@ -23,7 +26,7 @@ def test_each_rank_reports_its_facts_and_its_hooks(deployment):
             assert set(rank["coverage"].values()) == {"active"}
 
 
-@pytest.mark.setups("0.5.19", *PAGED)
+@pytest.mark.setups("0.5.19", *PAGED, *SPECULATIVE, ci=_IN_CI)
 def test_greedy_output_is_the_same_as_without_hooks_and_is_verified(deployment):
     expected = deployment.baseline
 
@@ -31,11 +34,23 @@ def test_greedy_output_is_the_same_as_without_hooks_and_is_verified(deployment):
 
     assert outputs == expected
     assert outputs["prefix hit"][1] > 256, "the prompt was meant to hit the cache"
-    assert deployment.handoffs() == {"verified": len(outputs)}
     assert deployment.findings() == []
+    is_pair = not deployment.lab.spec.single_node
+    assert deployment.handoffs() == ({"verified": len(outputs)} if is_pair else {})
 
 
-@pytest.mark.setups(*SINGLE)
+@pytest.mark.setups(*SPECULATIVE, ci=_IN_CI)
+def test_drafts_are_accepted_and_rejected_without_a_finding(deployment, setup):
+    """EAGLE's draft is right where a token repeats, and a model that drafts for itself always."""
+    answer = traffic.generate(deployment.router, 61, text=scenarios.PROMPT).json()
+
+    steps = answer["meta_info"]["spec_verify_ct"]
+    assert 20 < steps < 60 if setup in EAGLE else steps == 20
+    assert deployment.findings() == []
+    assert not deployment.counters().hook_errors
+
+
+@pytest.mark.setups(*SINGLE, "standalone")
 def test_a_single_node_server_is_silent_and_verified_under_mixed_traffic(deployment):
     before = deployment.counters().checks.get("ownership", {}).get("verified", 0)
 
@@ -54,6 +69,7 @@ def test_a_single_node_server_is_silent_and_verified_under_mixed_traffic(deploym
     } == {"latch", "ownership", "seals", "scrub", "tripwire"}
 
 
+@pytest.mark.setups(*DISAGGREGATED, *EAGLE)
 def test_concurrent_traffic_with_aborts_and_health_checks_raises_nothing(deployment):
     completed = traffic.concurrent_mix(deployment.lab, seed=7)
 

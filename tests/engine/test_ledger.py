@@ -10,10 +10,11 @@ import pytest
 from kvwatch.lab.faults import VICTIM, Fault
 from kvwatch.lab.process import wait_until
 from tests.engine import scenarios, traffic
-from tests.engine.setups import PAGED, SINGLE, VERSIONS
+from tests.engine.setups import EAGLE, IN_CI, PAGED, SINGLE, SPECULATIVE, VERSIONS
 
-everywhere = pytest.mark.setups(*VERSIONS, *SINGLE, "mla-nixl", ci=("1.0.1", "single"))
-over_mooncake = pytest.mark.setups(*VERSIONS, ci=("1.0.1",))
+_EVERY = (*VERSIONS, *SINGLE, "mla-nixl", *SPECULATIVE)
+everywhere = pytest.mark.setups(*_EVERY, ci=("1.0.1", "single"))
+over_mooncake = pytest.mark.setups(*VERSIONS, *EAGLE, ci=("1.0.1",))
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def assert_stopped_in_time(deployment, struck, bystander):
     assert scenarios.victim(deployment, "again").tokens == right.tokens
 
 
-@pytest.mark.setups(*VERSIONS, *SINGLE, "mla-nixl")
+@pytest.mark.setups(*_EVERY, ci=(*IN_CI, "eagle-on-decode"))
 def test_freeing_a_running_requests_pages_fails_it_before_its_next_token(blocking):
     scenarios.unharmed(blocking)
 
@@ -51,7 +52,8 @@ def test_freeing_a_running_requests_pages_fails_it_before_its_next_token(blockin
     )
 
     assert_stopped_in_time(blocking, struck, bystander)
-    assert len(struck.tokens) <= 4
+    # The step in flight was computed before the free.
+    assert len(struck.tokens) <= (8 if blocking.lab.spec.speculation else 4)
     assert_caught(blocking, "foreign_page")
 
 
@@ -168,7 +170,7 @@ def test_pages_released_before_prefill_has_stopped_writing_are_reported(deployme
         wait_until(lambda: unsafe_releases() == before + 1, "the release", 20)
 
     # 0.5.19 runs with deferred release off, which is preflight's to report.
-    expected = [("unsafe_release", VICTIM, "warn")] if setup in PAGED else []
+    expected = [("unsafe_release", VICTIM, "warn")] if setup in (*PAGED, *EAGLE) else []
     assert [
         (f["kind"], scenarios.name_in(f["request_id"]), f["action"]) for f in deployment.findings()
     ] == expected

@@ -92,7 +92,7 @@ def test_a_mismatch_of_the_engines_checksum_is_passed_on_where_it_has_one(monkey
 @pytest.mark.parametrize(
     ("option", "value", "reason"),
     [
-        ("speculative_algorithm", "EAGLE", "speculative_decoding"),
+        ("speculative_algorithm", "A_PLUGINS_OWN", "speculative_decoding"),
         ("enable_hierarchical_cache", True, "hicache"),
         ("disaggregation_decode_enable_offload_kvcache", True, "offload"),
         ("pp_size", 2, "unsupported_parallelism"),

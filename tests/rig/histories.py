@@ -26,6 +26,7 @@ class Histories(RuleBasedStateMachine):
         sorts=st.booleans(),
         sharing=st.booleans(),
         overlap=st.booleans(),
+        drafts=st.sampled_from([0, 2]),
         scrub=st.booleans(),
         healthy_steps=st.sampled_from([0, 3, 8, 1000]),
     )
@@ -130,7 +131,7 @@ class Histories(RuleBasedStateMachine):
     def pages_of(self, req):
         size = self.allocator.page_size
         return (
-            self.engine.rows[req.kv.req_pool_idx, : req.kv.kv_committed_len : size] // size
+            self.engine.rows[req.kv.req_pool_idx, : req.kv.kv_allocated_len : size] // size
         ).tolist()
 
     @invariant()

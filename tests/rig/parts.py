@@ -1,9 +1,23 @@
 """Stand-ins for the engine's objects."""
 
 import itertools
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
+
+
+@dataclass
+class Row:
+    req_pool_idx: int | None = None
+    kv_committed_len: int = 0
+    # How far a speculative step has allocated, and how far the forward passes have come.
+    reserved: int = 0
+    computed: int = 0
+
+    @property
+    def kv_allocated_len(self):
+        return max(self.kv_committed_len, self.reserved)
 
 
 class Request:
@@ -17,7 +31,7 @@ class Request:
         self.origin_input_ids = prompt
         self.output_ids = []
         self.cache_salt = salt
-        self.kv = SimpleNamespace(req_pool_idx=None, kv_committed_len=0)
+        self.kv = Row()
         # What it is going to say, and the cache's nodes that it has locked.
         self.answer = list(answer)
         self.nodes = []

@@ -45,6 +45,7 @@ class Scheduler:
         rows=(8, 64),
         sharing=True,
         overlap=False,
+        drafts=0,
         mode=RolloutMode.ENFORCE,
         role="null",
         ranks=None,
@@ -62,7 +63,9 @@ class Scheduler:
         self.running, self.in_flight = [], collections.deque()
         # The requests that were sent a token computed from something that was not theirs.
         self.served_wrongly = set()
-        self._overlap, self._computes = overlap, computes
+        self._overlap, self._computes, self._drafts = overlap, computes, drafts
+        # The slots that a speculative step keeps ahead: for its own drafts and the next step's.
+        self._ahead = 2 * (1 + drafts) if drafts else 0
         self._free_rows = list(range(rows[0]))
 
         self.reporter = Recorder(mode)
@@ -74,13 +77,14 @@ class Scheduler:
         self.kv, self.coverage = memory.open_pool(self, settings, self.reporter)
         ranks = ranks or GroupVote(None)
         self.ledger = Ledger([self.kv], ranks, self.reporter, hands_off=role == "prefill")
-        self.rank.use_ledger(self.ledger)
+        self.rank.use_ledger(self.ledger, speculates=bool(drafts))
         self.hook = self.rank.dispatcher.wrapper
         names = ("arrive", "launch", "result", "stream", "release", "idle", "reserve", "restore")
         self.hooks = {name: self.hook(name) for name in names}
 
     def has_room(self, tokens):
         needed = tokens + (len(self.running) + 2) * self.allocator.page_size
+        needed += (len(self.running) + bool(tokens)) * self._ahead
         if self.allocator.available_size() < needed:
             self.tree_cache.evict(None)
         return self.allocator.available_size() >= needed
@@ -92,10 +96,10 @@ class Scheduler:
             end = min(total, done + chunk)
             self._allocate(req, done, end)
             batch = SimpleNamespace(forward_mode=_EXTEND, reqs=[req], last_chunk=end == total)
-            batch.prefix_lens, batch.extend_lens = [done], [end - done]
+            batch.prefix_lens, batch.extend_lens, batch.decoding_reqs = [done], [end - done], None
             if batch.last_chunk:
                 self.running.append(req)
-            self._run(batch, [done])
+            self._run(batch, [range(done, end)])
             if not batch.last_chunk:
                 self.tree_cache.checkpoint(req, up_to=end)
             done = end
@@ -104,7 +108,7 @@ class Scheduler:
         """As decode takes a request, whose KV and first token come from elsewhere."""
         prefix = self.reserve(req)
         if lands:
-            self._forward(req, prefix)
+            self._forward(req, range(prefix, len(req.origin_input_ids)))
             self.hooks["restore"](_nothing, req)
         self.join(req)
 
@@ -117,6 +121,7 @@ class Scheduler:
 
     def join(self, req):
         req.output_ids.append(req.answer[0])
+        req.kv.computed = len(req.origin_input_ids)
         self.tree_cache.checkpoint(req, up_to=len(req.origin_input_ids))
         self.running.append(req)
 
@@ -124,9 +129,10 @@ class Scheduler:
         if not self.running:
             return self.drain()
         reqs = list(self.running)
-        rows, before = (
-            torch.tensor(c) for c in zip(*(vars(r.kv).values() for r in reqs), strict=True)
-        )
+        if self._drafts:
+            return self._speculate(reqs)
+        rows = torch.tensor([req.kv.req_pool_idx for req in reqs])
+        before = torch.tensor([req.kv.kv_committed_len for req in reqs])
         lengths = before + 1
         rows, before = (self._upload(column) for column in (rows, before))
         if self.allocator.page_size == 1:
@@ -139,7 +145,19 @@ class Scheduler:
         batch = SimpleNamespace(
             forward_mode=_DECODE, reqs=reqs, seq_lens_cpu=lengths, last_chunk=True
         )
-        return self._run(batch, (lengths - 1).tolist())
+        return self._run(batch, [range(length - 1, length) for length in lengths.tolist()])
+
+    def _speculate(self, reqs):
+        """The scheduler learns only from the result how many drafts were accepted."""
+        size = self.allocator.page_size
+        for req in reqs:
+            committed = req.kv.kv_committed_len
+            if (end := -(-(committed + self._ahead) // size) * size) > req.kv.kv_allocated_len:
+                self._allocate(req, req.kv.kv_allocated_len, end)
+                req.kv.kv_committed_len, req.kv.reserved = committed, end
+        firsts = [req.kv.computed for req in reqs]
+        accepted = [range(n, n + 1 + n * n // 2 % (1 + self._drafts)) for n in firsts]
+        self._run(SimpleNamespace(forward_mode=_DECODE, reqs=reqs, last_chunk=True), accepted)
 
     def drain(self):
         while self.in_flight:
@@ -181,20 +199,25 @@ class Scheduler:
             )
         req.kv.kv_committed_len = end
 
-    def _run(self, batch, firsts):
+    def _run(self, batch, spans):
+        """Each request's span has the positions that the pass writes for good."""
+        drafts = self._drafts * batch.forward_mode.is_decode()
+
         def forward(*_arguments):
-            wrong = [self._forward(r, first) for r, first in zip(batch.reqs, firsts, strict=True)]
-            return SimpleNamespace(wrong=wrong)
+            pairs = list(zip(batch.reqs, spans, strict=True))
+            wrong = [self._forward(req, span, drafts) for req, span in pairs]
+            return SimpleNamespace(wrong=wrong, accepted=dict(pairs) if drafts else {})
 
         self.in_flight.append((batch, self.hooks["launch"](forward, self, batch)))
         while len(self.in_flight) > self._overlap:
             self.hooks["result"](Scheduler._take_result, self, *self.in_flight.popleft())
 
-    def _forward(self, req, first):
+    def _forward(self, req, span, drafts=0):
         """Returns whether it read anything but the request's own KV."""
+        first, end = span.start, span.stop
+        req.kv.computed = end
         if not self._computes:
             return False
-        end = req.kv.kv_committed_len
         tokens = [*req.origin_input_ids, *req.answer]
         own = [1 + zlib.crc32(repr((req.cache_salt, tokens[: n + 1])).encode()) for n in range(end)]
         own = torch.tensor(own, device=self.rows.device)
@@ -203,14 +226,19 @@ class Scheduler:
             self.allocator.get_kvcache().layers,
         )
         layers[:, slots[first:]] = own[first:]
-        req.pages_read.update((slots // self.allocator.page_size).tolist())
+        row = self.rows[req.kv.req_pool_idx].long()
+        layers[:, row[end : first + 1 + drafts]] = -1  # rejected drafts
+        held = row[: max(end, req.kv.kv_allocated_len)]
+        req.pages_read.update((held // self.allocator.page_size).tolist())
         return bool((layers[:, slots] != own).any())
 
     def _take_result(self, batch, result):
         self.allocator.free_group_begin()
         live = [(r, w) for r, w in zip(batch.reqs, result.wrong, strict=True) if r in self.running]
         for req, _ in live if batch.last_chunk else ():
-            req.output_ids.append(req.answer[len(req.output_ids)])
+            accepted = len(result.accepted.get(req, ()))
+            req.kv.kv_committed_len += accepted
+            req.output_ids += req.answer[len(req.output_ids) :][: accepted or 1]
             ended = "length" if len(req.output_ids) >= len(req.answer) - 1 else None
             req.finished_reason = req.to_finish or ended
             if req.finished():
@@ -230,9 +258,9 @@ class Scheduler:
     def _release(self, req, insert):
         if req in self.running:
             self.running.remove(req)
-        end = req.kv.kv_committed_len
         if insert and not self.tree_cache.disable:
-            self.tree_cache.checkpoint(req, up_to=end)
+            self.tree_cache.checkpoint(req, up_to=req.kv.kv_committed_len)
+        end, req.kv.reserved = req.kv.kv_allocated_len, 0
         own = self.rows[req.kv.req_pool_idx, len(req.nodes) * self.allocator.page_size : end]
         if len(own):
             self.allocator.free(own.long())

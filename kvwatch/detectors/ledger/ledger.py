@@ -1,8 +1,8 @@
 """Ties the pools' ledgers to the scheduler's steps, and fails a request on every rank at once.
 
-Call `extend` or `decode` before a forward pass is enqueued, `end_step` before its result is used,
-and `settle` after that. Around a request's release call `handed_off`, `releasing` and `settle`.
-Only `end_step` and `idle` may wait for the device.
+Call `extend`, `decode` or `speculate` before a forward pass is enqueued, `end_step` before its
+result is used, and `settle` after that. Around a request's release call `handed_off`, `releasing`
+and `settle`. Only `end_step` and `idle` may wait for the device.
 """
 
 import time
@@ -57,15 +57,20 @@ class Ledger:
             pool.is_broken = True
 
     def extend(self, seqs: Sequence[Seq], prefixes: Sequence[int], counts: Sequence[int]) -> None:
+        """In a mixed batch, the requests beyond the last prefix decode."""
         for pool in self._read_by_steps:
             pool.extend(seqs, prefixes, counts)
         self._begin_step()
 
-    def decode(self, seqs: Sequence[Seq], allocated: Sequence[int], added: int = 1) -> None:
-        """Each request has slots for so many tokens, the last `added` of them new in this step."""
+    def decode(self, seqs: Sequence[Seq], allocated: Sequence[int]) -> None:
+        """Each request has slots for so many tokens, the last of them new in this step."""
         for pool in self._read_by_steps:
-            pool.decode(seqs, allocated, added)
+            pool.decode(seqs, allocated)
         self._begin_step()
+
+    def speculate(self, seqs: Sequence[Seq]) -> None:
+        """A decode step for which each request has got any number of new slots."""
+        self.extend(seqs, (), ())
 
     def end_step(self, step: int, seqs: Sequence[Seq]) -> None:
         """`step` is what `self.step` was once the pass had begun. Whatever goes wrong, it votes."""

@@ -26,6 +26,8 @@ _LONGEST_NAME = 200
 _MOST_WAITING_STEPS = 32
 # A mask on the device, and the event to judge if it is set. Without one it is only a suspicion.
 Evidence = tuple[torch.Tensor, rules.PageEvent | None]
+# Some of a request's pages: the place of the first in the engine's table, its serial, and how many.
+Run = tuple[int, int, int]
 
 
 class OwnershipTracker:
@@ -46,11 +48,13 @@ class OwnershipTracker:
         self._not_decoding: set[Seq] = set()
         # Slots that the allocator has given out and the table does not know of yet.
         self.allocated: list[torch.Tensor] = []
-        # The slots of the last decode steps, and the new pages among them. These can wait until the
-        # next free: only a wrong free puts a page that is in use on the free list.
+        # The new pages of the last decode steps can wait until the next free: only a wrong free
+        # puts a page that is in use on the free list.
+        self._waited_steps = self._step_slot_count = 0
         self._step_slots: list[torch.Tensor] = []
-        self._step_slot_count = 0
+        # A place among those slots, and the owner of the page that begins there.
         self._claims: list[tuple[int, int]] = []
+        self._grown: list[Run] = []
         # Pages that are cached already count as written by nobody known.
         self.table.set_held(torch.arange(1, spec.pages + 1, device=spec.slots.device), 1)
         self.table.set_held(pool.free_pages(), 0)
@@ -70,26 +74,28 @@ class OwnershipTracker:
         self.suspect((before.readers > 0) & (pages > 0))
 
     def cleared(self) -> None:
-        self._claims, self._step_slots, self._step_slot_count = [], [], 0
-        for known in (self.allocated, self.states, self.violators, self._not_decoding):
+        self._drop_pending()
+        for known in (self.states, self.violators, self._not_decoding):
             known.clear()
         self.free_list_corrupt = False
         self.table.free_all()
 
     def flush_pending(self) -> None:
-        for slots in self.allocated:
-            self.table.set_held(self.table.pages_of(slots), 1)
-        self.allocated.clear()
+        table = self.table
+        if self.allocated:
+            table.set_held(table.pages_of(torch.cat(self.allocated)), 1)
         if self._claims:
-            self._claim(torch.cat(self._step_slots), self._claims)
-        self._claims, self._step_slots, self._step_slot_count = [], [], 0
+            places, owners = self.bridge.upload(np.array(self._claims).T.copy())
+            pages = table.pages_of(torch.cat(self._step_slots).index_select(0, places))
+            self.suspect(table.claim(pages, owners.int()))
+        if self._grown:
+            pages, owners = self.pages_of_runs(self._grown)
+            self.suspect(table.claim(pages, owners.int()))
+        self._drop_pending()
 
-    def _claim(self, slots: torch.Tensor, claims: list[tuple[int, int]]) -> None:
-        """Each claim is a place in `slots`, and the owner of the page that begins there."""
-        if claims:
-            places, owners = self.bridge.upload(np.array(claims).T.copy())
-            pages = self.table.pages_of(slots.index_select(0, places))
-            self.suspect(self.table.claim(pages, owners.int()))
+    def _drop_pending(self) -> None:
+        self.allocated, self._claims, self._step_slots, self._grown = [], [], [], []
+        self._step_slot_count = self._waited_steps = 0
 
     # Requests
 
@@ -112,47 +118,46 @@ class OwnershipTracker:
         self.bind(state, self._pages_in(prefix))
         return state
 
-    def extend(self, seqs: Sequence[Seq], prefixes: Sequence[int], counts: Sequence[int]) -> None:
-        decoding = {}
-        for seq, prefix, count in zip(seqs, prefixes, counts, strict=True):
-            is_known = seq in self.states
-            if is_known and count == 1 and prefix >= seq.prompt_tokens and seq.output_tokens:
-                decoding[seq] = prefix + 1  # a mixed batch decodes as well
-            else:
-                self.take(seq, prefix, prefix + count, written=True)
-        if decoding:
-            self.flush_pending()
-            self.decode(list(decoding), list(decoding.values()), 1)
-
-    def decode(self, seqs: Sequence[Seq], lengths: Sequence[int], added: int) -> bool:
-        """Each has slots for its length, the last `added` new. Returns whether any is new here."""
-        if starting := self._not_decoding and self._not_decoding.intersection(seqs):
-            for seq in starting:
-                self._start_decoding(self.states[seq])
+    def decode(self, seqs: Sequence[Seq], lengths: Sequence[int]) -> bool:
+        """Each has slots for its length, the last of them new. Returns whether any is new here."""
         size, count, first = self.spec.page_size, len(lengths), 1 % self.spec.page_size
         turning = [i for i, length in enumerate(lengths) if length % size == first]
-        if added > 1:
-            turning = [i for i, length in enumerate(lengths) if (length - 1) % size < added]
         known = [(i, s) for i in turning if i < len(seqs) and (s := self.states.get(seqs[i]))]
-        is_urgent = self.violators or self.free_list_corrupt
         # Usually the only allocation since the last entry is this step's, a slot for each request.
         is_alone = len(self.allocated) == 1 and self.allocated[0].numel() == count
-        if added == 1 and is_alone and len(known) == len(turning) and not is_urgent:
+        if is_alone and len(known) == len(turning):
             self._claims += [(self._step_slot_count + i, state.serial) for i, state in known]
             self._step_slots.append(self.allocated.pop())
             self._step_slot_count += count
-            if len(self._step_slots) >= _MOST_WAITING_STEPS:
-                self.flush_pending()
+            for i, state in known:
+                state.page_count = max(state.page_count, -(-lengths[i] // size))
         else:
+            for i, state in known:
+                self._grow(state, lengths[i])
             self.flush_pending()
-            claims = [
-                (self.place(state, page), state.serial)
-                for i, state in known
-                for page in range(state.page_count, self._pages_in(lengths[i]))
-            ]
-            self._claim(self._slots, claims)
-        for i, state in known:
-            state.page_count = max(state.page_count, -(-lengths[i] // size))
+        return self._begin_decoding(seqs)
+
+    def grow(self, seqs: Sequence[Seq]) -> bool:
+        """The same where each may have any number of new slots."""
+        for state in filter(None, map(self.states.get, seqs)):
+            self._grow(state, state.seq.allocated_tokens)
+        return self._begin_decoding(seqs)
+
+    def _grow(self, state: SequenceState, tokens: int) -> None:
+        if (new := self._pages_in(tokens) - state.page_count) > 0:
+            self._grown.append((self.place(state, state.page_count), state.serial, new))
+            state.page_count += new
+
+    def _begin_decoding(self, seqs: Sequence[Seq]) -> bool:
+        self._waited_steps += 1
+        if self._waited_steps >= _MOST_WAITING_STEPS or self.violators or self.free_list_corrupt:
+            self.flush_pending()
+        if starting := self._not_decoding and self._not_decoding.intersection(seqs):
+            self._not_decoding -= starting
+            for state in map(self.states.__getitem__, starting):
+                state.decoding = True
+                if not state.reported:
+                    self.mark_violation(state, rules.starts_unwritten(state))
         return bool(starting)
 
     def mark_violation(self, state: SequenceState, violation: Violation | None) -> None:
@@ -167,20 +172,21 @@ class OwnershipTracker:
         self.violators.discard(state.seq)
         self._not_decoding.discard(state.seq)
 
-    def _start_decoding(self, state: SequenceState) -> None:
-        self._not_decoding.remove(state.seq)
-        state.decoding = True
-        if not state.reported:
-            self.mark_violation(state, rules.starts_unwritten(state))
-
     # A request's pages
 
     def place(self, state: SequenceState, page_number: int) -> int:
         """Where the engine's table has the first slot of one of the request's pages."""
         return state.row * self._row_slots + page_number * self.spec.slots_per_page
 
-    def pages_at(self, places: torch.Tensor) -> torch.Tensor:
-        return self.table.pages_of(self._slots.index_select(0, places))
+    def pages_of_runs(self, runs: list[Run]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The pages, and the serial that goes with each."""
+        columns, step = np.array(runs, dtype=np.int64).reshape(-1, 3).T, self.spec.slots_per_page
+        counts = columns[2]
+        columns[0] -= (counts.cumsum() - counts) * step
+        listed = columns[:2].repeat(counts, axis=1)
+        listed[0] += np.arange(0, listed.shape[1] * step, step)
+        places, serials = self.bridge.upload(listed)
+        return self.table.pages_of(self._slots.index_select(0, places)), serials
 
     def listed(self, state: SequenceState, first: int, end: int) -> torch.Tensor:
         """The request's pages, as the engine's table has them now."""

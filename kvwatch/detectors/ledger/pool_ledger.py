@@ -184,17 +184,18 @@ class PoolLedger:
     # Steps
 
     def extend(self, seqs: Sequence[Seq], prefixes: Sequence[int], counts: Sequence[int]) -> None:
-        states = self.tracker.states
-        new = [pair for pair in zip(seqs, prefixes, strict=True) if pair[0] not in states]
-        self.tracker.extend(seqs, prefixes, counts)
+        tracker = self.tracker
+        for seq, prefix, count in zip(seqs, prefixes, counts, strict=False):
+            is_new = seq not in tracker.states
+            state = tracker.take(seq, prefix, prefix + count, written=True)
+            if is_new and state and self.seals:
+                self.seals.adopted(state, prefix // self._pool.spec.page_size)
+        has_newcomer = tracker.grow(list(seqs)[len(prefixes) :])
         if self.seals:
-            for seq, prefix in new:
-                if state := states.get(seq):
-                    self.seals.adopted(state, prefix // self._pool.spec.page_size)
-            self.seals.step(seqs, has_newcomer=False)
+            self.seals.step(seqs, has_newcomer=has_newcomer)
 
-    def decode(self, seqs: Sequence[Seq], lengths: Sequence[int], added: int) -> None:
-        has_newcomer = self.tracker.decode(seqs, lengths, added)
+    def decode(self, seqs: Sequence[Seq], lengths: Sequence[int]) -> None:
+        has_newcomer = self.tracker.decode(seqs, lengths)
         if self.seals:
             self.seals.step(seqs, has_newcomer=has_newcomer)
 

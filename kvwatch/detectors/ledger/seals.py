@@ -4,7 +4,6 @@ import collections
 import functools
 from collections.abc import Callable, Iterable
 
-import numpy as np
 import torch
 
 from kvwatch.detectors.device.checksum import BLOCK_PAGES
@@ -90,20 +89,15 @@ class Seals:
         return min(state.landed_tokens() // self._page_size, state.page_count)
 
     def _newly_complete(self, seqs: Iterable[Seq]) -> tuple[torch.Tensor, torch.Tensor]:
-        tracker, now, step = self._tracker, self._clock(), self._tracker.spec.slots_per_page
-        runs, total = [], 0
+        tracker, now, runs = self._tracker, self._clock(), []
         for state in filter(None, map(tracker.states.get, seqs)):
             # Its last page is still being filled.
             if (first := state.sealed_pages) + 1 < state.page_count and (
                 count := self._complete_pages(state, now) - first
             ) > 0:
-                runs.append((tracker.place(state, first - total), state.serial, count))
-                state.sealed_pages, total = first + count, total + count
-        columns = np.array(runs, dtype=np.int64).reshape(-1, 3).T
-        listed = columns[:2].repeat(columns[2], axis=1)
-        listed[0] += np.arange(0, total * step, step)
-        places, sealers = tracker.bridge.upload(listed)
-        return tracker.pages_at(places), sealers
+                runs.append((tracker.place(state, first), state.serial, count))
+                state.sealed_pages += count
+        return tracker.pages_of_runs(runs)
 
     def _check(
         self, pages: torch.Tensor, sealers: torch.Tensor, state: SequenceState | None

@@ -52,7 +52,7 @@ class SequenceState:
         outputs, is_short = self.seq.output_tokens, self.written < self.allocated
         if outputs <= self.outputs_at_start or (is_short and not self.decoding):
             return 0
-        return self.seq.prompt_tokens + outputs - 1
+        return min(self.seq.prompt_tokens + outputs - 1, self.seq.committed_tokens)
 
 
 def identity_of(seq: Seq) -> int:

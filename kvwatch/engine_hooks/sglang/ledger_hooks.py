@@ -25,6 +25,10 @@ class _Part:
 class LedgerHooks(_Part):
     """These stop after an error, when the ledger's entries may be wrong."""
 
+    def __init__(self, ledger: Ledger, end_ledger: Callable[[], None], *, speculates: bool) -> None:
+        super().__init__(ledger, end_ledger)
+        self._speculates = speculates
+
     def after_arrive(self, _result: Any, req: Any, *_: Any, **given: Any) -> None:
         """From its constructor's arguments, before the engine can drop or merge any part."""
         record_of(req).identity = tuple(given.get(name) or None for name in _IDENTITY)
@@ -66,10 +70,15 @@ class LedgerHooks(_Part):
 
     def before_launch(self, _scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:
         """A prebuilt batch computes nothing, and to count it as a write would hide the leak."""
+        seqs = Views(batch.reqs)
         if batch.forward_mode.is_decode():
-            self._ledger.decode(Views(batch.reqs), batch.seq_lens_cpu.tolist())
+            if self._speculates:  # the batch's lengths lag behind the accepted drafts
+                self._ledger.speculate(seqs)
+            else:
+                self._ledger.decode(seqs, batch.seq_lens_cpu.tolist())
         elif batch.forward_mode.is_extend():
-            self._ledger.extend(Views(batch.reqs), batch.prefix_lens, batch.extend_lens)
+            prefilling = len(seqs) - len(batch.decoding_reqs or ())
+            self._ledger.extend(seqs, batch.prefix_lens[:prefilling], batch.extend_lens)
 
     def after_launch(self, result: Any, *_: Any, **__: Any) -> None:
         result._kvwatch = self._ledger.step

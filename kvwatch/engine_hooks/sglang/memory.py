@@ -26,9 +26,13 @@ _KNOWN_ALLOCATORS = {
 }
 
 _KNOWN_CACHES = {"UnifiedRadixCache", "RadixCache", "ChunkCache", "SWAChunkCache"}
+# These write to the target's pool only beyond a request's committed tokens. A plugin's may not.
+_KNOWN_SPECULATION = {
+    *("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP", "STANDALONE", "NGRAM"),
+    *("DFLASH", "DFLY", "DSPARK", "UNO"),
+}
 # Reason -> the options under which pages are filled, moved or freed by paths that have no hook.
 _UNFOLLOWED = {
-    "speculative_decoding": ("speculative_algorithm",),
     "hicache": (
         *("enable_hierarchical_cache", "enable_lmcache", "enable_flexkv"),
         "enable_unified_cache_external_linker",
@@ -53,6 +57,8 @@ def is_known_pool(scheduler: Any) -> bool:
 
 def obstacle(scheduler: Any, options: dict[str, Any]) -> str | None:
     """Why the ledger cannot follow this engine's pages."""
+    if (name := options.get("speculative_algorithm")) and name.upper() not in _KNOWN_SPECULATION:
+        return "speculative_decoding"
     if reason := next(
         (r for r, names in _UNFOLLOWED.items() if any(map(options.get, names))), None
     ):

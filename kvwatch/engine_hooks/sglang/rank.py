@@ -116,9 +116,9 @@ class Rank:
                 wrapped = [targets.wrap(*found, wrapper) for found in hook.target(scheduler)]
                 self._reporter.hooks[name] = all(wrapped)
 
-    def use_ledger(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self._add(VoteHooks(ledger, self.end_ledger), LedgerHooks(ledger, self.end_ledger))
+    def use_ledger(self, ledger: Ledger, *, speculates: bool) -> None:
+        self.ledger, end = ledger, self.end_ledger
+        self._add(VoteHooks(ledger, end), LedgerHooks(ledger, end, speculates=speculates))
 
     def end_ledger(self) -> None:
         if self.ledger and not self.ledger.is_broken:
@@ -157,7 +157,7 @@ class Rank:
             reporter.hook_failed("ledger", error)
             state = HOOK_ERROR
         if ranks.all_ready(ledger is not None) and ledger:
-            self.use_ledger(ledger)
+            self.use_ledger(ledger, speculates=not scheduler.spec_algorithm.is_none())
             return {Check.OWNERSHIP: ACTIVE, **covered}
         if state == ACTIVE:
             state = "ranks_differ"
@@ -167,8 +167,9 @@ class Rank:
     def _guard_handoffs(
         self, scheduler: Any, known: EngineFacts, checks: dict[Check, str], pool_used: bool
     ) -> None:
-        buffers, metadata = self._open_buffers(scheduler, checks), scheduler.disagg_metadata_buffers
+        buffers, with_draft = self._open_buffers(scheduler, checks)
         checksum, reporter = checks[Check.CHECKSUM], self._reporter
+        metadata = scheduler.disagg_metadata_buffers
         page_size = int(scheduler.token_to_kv_pool_allocator.page_size)
         ledger = self.ledger.pools[memory.KV] if self.ledger else None
         self._add(PromptHooks())
@@ -185,7 +186,7 @@ class Rank:
             counts = checksum in _WORKER_STILL_COUNTS
             self._add(PrefillHooks(sender, metadata.bootstrap_room, follows_worker=counts))
             return
-        fakes = FakeTransfers(buffers, metadata, lambda: memory.wait_for_forward(scheduler))
+        fakes = FakeTransfers(with_draft, metadata, lambda: memory.wait_for_forward(scheduler))
         fakes.pool_used = pool_used
         receiver = HandoffReceiver(
             page_size=page_size,
@@ -196,20 +197,25 @@ class Rank:
         )
         self._add(DecodeHooks(receiver, fakes, reporter, self.end_ledger))
 
-    def _open_buffers(self, scheduler: Any, checks: dict[Check, str]) -> HandoffBuffers | None:
+    def _open_buffers(
+        self, scheduler: Any, checks: dict[Check, str]
+    ) -> tuple[HandoffBuffers | None, HandoffBuffers | None]:
+        """The target model's, and all. Only one role may have a draft, so that is not hashed."""
         users = [c for c in (Check.CHECKSUM, Check.FAKE_TRANSFER) if checks.get(c) == ACTIVE]
         if not users:
-            return None
+            return None, None
         try:
             device = scheduler.req_to_token_pool.req_to_token.device
-            kv_args = transports.kv_manager(scheduler).kv_args
-            buffers = transports.handoff_buffers(kv_args, device, side_stream(device))
+            given = (transports.kv_manager(scheduler).kv_args, device, side_stream(device))
+            buffers = whole = transports.handoff_buffers(*given)
+            if (draft := transports.draft_pool(scheduler)) is not None:
+                buffers = transports.handoff_buffers(*given, without=draft)
             buffers.warm_up()
         except Exception as error:
             self._reporter.hook_failed("pool", error)
             checks.update(dict.fromkeys(users, HOOK_ERROR))
-            return None
-        return buffers
+            return None, None
+        return buffers, whole
 
     def _set_tripwire(self, scheduler: Any, coverage: Coverage, watcher: ControlWatcher) -> str:
         """On the leader alone: every rank sees the same output."""

@@ -49,6 +49,10 @@ class RequestView:
         return int(self.req().kv.kv_committed_len)
 
     @property
+    def allocated_tokens(self) -> int:
+        return int(self.req().kv.kv_allocated_len)
+
+    @property
     def is_running(self) -> bool:
         return not (self.req().finished() or self.req().is_retracted)
 

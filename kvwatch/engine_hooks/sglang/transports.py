@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvwatch.core.stamp import Unhashed
-from kvwatch.detectors.device.buffers import PagedBuffers, regions
+from kvwatch.detectors.device.buffers import PagedBuffers, Region, regions
 from kvwatch.detectors.device.streams import Stream
 from kvwatch.detectors.handoff.buffers import HandoffBuffers
 from kvwatch.engine_hooks.runtime.coverage import Transport
@@ -21,9 +21,17 @@ FOLLOWED = ("mooncake", "nixl", "mori")
 _PAGED_STATE = {"mamba", "swa", "dsa", "minimax_index_k", "block_scale", "block_scale_swa"}
 
 
-def kv_manager(scheduler: Any) -> Any:
+def _first_queue(scheduler: Any) -> Any:
     queue = scheduler.disagg_prefill_bootstrap_queue
-    return (scheduler.disagg_decode_prealloc_queue if queue is None else queue).kv_manager
+    return scheduler.disagg_decode_prealloc_queue if queue is None else queue
+
+
+def kv_manager(scheduler: Any) -> Any:
+    return _first_queue(scheduler).kv_manager
+
+
+def draft_pool(scheduler: Any) -> Any:
+    return _first_queue(scheduler).draft_token_to_kv_pool
 
 
 def read_transport(scheduler: Any) -> Transport:
@@ -37,14 +45,27 @@ def read_transport(scheduler: Any) -> Transport:
     )
 
 
-def handoff_buffers(kv_args: Any, device: torch.device, stream: Stream) -> HandoffBuffers:
-    """From the `KVArgs` that the engine gave its transport."""
-    kv = regions(kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens)
-    layers = list(getattr(kv_args, "kv_layer_ids", None) or ())
+def handoff_buffers(
+    kv_args: Any, device: torch.device, stream: Stream, without: Any = None
+) -> HandoffBuffers:
+    """From the `KVArgs` that the engine gave its transport, less a draft's pool."""
+
+    def own(*columns: list[int], getter: str) -> list[Region]:
+        """The draft's buffers follow the target's. In a pool that both share, they are the same."""
+        drafts = list(getattr(without, getter)()[0]) if hasattr(without, getter) else []
+        count = len(columns[0]) - len(drafts)
+        return regions(*columns)[: count if count > 0 and columns[0][count:] == drafts else None]
+
+    pages = (kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens)
+    kv = own(*pages, getter="get_contiguous_buf_infos")
+    layers = list(getattr(kv_args, "kv_layer_ids", None) or ())[: len(kv)]
     kinds, states = [kind.value for kind in getattr(kv_args, "state_types", ())], []
     if kinds and set(kinds) <= _PAGED_STATE:
         columns = (kv_args.state_data_ptrs, kv_args.state_data_lens, kv_args.state_item_lens)
-        states = [PagedBuffers(regions(*state), device) for state in zip(*columns, strict=True)]
+        states = [
+            PagedBuffers(own(*state, getter="get_state_buf_infos"), device)
+            for state in zip(*columns, strict=True)
+        ]
     return HandoffBuffers(
         PagedBuffers(kv, device), layers, kv_args.page_size, kinds, states, stream
     )

@@ -25,6 +25,7 @@ class Seq:
     prompt: list[int]
     identity: tuple = ()
     output_tokens: int = 0
+    allocated_tokens: int = 0
     error: str | None = None
     # By pool.
     pages: dict = field(default_factory=dict)
@@ -88,6 +89,7 @@ class Pool:
             then(digests)
 
     def give(self, seq, tokens, shared=()):
+        seq.allocated_tokens = max(seq.allocated_tokens, tokens)
         own = seq.pages.setdefault(self.spec.name, list(shared))
         new = [self._free.pop(0) for _ in range(-(-tokens // PAGE_SIZE) - len(own))]
         own += new
@@ -139,7 +141,7 @@ class Engine:
             for pool in self._on_device:
                 for seq, length in zip(seqs, lengths, strict=True):
                     pool.give(seq, length)
-            self.ledger.decode(seqs, lengths, 1 + drafts)
+            self.ledger.speculate(seqs) if drafts else self.ledger.decode(seqs, lengths)
             for pool in self._on_device:
                 for seq, length in zip(seqs, lengths, strict=True):
                     pool.write(seq, seq.committed_tokens, length, 1)

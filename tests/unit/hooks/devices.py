@@ -35,7 +35,7 @@ class Memory:
         self.state = [buffer(32)] if state else []
         pointers, sizes, pages = _columns(self.kv)
         state_pointers, state_sizes, state_pages = _columns(self.state)
-        kv_args = SimpleNamespace(
+        self.kv_args = kv_args = SimpleNamespace(
             page_size=PAGE_SIZE,
             kv_data_ptrs=pointers,
             kv_data_lens=sizes,

@@ -18,6 +18,6 @@ def test_random_histories_give_no_miss_and_no_false_finding():
     run_state_machine_as_test(
         OnTheStandIn,
         settings=settings(
-            max_examples=int(os.environ.get("HISTORIES", "60")), stateful_step_count=25
+            max_examples=int(os.environ.get("HISTORIES", "80")), stateful_step_count=25
         ),
     )

@@ -154,12 +154,12 @@ def test_a_page_is_not_sealed_while_a_step_in_flight_may_still_be_writing_it():
     engine = start(overlap=True)
     layers, forward, late = engine.allocator.get_kvcache().layers, engine._forward, []
 
-    def forward_a_step_late(req, first):
+    def forward_a_step_late(*arguments):
         """The write of step N lands only once step N + 1 has been enqueued."""
         for slots, values in late:
             layers[:, slots] = values
         before = layers.clone()
-        forward(req, first)
+        forward(*arguments)
         slots = (layers != before).any(dim=0).nonzero().flatten()
         late[:] = [(slots, layers[:, slots])]
         layers.copy_(before)

@@ -1,5 +1,7 @@
 """Entry points of the lab's SGLang plugin. Never install it beside a production engine."""
 
+import os
+
 
 def activate() -> str:
     return "kvwatch_lab_plugin.cpu.LabPlatform"
@@ -13,3 +15,7 @@ def install() -> None:
     transfer_faults.install()
     page_faults.install()
     stalls.install()
+    if os.environ.get("KVWATCH_LAB_SPECULATES"):
+        from . import speculation
+
+        speculation.install()

@@ -37,6 +37,9 @@ class LabPlatform(CpuSRTPlatform):  # type: ignore[misc]
 
         return PagedTokenToKVPoolAllocator
 
+    def supports_speculative_algorithm(self, _algorithm: str) -> bool:
+        return "KVWATCH_LAB_SPECULATES" in os.environ
+
 
 def avoid_cuda_paths() -> None:
     from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender

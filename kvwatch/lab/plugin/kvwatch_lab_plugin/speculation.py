@@ -1,0 +1,89 @@
+"""Plain torch in place of the kernels of speculative decoding, for drafts that form one chain."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.kernels.ops.speculative import spec_tree
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from .cpu import LabPlatform
+
+_BACKEND = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
+_FACTORY = "speculative.draft_utils.DraftBackendFactory"
+
+
+def install() -> None:
+    spec_tree._is_xpu = True  # the only device on which SGLang takes its Triton kernels
+    LabPlatform.get_speculative_cache_locs_fn = lambda _platform: _draft_slots
+    hooks: dict[str, tuple[Callable[..., Any], Any]] = {
+        f"{_BACKEND}.forward_extend": (_extend, HookType.AROUND),
+        f"{_FACTORY}.create_decode_backend": (_draft_steps, HookType.REPLACE),
+        f"{_FACTORY}.create_draft_extend_backend": (_draft_backend, HookType.REPLACE),
+        "speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": (_echo, HookType.AFTER),
+        # As on SGLang's own CPU platform, which has no kernel to sample with.
+        "speculative.eagle_utils._verify_uses_greedy": (lambda **_: True, HookType.REPLACE),
+        # A GPU's default, and the harder case for the hooks.
+        "arg_groups.speculative_hook._disable_overlap_schedule_for_cpu": (_keep, HookType.REPLACE),
+    }
+    for target, (hook, kind) in hooks.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, kind)
+
+
+def _keep(*_: Any) -> None:
+    pass
+
+
+def _draft_slots(**call: Any) -> torch.Tensor:
+    positions = call["start_offset"].long()[:, None] + torch.arange(call["draft_token_num"])
+    rows: torch.Tensor = call["req_to_token"][call["req_pool_indices"].long()]
+    return rows.gather(1, positions).flatten().long()
+
+
+def _attend(
+    backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *_: Any, **__: Any
+) -> Any:
+    """Each token reads its request's slots up to its own position."""
+    backend.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc(batch.out_cache_loc), k, v)
+    pool, rows = backend.kv_layers.read(layer.layer_id), batch.req_pool_indices.long()
+    positions = batch.positions.view(len(rows), -1)
+    length = int(positions.max()) + 1
+    is_read = torch.arange(length) <= positions[:, None, :, None]
+    slots = backend.req_to_token_pool.req_to_token[rows, :length].long() * is_read[:, 0].any(1)
+    queries = q.view(*positions.shape, layer.tp_q_head_num, layer.qk_head_dim)
+    q, k, v = (part.transpose(1, 2) for part in (queries, pool.key()[slots], pool.value()[slots]))
+    attended = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, attn_mask=is_read, scale=layer.scaling, enable_gqa=True
+    )
+    return attended.transpose(1, 2).reshape(positions.numel(), -1)
+
+
+def _extend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    mode = args[5].forward_mode
+    has_drafts = mode.is_target_verify() or mode.is_draft_extend_v2()
+    return (_attend if has_drafts else original)(*args, **kwargs)
+
+
+class _DraftBackend(TorchNativeAttnBackend):  # type: ignore[misc]
+    forward_decode = _attend
+
+
+def _draft_backend(factory: Any) -> Any:
+    return _DraftBackend(factory.draft_model_runner)
+
+
+def _draft_steps(factory: Any) -> Any:
+    steps = [_draft_backend(factory) for _ in range(factory.speculative_num_steps)]
+    return SimpleNamespace(
+        attn_backends=steps, needs_cpu_seq_lens=True, init_forward_metadata=_keep
+    )
+
+
+def _echo(_result: None, worker: Any) -> None:
+    """Random weights would never guess right. These pass the target's last hidden state on."""
+    if (mixer := getattr(worker.draft_runner.model.model, "fc", None)) is not None:
+        width = mixer.out_features
+        mixer.weight.data.copy_(torch.eye(2 * width)[width:])
