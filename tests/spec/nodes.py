@@ -186,6 +186,6 @@ class Decode(Scheduler):
     def finish_step(self):
         self.hooks["result"](Scheduler._take_result, self, *self.in_flight.popleft())
 
-    def _run(self, batch, _firsts):
-        result = SimpleNamespace(wrong=[False] * len(batch.reqs))
+    def _run(self, batch, _spans):
+        result = SimpleNamespace(wrong=[False] * len(batch.reqs), accepted={})
         self.in_flight.append((batch, self.hooks["launch"](lambda *_: result, self, batch)))
