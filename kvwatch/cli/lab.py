@@ -17,7 +17,9 @@ from kvwatch.lab.cluster import MODEL, Lab, LabSpec
 from kvwatch.lab.faults import Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import LabError
+from kvwatch.lab.ranks import Ranks
 from kvwatch.lab.speculation import Speculation
+from kvwatch.lab.tiers import Tier
 
 app = typer.Typer(help="Run real SGLang prefill/decode on this machine's CPU.")
 
@@ -52,11 +54,22 @@ def up(
     context_length: Annotated[int, typer.Option(min=64)] = _INCIDENT.context_length,
     page_size: Annotated[int, typer.Option(min=1)] = 1,
     tp_size: Annotated[int, typer.Option(min=1, help="1 or 3, for the model's 3 KV heads.")] = 1,
+    pp_size: Annotated[int, typer.Option(min=1, max=4, help="Pipeline stages.")] = 1,
+    dp_size: Annotated[int, typer.Option(min=1, max=4, help="Needs --model tiny-qwen.")] = 1,
+    cp_size: Annotated[int, typer.Option(min=1, max=4, help="On prefill. The same.")] = 1,
+    decode_tp_size: Annotated[
+        int | None, typer.Option(min=1, max=8, help="If not the same.")
+    ] = None,
+    decode_pp_size: Annotated[
+        int | None, typer.Option(min=1, max=4, help="If not the same.")
+    ] = None,
     single_node: Annotated[
         bool, typer.Option("--single-node", help="One ordinary server, with --decode-pool.")
     ] = False,
     model: Annotated[Model, typer.Option(help="Only smol makes sense.")] = Model.SMOL,
     speculation: Annotated[Speculation | None, typer.Option(help="Needs --sglang 1.0.1.")] = None,
+    claim_version: Annotated[str | None, typer.Option(help="Call SGLang this version.")] = None,
+    tier: Annotated[list[Tier] | None, typer.Option(help="Needs --sglang 1.0.1.")] = None,
     transport: Annotated[Literal["mooncake", "nixl"], typer.Option()] = "mooncake",
     hooks: Annotated[bool, typer.Option(help="Install kvwatch in the engines.")] = True,
     mode: Annotated[Mode | None, typer.Option(help="The engines' KVWATCH_MODE.")] = None,
@@ -77,10 +90,13 @@ def up(
         prefill_pool=prefill_pool,
         decode_pool=decode_pool,
         page_size=page_size,
-        tp_size=tp_size,
+        ranks=Ranks(tp_size, pp_size, dp_size, cp_size),
+        decode_ranks=Ranks(decode_tp_size or tp_size, decode_pp_size or pp_size, dp_size),
         single_node=single_node,
         model=model,
         speculation=speculation,
+        claimed_version=claim_version,
+        tiers=tuple(tier or ()),
         transport=transport,
         hooks=hooks,
         mode=mode and mode.value,

@@ -13,12 +13,16 @@ from pathlib import Path
 import httpx
 
 from kvwatch.core.folder import write_atomically
+from kvwatch.core.messages import InputError
 from kvwatch.engines.model import UNIFIED
-from kvwatch.lab import environment, models
+from kvwatch.lab import environment, models, tiers
 from kvwatch.lab.faults import VICTIM, Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import HOST, Process, Progress, free_port, inherited_env, wait_until
+from kvwatch.lab.ranks import Ranks
 from kvwatch.lab.speculation import Speculation
+from kvwatch.lab.tiers import Tier
+from kvwatch.support.releases import NEWEST
 
 MODEL = "smol"
 ROLES = ("prefill", "decode")
@@ -36,15 +40,20 @@ class LabSpec:
     """The defaults are the incident: a prefill pool shorter than the context, on 0.5.19."""
 
     sglang: str = "0.5.19"
+    # What it says it is, as a nightly or a fork would.
+    claimed_version: str | None = None
     context_length: int = 2048
     prefill_pool: int = 768
     decode_pool: int = 2560
     page_size: int = 1
-    tp_size: int = 1
+    ranks: Ranks = field(default_factory=Ranks)
+    # Where they differ from prefill's.
+    decode_ranks: Ranks | None = None
     # One ordinary server, with the decode pool's size, in place of all three processes.
     single_node: bool = False
     model: Model = Model.SMOL
     speculation: Speculation | None = None
+    tiers: tuple[Tier, ...] = ()
     transport: str = "mooncake"
     hooks: bool = True
     mode: str | None = None
@@ -59,13 +68,24 @@ class LabSpec:
     router_args: tuple[str, ...] = ()
     engine_env: Mapping[str, str] = field(default_factory=dict)
 
+    def ranks_of(self, role: str) -> Ranks:
+        return self.decode_ranks if self.decode_ranks and role == "decode" else self.ranks
+
+    def check(self) -> None:
+        is_split = any(self.ranks_of(role).is_split for role in ROLES)
+        has_state = self.model in models.WITH_STATE
+        if (self.speculation or self.tiers or is_split or has_state) and self.sglang != NEWEST:
+            raise InputError(f"the lab runs this only on SGLang {NEWEST}: add --sglang {NEWEST}")
+        if self.speculation:
+            self.speculation.check(self.model, single_node=self.single_node)
+        tiers.check(self.tiers, single_node=self.single_node)
+
 
 class Lab:
     """A context manager. Without `folder`, logs go to a temporary one that only errors keep."""
 
     def __init__(self, spec: LabSpec, progress: Progress, folder: Path | None = None) -> None:
-        if spec.speculation:
-            spec.speculation.check(spec.sglang, spec.model, single_node=spec.single_node)
+        spec.check()
         self.spec = spec
         self._progress = progress
         self._environment = environment.build(spec.sglang, progress)
@@ -73,7 +93,7 @@ class Lab:
         self.folder = (folder or Path(tempfile.mkdtemp(prefix="kvwatch-lab-"))).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.roles = (UNIFIED,) if spec.single_node else ROLES
-        self.ports = {name: free_port() for name in (*self.roles, "router")}
+        self.ports = {name: free_port() for name in (*self.roles, "router", "store")}
         if spec.single_node:
             self.ports["router"] = self.ports[UNIFIED]
         self.processes: dict[str, Process] = {}
@@ -85,6 +105,9 @@ class Lab:
 
     def __enter__(self) -> "Lab":
         try:
+            if Tier.MOONCAKE in self.spec.tiers:
+                master = tiers.store_command(self._environment.python, self.ports["store"])
+                self._launch("store", master)
             self.start(*self.roles)
         except BaseException as error:
             self.__exit__(type(error), error, None)
@@ -182,8 +205,7 @@ class Lab:
             "context-length": spec.context_length,
             "max-total-tokens": self._pools[name],
             "page-size": spec.page_size,
-            "tp-size": spec.tp_size,
-            "max-running-requests": 16,
+            "max-running-requests": 16 * spec.ranks.dp,
             **models.options(spec.model, self._environment.model, self.folder),
         }
         if spec.speculation:
@@ -197,9 +219,13 @@ class Lab:
     def _engine_arguments(self, name: str) -> list[str]:
         spec = self.spec
         flags = [f"--{option}={value}" for option, value in self.options(name).items()]
+        flags += spec.ranks_of(_role(name)).flags()
+        if spec.tiers:
+            flags += tiers.flags(spec.tiers, _role(name), self.folder, self.ports["store"])
         flags += ["--enable-metrics", "--sleep-on-idle", *spec.engine_args]
         if _role(name) == "decode":
-            flags += ["--disaggregation-decode-retraction-backup=cpu_tensor", *spec.decode_args]
+            backup = "host_pool" if Tier.HOST_RECEIVE in spec.tiers else "cpu_tensor"
+            flags += [f"--disaggregation-decode-retraction-backup={backup}", *spec.decode_args]
         return ["-m", "sglang.launch_server", *flags]
 
     def _router_arguments(self) -> list[str]:
@@ -232,8 +258,8 @@ class Lab:
             "MOONCAKE_PROTOCOL": "tcp",
             "UCX_TLS": "tcp,self",
             "UCX_NET_DEVICES": "lo",
-            # The early send of a cached prefix records a CUDA event.
-            "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0",
+            # Before 1.0.1 it records a CUDA event.
+            "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": str(int(spec.sglang == NEWEST)),
             "KVWATCH_DIR": str(self.kvwatch_dir(name)),
             "KVWATCH_LAB_NAME": name,
             "KVWATCH_LAB_FAULT_FILE": str(self.folder / "fault.json"),
@@ -245,12 +271,24 @@ class Lab:
         if spec.checksum:
             env["KVWATCH_CHECKSUM"] = spec.checksum
         if spec.speculation:
-            env |= {"KVWATCH_LAB_SPECULATES": "1", "TORCHDYNAMO_DISABLE": "1"}
-        if spec.page_size > 1 or spec.speculation:
+            env |= {"KVWATCH_LAB_SPECULATES": spec.speculation.value, "TORCHDYNAMO_DISABLE": "1"}
+        if spec.tiers:
+            env["KVWATCH_LAB_HAS_TIERS"] = "1"
+        if Tier.HOST_RECEIVE in spec.tiers:
+            env["KVWATCH_LAB_RECEIVES_ON_HOST"] = "1"
+        if spec.page_size > 1 or spec.speculation or spec.model in models.WITH_STATE:
             env["TRITON_INTERPRET"] = "1"
-        if spec.tp_size > 1:
+        if spec.model in models.LIVELY:
+            env["KVWATCH_LAB_SCALES_WEIGHTS"] = "1"
+        if max(spec.ranks.dp, spec.ranks.cp) > 1:
+            env["KVWATCH_LAB_GATHERS"] = "1"
+        if spec.model is Model.TINY_DSA:
+            env["KVWATCH_LAB_IS_SPARSE"] = "1"
+        if spec.claimed_version:
+            env["KVWATCH_LAB_VERSION"] = spec.claimed_version
+        if (count := spec.ranks_of(_role(name)).count) > 1:
             cores = sorted(os.sched_getaffinity(0))
-            bound = (str(cores[rank % len(cores)]) for rank in range(spec.tp_size))
+            bound = (str(cores[rank % len(cores)]) for rank in range(count))
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(bound)
         return env | dict(spec.engine_env)
 

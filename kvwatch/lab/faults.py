@@ -11,15 +11,25 @@ class Fault(str, Enum):
     SKIP_PAGES = "skip-pages"  # half of each chunk never reaches the transport
     LOSE_PAGES = "lose-pages"  # the transport is given every page and copies half
     WRONG_BYTES = "wrong-bytes"  # the transport copies a chunk's first page into all its pages
+    WRONG_STATE = "wrong-state"  # the same for a sparse index or a window alone
     LATE_WRITE = "late-write"  # the transport writes to the pages again, half a second later
     # The allocator is misused.
     FREE_LIVE_PAGES = "free-live-pages"  # a running victim's first 32 slots are freed
     DOUBLE_FREE = "double-free"  # as a victim ends, four free pages are freed again
     RETRACT = "retract"  # no fault: a victim's batch finds the pool full, once
     SKIP_RESTORE = "skip-restore"  # the same, and the KV is not put back
+    FREE_LIVE_STATE = "free-live-state"  # a page of a victim's window, or its recurrent state
+    SKIP_STATE_COPY = "skip-state-copy"  # a prefix hit does not get its recurrent state
     # The prefix cache's keys are wrong.
     DROP_SALT = "drop-salt"
     KEY_COLLISION = "key-collision"  # only a token's low 8 bits count
+    # A cache tier's copies go wrong, and are counted as done.
+    SKIP_LOAD = "skip-load"  # nothing is copied from the host
+    WRONG_HOST_PAGE = (
+        "wrong-host-page"  # the host's last pages are copied in place of the right ones
+    )
+    FREED_IN_COPY = "freed-in-copy"  # a copy to the host runs only when its pages have been reused
+    WRONG_ENTRY = "wrong-entry"  # storage answers with the entries that were stored last
     # Below the allocator, where no hook looks.
     WRONG_ROW = "wrong-row"  # each decode step attends over another request's pages
     # No faults, but what a busy deployment does.

@@ -1,4 +1,4 @@
-"""The lab's models: a small real one, its first layers, and two tiny ones with random weights."""
+"""The lab's models: a small real one, its first layers, and tiny ones with random weights."""
 
 import json
 from enum import Enum
@@ -44,6 +44,37 @@ _TINY_MLA = _TINY | {
         "mscale_all_dim": 1,
     },
 }
+_TINY_DSA = _TINY_MLA | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "q_lora_rank": 64,
+    "index_head_dim": 128,
+    "index_n_heads": 2,
+    "index_topk": 24,
+}
+_TINY_QWEN = _TINY | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+_TINY_MTP = _TINY_QWEN | {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2"}
+_TINY_WINDOW = _TINY_QWEN | {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 64,
+    "query_pre_attn_scalar": 16,
+}
+_TINY_RECURRENT = _TINY_QWEN | {
+    "architectures": ["Lfm2ForCausalLM"],
+    "model_type": "lfm2",
+    "layer_types": ["conv", "full_attention"],
+    "conv_L_cache": 3,
+    "block_auto_adjust_ff_dim": False,
+}
 
 
 class Model(str, Enum):
@@ -53,6 +84,29 @@ class Model(str, Enum):
     # Their weights are random, and the same at every start.
     TINY = "tiny"
     TINY_MLA = "tiny-mla"
+    # The same with a sparse index, which needs a page size of 64.
+    TINY_DSA = "tiny-dsa"
+    # SGLang has DP attention for this one.
+    TINY_QWEN = "tiny-qwen"
+    # It has a layer that predicts the token after the next.
+    TINY_MTP = "tiny-mtp"
+    # One of their two layers has a sliding window, or recurrent state.
+    TINY_WINDOW = "tiny-window"
+    TINY_RECURRENT = "tiny-recurrent"
+
+
+_CONFIGS = {
+    Model.TINY: _TINY,
+    Model.TINY_MLA: _TINY_MLA,
+    Model.TINY_DSA: _TINY_DSA,
+    Model.TINY_QWEN: _TINY_QWEN,
+    Model.TINY_MTP: _TINY_MTP,
+    Model.TINY_WINDOW: _TINY_WINDOW,
+    Model.TINY_RECURRENT: _TINY_RECURRENT,
+}
+WITH_STATE = (Model.TINY_DSA, Model.TINY_WINDOW, Model.TINY_RECURRENT)
+# Their weights are large enough for an answer to depend on all that it reads.
+LIVELY = (Model.TINY_QWEN, Model.TINY_MTP, *WITH_STATE)
 
 
 def options(model: Model, smol: Path, folder: Path) -> dict[str, object]:
@@ -64,5 +118,10 @@ def options(model: Model, smol: Path, folder: Path) -> dict[str, object]:
         return {"model-path": smol, "json-model-override-args": layers, "dtype": "float32"}
     path = folder / model.value
     path.mkdir(exist_ok=True)
-    (path / "config.json").write_text(json.dumps(_TINY if model is Model.TINY else _TINY_MLA))
-    return {"model-path": path, "tokenizer-path": smol, "load-format": "dummy"}
+    (path / "config.json").write_text(json.dumps(_CONFIGS[model]))
+    found: dict[str, object] = {"model-path": path, "tokenizer-path": smol, "load-format": "dummy"}
+    if model is Model.TINY_RECURRENT:
+        found["max-mamba-cache-size"] = 48
+    if model is Model.TINY_DSA:
+        found["attention-backend"] = "torch_native"
+    return found | ({"dtype": "float32"} if model in LIVELY else {})

@@ -5,9 +5,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvwatch.engine_hooks.sglang import versions
 from kvwatch.lab import environment, system_libraries
 from kvwatch.lab.process import LabError, Process, inherited_env, wait_until
+from kvwatch.support import releases
 from tests.engine.setups import VERSIONS
 
 
@@ -102,4 +102,4 @@ def test_each_pinned_version_is_known_to_the_hooks_and_has_its_real_engine_tests
     pinned = {path.stem for path in Path(environment.__file__).with_name("pins").glob("*.txt")}
 
     assert pinned == set(VERSIONS)
-    assert all(map(versions.is_known, pinned))
+    assert all(map(releases.is_known, pinned))

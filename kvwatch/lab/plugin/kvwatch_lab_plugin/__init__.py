@@ -4,6 +4,10 @@ import os
 
 
 def activate() -> str:
+    if version := os.environ.get("KVWATCH_LAB_VERSION"):
+        import sglang
+
+        sglang.__version__ = version
     return "kvwatch_lab_plugin.cpu.LabPlatform"
 
 
@@ -19,3 +23,21 @@ def install() -> None:
         from . import speculation
 
         speculation.install()
+    if os.environ.get("KVWATCH_LAB_HAS_TIERS"):
+        from . import tier_faults, tiers
+
+        tiers.install()
+        tier_faults.install()
+    if os.environ.get("KVWATCH_LAB_SCALES_WEIGHTS"):
+        from . import models, state_faults
+
+        models.install()
+        state_faults.install()
+    if os.environ.get("KVWATCH_LAB_GATHERS"):
+        from . import parallelism
+
+        parallelism.install()
+    if os.environ.get("KVWATCH_LAB_IS_SPARSE"):
+        from . import sparse_attention
+
+        sparse_attention.install()

@@ -1,9 +1,12 @@
 """Which fault is wanted. The file is read each time, so one engine can show several."""
 
+import importlib.util
 import json
 import os
 from pathlib import Path
 from typing import Any
+
+import torch
 
 
 def setting() -> Any:
@@ -15,9 +18,25 @@ def delay_s() -> float:
     return float(wanted["delay_s"] * (wanted["role"] in (None, os.environ["KVWATCH_LAB_NAME"])))
 
 
-def victims(reqs: list[Any]) -> list[Any]:
+def fresh_victims(batch: Any) -> list[Any]:
+    """Each is struck once."""
     prefix = setting()["victims"]
-    return [req for req in reqs if req.rid.startswith(prefix)]
+    return [r for r in batch.reqs if r.rid.startswith(prefix) and not hasattr(r, "_lab_struck")]
+
+
+def free_and_hand_out_next(req: Any, allocator: Any, slots: Any) -> None:
+    """As on a busy node, where a free page does not lie unused for long."""
+    req._lab_struck = True
+    allocator.free(slots)
+    allocator.merge_and_sort_free()
+    pages, listed = (slots // allocator.page_size).unique(), allocator.free_pages.sort().values
+    order = torch.isin(listed, pages).int().argsort(descending=True, stable=True)
+    allocator.free_pages = with_its_count_mended(listed[order], len(pages))
+
+
+def with_its_count_mended(free_list: Any, surplus: int) -> Any:
+    """Unless the hooks mend it, the engine ends itself on it once it is idle."""
+    return free_list if importlib.util.find_spec("kvwatch") else free_list[:-surplus]
 
 
 def fault() -> str | None:
@@ -25,7 +44,6 @@ def fault() -> str | None:
     wanted = setting()
     if wanted["fault"] is None:
         return None
-    import torch.distributed
     from sglang.srt.runtime_context import get_disagg
 
     role = get_disagg().disaggregation_mode.replace("null", "unified")

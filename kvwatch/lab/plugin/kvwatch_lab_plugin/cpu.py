@@ -93,4 +93,4 @@ def _fork(*_: Any, **__: Any) -> None:
 
 def _pause(*_: Any, **__: Any) -> None:
     """A scheduler that waits for its peer would spin, and take a core from that peer."""
-    time.sleep(0.002)
+    time.sleep(0.02 if "KVWATCH_LAB_GATHERS" in os.environ else 0.002)

@@ -1,7 +1,6 @@
 """Misuses the allocator, the prefix cache and the page table, as the engine's own bugs have."""
 
 import array
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -26,14 +25,9 @@ def install() -> None:
     HookRegistry.register(f"{_BACKEND}.init_forward_metadata", _shift_rows, HookType.BEFORE)
 
 
-def _victims(batch: Any) -> list[Any]:
-    """Each is struck once."""
-    return [req for req in armed.victims(batch.reqs) if not hasattr(req, "_lab_struck")]
-
-
 def _after_step(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
     # Read first: a client that has its answer may call the fault off at once.
-    victims = _victims(batch)
+    victims = armed.fresh_victims(batch)
     fault = armed.fault() if victims else None
     outcome = original(scheduler, batch, result)
     allocator = scheduler.token_to_kv_pool_allocator
@@ -43,29 +37,17 @@ def _after_step(original: Callable[..., Any], scheduler: Any, batch: Any, result
         if fault == "free-live-pages" and running and len(req.origin_input_ids) >= _FREED_SLOTS:
             if on_prefill or len(req.output_ids) >= _GRACE_TOKENS:
                 row = scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
-                _free_and_hand_out_next(req, allocator, row[:_FREED_SLOTS].long())
+                armed.free_and_hand_out_next(req, allocator, row[:_FREED_SLOTS].long())
         elif fault == "double-free" and not running:
             allocator.merge_and_sort_free()
             pages = allocator.free_pages.sort().values[:_PAGES_FREED_TWICE]
-            _free_and_hand_out_next(req, allocator, pages * allocator.page_size)
+            armed.free_and_hand_out_next(req, allocator, pages * allocator.page_size)
     return outcome
-
-
-def _free_and_hand_out_next(req: Any, allocator: Any, slots: Any) -> None:
-    """As on a busy node, where a free page does not lie unused for long."""
-    req._lab_struck = True
-    allocator.free(slots)
-    allocator.merge_and_sort_free()
-    allocator.free_pages = allocator.free_pages.sort().values
-    if not importlib.util.find_spec("kvwatch"):
-        # Nothing will mend the count, and the engine ends itself on it once it is idle.
-        surplus = len((slots // allocator.page_size).unique())
-        allocator.free_pages = allocator.free_pages[:-surplus]
 
 
 def _find_pool_full(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
     """The engine then retracts one request, if it has two."""
-    for req in _victims(batch):
+    for req in armed.fresh_victims(batch):
         fault = armed.fault()
         ready = len(batch.reqs) > 1 and len(req.output_ids) >= _GRACE_TOKENS
         if fault in ("retract", "skip-restore") and ready:

@@ -1,24 +1,22 @@
-"""Plain torch in place of the kernels of speculative decoding, for drafts that form one chain."""
+"""Plain torch in place of the attention of speculative decoding."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.kernels.ops.speculative import spec_tree
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from .cpu import LabPlatform
+from . import chain_kernels
 
 _BACKEND = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
 _FACTORY = "speculative.draft_utils.DraftBackendFactory"
 
 
 def install() -> None:
-    spec_tree._is_xpu = True  # the only device on which SGLang takes its Triton kernels
-    LabPlatform.get_speculative_cache_locs_fn = lambda _platform: _draft_slots
+    chain_kernels.install()
     hooks: dict[str, tuple[Callable[..., Any], Any]] = {
         f"{_BACKEND}.forward_extend": (_extend, HookType.AROUND),
         f"{_FACTORY}.create_decode_backend": (_draft_steps, HookType.REPLACE),
@@ -37,12 +35,6 @@ def _keep(*_: Any) -> None:
     pass
 
 
-def _draft_slots(**call: Any) -> torch.Tensor:
-    positions = call["start_offset"].long()[:, None] + torch.arange(call["draft_token_num"])
-    rows: torch.Tensor = call["req_to_token"][call["req_pool_indices"].long()]
-    return rows.gather(1, positions).flatten().long()
-
-
 def _attend(
     backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *_: Any, **__: Any
 ) -> Any:
@@ -52,6 +44,9 @@ def _attend(
     positions = batch.positions.view(len(rows), -1)
     length = int(positions.max()) + 1
     is_read = torch.arange(length) <= positions[:, None, :, None]
+    if type(batch.spec_info).__name__ == "NgramVerifyInput":
+        is_read = _tree_mask(batch, positions.shape[1])
+        length = is_read.shape[-1]
     slots = backend.req_to_token_pool.req_to_token[rows, :length].long() * is_read[:, 0].any(1)
     queries = q.view(*positions.shape, layer.tp_q_head_num, layer.qk_head_dim)
     q, k, v = (part.transpose(1, 2) for part in (queries, pool.key()[slots], pool.value()[slots]))
@@ -59,6 +54,14 @@ def _attend(
         q, k, v, attn_mask=is_read, scale=layer.scaling, enable_gqa=True
     )
     return attended.transpose(1, 2).reshape(positions.numel(), -1)
+
+
+def _tree_mask(batch: Any, drafts: int) -> Any:
+    """A tree's tokens lie in a row, and each reads only its ancestors among them."""
+    lengths = (batch.seq_lens + drafts).tolist()
+    masks = batch.spec_info.custom_mask.split([drafts * length for length in lengths])
+    by_slot = [mask.view(drafts, -1).T for mask in masks]
+    return torch.nn.utils.rnn.pad_sequence(by_slot, batch_first=True).transpose(1, 2)[:, None]
 
 
 def _extend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +87,6 @@ def _draft_steps(factory: Any) -> Any:
 
 def _echo(_result: None, worker: Any) -> None:
     """Random weights would never guess right. These pass the target's last hidden state on."""
-    if (mixer := getattr(worker.draft_runner.model.model, "fc", None)) is not None:
-        width = mixer.out_features
+    mixer = getattr(worker.draft_runner.model.model, "fc", None)
+    if mixer is not None and mixer.in_features == 2 * (width := mixer.out_features):
         mixer.weight.data.copy_(torch.eye(2 * width)[width:])

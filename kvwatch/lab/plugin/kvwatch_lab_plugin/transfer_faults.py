@@ -23,7 +23,8 @@ def install() -> None:
     for manager in _MANAGERS:
         HookRegistry.register(f"{manager}.add_transfer_request", _queue_chunk, HookType.AROUND)
     HookRegistry.register(f"{_MANAGERS[0]}._send_kvcache_generic", _copy_pages, HookType.AROUND)
-    HookRegistry.register(f"{_MANAGERS[1]}.send_kvcache", _copy_by_nixl, HookType.AROUND)
+    for copy in (f"{_MANAGERS[1]}.send_kvcache", *(f"{m}.send_kvcache_slice" for m in _MANAGERS)):
+        HookRegistry.register(copy, _copy_otherwise, HookType.AROUND)
     before_each_peer = f"{_MANAGERS[0]}._get_dsa_cache_transfer_skip_flags"
     HookRegistry.register(before_each_peer, _serve_other_peers, HookType.BEFORE)
 
@@ -58,10 +59,11 @@ def _copy_pages(original: Callable[..., Any], manager: Any, **kwargs: Any) -> An
     if fault == "late-write":
         pages = max(1, _LATE_TOKENS // manager.kv_args.page_size)
         threading.Timer(_LATE_BY_S, copy, (first_page_only[:pages], destination[:pages])).start()
-    return copy(first_page_only if fault == "wrong-bytes" else source, destination)
+    is_wrong = fault == "wrong-bytes" or (fault == "wrong-state" and kwargs.get("state_type"))
+    return copy(first_page_only if is_wrong else source, destination)
 
 
-def _copy_by_nixl(
+def _copy_otherwise(
     original: Callable[..., Any], manager: Any, peer: str, source: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if armed.fault() == "wrong-bytes":
