@@ -31,7 +31,7 @@ _NOTES = {
     "Requests": (
         "The ranks of an attention group have one series between them, so a sum counts each\n"
         "request once. Checksums are the exception. A check has verified a request when all of\n"
-        "its ranks have, and [Limits](limits.md#coverage) lists the reasons for skipping one.\n"
+        "its ranks have, and [Coverage](coverage.md#reasons) lists the reasons for skipping one.\n"
         "Handoffs that a caller mispaired stay out of the token and page counters."
     ),
     "GPUs": "A series that a [GPU](monitoring.md#gpu-health) does not report is left out.",

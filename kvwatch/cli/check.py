@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from kvwatch.cli import output
+from kvwatch.cli import check_flags, output
 from kvwatch.core.folder import Folder
 from kvwatch.core.messages import InputError
 from kvwatch.engines import discovery, hook_files, protection, protection_text, versions
@@ -50,6 +50,12 @@ def check(
             " whether that aborts their transfers.",
         ),
     ] = None,
+    flags: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COMMAND", help="An engine's command line: say which checks it would get."
+        ),
+    ] = None,
     backport: Annotated[
         list[str] | None,
         typer.Option(metavar="FIX", help=f"A fix you applied: {', '.join(build.FIX_NAMES)}."),
@@ -74,6 +80,11 @@ def check(
         raise InputError("--link-gbit must be a number of at least 0.001")
     if assume_version is not None and not versions.parse(assume_version):
         raise InputError("--assume-version must be a release, such as 0.5.22")
+    if flags:
+        if prefill or decode or engine or router or proxy or as_junit:
+            raise InputError("--flags goes only with --assume-version and --json")
+        check_flags.show(flags, assume_version, suite.Safety.CANNOT_TELL.value, as_json=as_json)
+        raise typer.Exit(_EXIT_STATUS[suite.Safety.CANNOT_TELL])
     backports = build.backports(backport or ())
     router, proxy = (url if url is None else base_url(url) for url in (router, proxy))
     given = {PREFILL: prefill, DECODE: decode, None: engine}

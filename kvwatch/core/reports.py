@@ -17,6 +17,8 @@ _Batch = tuple[float, collections.Counter[str]]
 
 class Check(str, Enum):
     LATCH = "latch"
+    # Listed only where no finding can fail a request, whatever the mode.
+    BLOCKING = "blocking"
     LENGTH = "length"
     CHECKSUM = "checksum"
     # Whether decode can fail the request of a handoff that it finds bad.
@@ -26,6 +28,8 @@ class Check(str, Enum):
     OWNERSHIP = "ownership"
     STATE_OWNERSHIP = "state_ownership"
     SEALS = "seals"
+    HOST_SEALS = "host_seals"
+    STORAGE_SEALS = "storage_seals"
     SCRUB = "scrub"
     TRIPWIRE = "tripwire"
     ENGINE_CHECKSUM = "engine_checksum"
@@ -64,6 +68,8 @@ class Gauge(str, Enum):
 # A check's outcome is one of these two, or else the reason why it was skipped.
 PASSED = "verified"
 FAILED = "failed"
+# A stored page had no seal; or it fitted none of several, and was dropped without a finding.
+UNSEALED, RACED = "stored_without_seal", "stored_by_several"
 # Check -> outcome -> requests.
 Outcomes = dict[str, dict[str, int]]
 # A check's coverage is this, or else the reason why it cannot run.

@@ -13,7 +13,8 @@ CHECKSUM_BITS = 48
 # Seven bytes a word keep every value below 2**63, where signed and unsigned rows agree.
 _WORD_BYTES = 7
 _MAGIC = b"kw"
-_VERSION = 1
+# The same bytes follow both. A reader that does not know the second acts on nothing in them.
+_VERSION, _PROVISIONAL = 1, 0x81
 _BODY = struct.Struct("<2sBBB5I" + "I6s" * 2)
 _SEAL = struct.Struct("<I")
 _FULL, _SHARED_ID, _REFUSED, _TRUNCATES = 1, 2, 4, 8
@@ -77,13 +78,15 @@ class Stamp:
     truncates: bool = False
     # What prefill's ledger found wrong with the pages.
     fault: Kind | None = None
+    # Prefill runs an unknown version, so what this says may fail no request.
+    is_provisional: bool = False
 
     def encode(self, handoff_id: int) -> list[int]:
         flags = _FULL * self.full | _SHARED_ID * self.shared_id | _REFUSED * self.refused
         flags |= _TRUNCATES * self.truncates
         body = _BODY.pack(
             _MAGIC,
-            _VERSION,
+            _PROVISIONAL if self.is_provisional else _VERSION,
             flags | _FAULTS.index(self.fault) << 4,
             self.unhashed.value if self.unhashed else 0,
             *(self.prompt.crc, self.prompt.tokens, self.start, self.tokens, self.pages),
@@ -106,7 +109,7 @@ def decode(handoff_id: int, words: Sequence[int]) -> Stamp | NoStamp:
     raw = b"".join(word.to_bytes(_WORD_BYTES, "little") for word in words)
     body, seal = raw[: _BODY.size], raw[_BODY.size :]
     magic, version, flags, unhashed, crc, asked, start, tokens, pages, *sums = _BODY.unpack(body)
-    if words[0] and (magic, version) != (_MAGIC, _VERSION):
+    if words[0] and (magic != _MAGIC or version not in (_VERSION, _PROVISIONAL)):
         return NoStamp.OTHER_VERSION
     if not words[0] or seal != _seal(handoff_id, body):
         return NoStamp.TORN
@@ -123,6 +126,7 @@ def decode(handoff_id: int, words: Sequence[int]) -> Stamp | NoStamp:
         refused=bool(flags & _REFUSED),
         truncates=bool(flags & _TRUNCATES),
         fault=_FAULTS[flags >> 4] if flags >> 4 < len(_FAULTS) else Kind.FOREIGN_PAGE,
+        is_provisional=version == _PROVISIONAL,
     )
 
 

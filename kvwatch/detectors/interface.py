@@ -6,14 +6,12 @@ docstrings give the order of the calls.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from kvwatch.core.control import Mode
 from kvwatch.core.findings import Kind, PageMap
 from kvwatch.core.reports import Check, Handoff, Total
 
@@ -70,16 +68,9 @@ class Seq(Protocol):
         """End it with an error, before the result of the step in hand reaches its client."""
 
 
-class Tier(Enum):
-    # Only this tier's pages are read by a forward pass.
-    DEVICE = "device"
-    HOST = "host"
-
-
 @dataclass(frozen=True, kw_only=True)
 class PoolSpec:
     name: str
-    tier: Tier
     # They are numbered from 1. Page 0 is padding.
     pages: int
     page_size: int
@@ -108,6 +99,31 @@ class Pool(Protocol):
         """Free all cached pages that no request uses."""
 
 
+class StateSlots(Protocol):
+    """A pool of state that requests hold beside their pages. Its slots are numbered from 1."""
+
+    count: int
+
+    def free_slots(self) -> torch.Tensor: ...
+
+    def set_free_slots(self, slots: torch.Tensor) -> None: ...
+
+
+class Window(StateSlots, Protocol):
+    """The pages of sliding-window layers. Each goes with one page of the main pool, for a while."""
+
+    tokens: int
+    # The engine's own table: for each token's slot in the main pool, that in this one, or 0.
+    mapping: torch.Tensor
+
+    def evicted_tokens(self, seq: Seq) -> int: ...
+
+
+class Recurrent(StateSlots, Protocol):
+    # The engine's own table, of each row's one slot.
+    by_row: torch.Tensor
+
+
 class PageBytes(Protocol):
     """A pool's content, which another process may hold. Work is done in the order asked."""
 
@@ -121,6 +137,24 @@ class PageBytes(Protocol):
         """After the forward pass in flight. None stands for all."""
 
 
+class Storage(Protocol):
+    """Holds copies of host pages by key, for other engines too. Its calls may wait."""
+
+    def digest(self, host_page: int) -> bytes:
+        """Eight bytes, from the content that the host page has now."""
+
+    def has_entry(self, key: str) -> bool: ...
+
+    def read_seals(self, keys: Sequence[str], number: int) -> list[bytes]:
+        """Empty where there is none."""
+
+    def create_seal(self, key: str, number: int, seal: bytes) -> None:
+        """Of several that are created with one key and number, the first stays."""
+
+    def drop(self, key: str, seals: int) -> None:
+        """Remove the entry and so many of its seals."""
+
+
 class RankVote(Protocol):
     def combine(self, votes: Sequence[int]) -> Sequence[int]:
         """The highest vote for each place. Every rank calls it, whatever it has found."""
@@ -129,8 +163,11 @@ class RankVote(Protocol):
 class Sink(Protocol):
     """Takes findings and counts, from any thread and without waiting."""
 
-    mode: Mode
     gauges: dict[str, float]
+
+    @property
+    def blocks(self) -> bool:
+        """Whether a finding is to fail its request."""
 
     def report(
         self,
@@ -144,6 +181,7 @@ class Sink(Protocol):
         prompt_key: str = ...,
         blocked: bool = ...,
         pages: PageMap | None = ...,
+        is_provisional: bool = ...,
     ) -> None: ...
 
     def blind(self, detail: str) -> None: ...

@@ -12,14 +12,14 @@ from typing import Any
 
 from kvwatch.core.findings import Kind
 from kvwatch.core.messages import few, printable
-from kvwatch.core.reports import ACTIVE, FAILED, PASSED, Check, EngineReport, Total
+from kvwatch.core.reports import ACTIVE, FAILED, PASSED, RACED, Check, EngineReport, Total
 from kvwatch.engines.model import DECODE, PREFILL, UNIFIED, Engine
 
 # A check is skipping once it has left out this many of its latest requests, and this share.
 LEAST_SKIPPED, LEAST_SKIPPED_SHARE = 3, 0.05
 # The request was judged, failed for a client's doing, or had nothing to check. Any other outcome
 # is a reason for skipping it.
-_NO_SKIPS = (PASSED, FAILED, Kind.MISPAIRED_REQUEST.value, "aborted", "no_kv_buffers")
+_NO_SKIPS = (PASSED, FAILED, Kind.MISPAIRED_REQUEST.value, "aborted", "no_kv_buffers", RACED)
 _NAMED = 3
 
 
@@ -44,7 +44,7 @@ _CHECKS = {
     Fault.SHORT_HANDOFF: (Check.LENGTH, Check.LENGTH),
     Fault.CORRUPT_HANDOFF: (Check.CHECKSUM, Check.CHECKSUM, Check.STATE_CHECKSUM),
     Fault.FOREIGN_PAGE: (Check.OWNERSHIP, Check.OWNERSHIP, Check.STATE_OWNERSHIP),
-    Fault.WRONG_PREFIX: (Check.OWNERSHIP, Check.OWNERSHIP),
+    Fault.WRONG_PREFIX: (Check.OWNERSHIP, Check.OWNERSHIP, Check.HOST_SEALS, Check.STORAGE_SEALS),
     Fault.LATE_WRITE: (Check.SEALS, Check.OWNERSHIP),
 }
 # The canary finds these two in any round that they strike. It finds the others only by luck.
@@ -245,6 +245,8 @@ def _doubt(fault: Fault, checks: list[Check], reports: Sequence[EngineReport]) -
 
 def _leniency(fault: Fault, report: EngineReport) -> str | None:
     """Why this rank would let a request go on though it had found the fault."""
+    if report.coverage.get(Check.BLOCKING.value, ACTIVE) != ACTIVE:
+        return "its version is unknown, so the checks are provisional: set KVWATCH_ASSUME_VERSION"
     if fault in _OF_A_HANDOFF:
         if report.facts.role == PREFILL:
             return None

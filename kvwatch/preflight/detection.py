@@ -10,7 +10,7 @@ from kvwatch.preflight.results import Deployment, Result, Status, Subject
 
 CHECK = "corruption_detection"
 _INSTALL = "install the hooks on every node: pip install --no-deps kvwatch's wheel, and restart"
-_SEE_COVERAGE = "see docs/limits.md"
+_SEE_COVERAGE = "see docs/coverage.md"
 _FIXES = {
     "checksum_off": "unset KVWATCH_CHECKSUM",
     "ledger_off": "unset KVWATCH_LEDGER",

@@ -17,10 +17,10 @@ from kvwatch.cli.agent_client import AgentClient
 from kvwatch.core.folder import Folder
 from kvwatch.core.messages import InputError
 from kvwatch.engine_hooks.runtime.settings import Settings
-from kvwatch.engine_hooks.sglang.versions import is_known
 from kvwatch.engines import versions
 from kvwatch.engines.http import base_url
 from kvwatch.grafana.server import Grafana
+from kvwatch.support.releases import is_known
 from kvwatch.telemetry import export
 from tests.fuzz import damage
 from tests.fuzz.harness import cpu_limit, fuzz, refusing

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvwatch.core.stamp import PromptId
+from kvwatch.detectors.device import streams
 from kvwatch.detectors.device.streams import CudaStream
 from tests.unit.hooks.devices import Memory
 
@@ -46,7 +47,23 @@ def test_polling_a_checksum_synchronises_nothing():
 def test_zeroing_reaches_the_named_pages_alone():
     memory = on_gpu()
 
-    memory.buffers.kv.zero(USED)
+    memory.buffers.kv.buffers.zero(USED)
 
     for buffer in memory.kv:
         assert (buffer == 0).all(dim=1).nonzero().flatten().tolist() == sorted(USED)
+
+
+def test_what_follows_an_engines_stream_reads_what_that_has_written():
+    device = torch.device("cuda:0")
+    values, engines = torch.zeros(4, dtype=torch.int32, device=device), torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(engines):
+        torch.cuda._sleep(10**9)
+        values += 7
+
+    with streams.following(engines):
+        arrived, arrival = streams.bridge_to(device).download(values)
+
+    assert not arrival.ready()
+    arrival.result()
+    assert arrived.tolist() == [7] * 4

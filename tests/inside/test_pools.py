@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import sglang
 import torch
 from sglang.srt.configs import mamba_utils
 from sglang.srt.mem_cache import memory_pool
@@ -14,10 +15,11 @@ from kvwatch.core.stamp import PromptId
 from kvwatch.detectors.device.streams import InlineStream
 from kvwatch.engine_hooks.sglang import memory
 from kvwatch.engine_hooks.sglang.transports import handoff_buffers
+from kvwatch.support import coverage, releases
 from tests.rig.parts import Request
 from tests.rig.scheduler import Scheduler
 
-PAGE, SIZE = 64, 64 * 12
+PAGES, PAGE, SIZE = 12, 64, 64 * 12
 COMMON = {"size": SIZE, "page_size": PAGE, "device": "cpu", "enable_memory_saver": False}
 HEADS = {"head_num": 2, "head_dim": 16}
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "layer_num": 3}
@@ -39,6 +41,20 @@ def dsa(dtype, width):
 def sliding_window():
     layers = {"swa_attention_layer_ids": [0, 1], "full_attention_layer_ids": [2]}
     return SWAKVPool(size_swa=SIZE, dtype=BF16, **layers, **HEADS, **COMMON)
+
+
+def v4():
+    from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+
+    page, tokens = 256, 256 * PAGES
+    sizes = {"swa_size": tokens, "c4_size": tokens // 4, "c128_size": tokens // 128}
+    sizes |= {"c4_state_pool_size": 256, "c128_state_pool_size": 2048, "max_num_reqs": 14}
+    dims = {"qk_nope_head_dim": 448, "qk_rope_head_dim": 64, "indexer_head_dim": 128}
+    dtypes = {"dtype": FP8, "c4_state_dtype": torch.float32, "c128_state_dtype": torch.float32}
+    rest = {"page_size": page, "swa_page_size": page, "device": "cpu", "enable_memory_saver": False}
+    return DeepSeekV4TokenToKVPool(
+        layer_num=3, compression_ratios=[0, 4, 128], **sizes, **dims, **dtypes, **rest
+    )
 
 
 def recurrent():
@@ -71,6 +87,8 @@ POOLS = {
     "sliding window": (sliding_window, "swa"),
     "recurrent": (recurrent, "mamba"),
 }
+if sglang.__version__ == releases.NEWEST:
+    POOLS["DeepSeek-V4"] = (v4, "swa")
 each_pool = pytest.mark.parametrize("name", POOLS)
 
 
@@ -81,7 +99,7 @@ class Node:
         kv = self.real.get_contiguous_buf_infos()
         side = self.real.get_state_buf_infos() if state else ([], [], [])
         kv_args = SimpleNamespace(
-            page_size=PAGE, state_types=[SimpleNamespace(value=state)] * bool(state)
+            page_size=self.real.page_size, state_types=[SimpleNamespace(value=state)] * bool(state)
         )
         kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens = kv
         kv_args.state_data_ptrs, kv_args.state_data_lens, kv_args.state_item_lens = (
@@ -126,18 +144,23 @@ def test_a_handoff_matches_only_when_every_page_of_every_buffer_has_come(name, f
 
 def ledger_on(name):
     node = Node(name, 1)
-    if name == "sliding window":
-        allocator = SWATokenToKVPoolAllocator(SIZE, SIZE, PAGE, BF16, "cpu", node.real, False)
+    page = node.real.page_size
+    given = (PAGES * page, page, BF16, "cpu", node.real, False)
+    if POOLS[name][1] == "swa":
+        allocator = SWATokenToKVPoolAllocator(PAGES * page, *given)
     else:
-        allocator = PagedTokenToKVPoolAllocator(SIZE, PAGE, BF16, "cpu", node.real, False)
-    engine = Scheduler(allocator, rows=(4, 512), sharing=False, computes=False)
-    engine.enable_hisparse = False
-    assert memory.is_known_pool(engine)
-    victim, bystander = (Request(rid, [1] * 150, [2] * 60) for rid in ("victim", "bystander"))
+        allocator = PagedTokenToKVPoolAllocator(*given)
+    engine = Scheduler(allocator, rows=(4, 8 * page), sharing=False, computes=False)
+    pool = memory.pool_class(engine)
+    assert coverage.Launch(
+        role="decode", release=sglang.__version__, options={}, pool=pool
+    ).has_known_pool
+    prompt = [1] * (2 * page + 22)
+    victim, bystander = (Request(rid, prompt, [2] * 60) for rid in ("victim", "bystander"))
     for req in (victim, bystander):
-        engine.admit(req, chunk=128)
+        engine.admit(req, chunk=2 * page)
     engine.step()
-    return node, engine, engine.rows[victim.kv.req_pool_idx, PAGE : 2 * PAGE].long()
+    return node, engine, engine.rows[victim.kv.req_pool_idx, page : 2 * page].long()
 
 
 def findings_by_the_end(engine):
@@ -148,19 +171,30 @@ def findings_by_the_end(engine):
 
 
 @each_pool
-def test_healthy_requests_raise_nothing_and_side_state_is_declared_unverified(name):
+def test_healthy_requests_raise_nothing(name):
     _, engine, _ = ledger_on(name)
 
     assert findings_by_the_end(engine) == []
-    unverified = {check.value for check, state in engine.coverage.items() if state != "active"}
-    assert unverified == ({"state_ownership"} if name in ("sliding window", "recurrent") else set())
+    assert engine.kv.seals
 
 
 @each_pool
 def test_a_write_through_the_pools_own_tensor_breaks_the_seal(name):
     node, engine, slots = ledger_on(name)
 
-    node.real.get_key_buffer(2).view(torch.uint8)[slots] = 1
+    if name == "DeepSeek-V4":
+        node.real.kv_pools[128].kv_buffer[0][slots[0] // 256] = 1
+    else:
+        node.real.get_key_buffer(2).view(torch.uint8)[slots] = 1
+
+    assert findings_by_the_end(engine) == [("late_write", "victim", True)]
+
+
+@pytest.mark.parametrize("name", ["DSA", "DSA fp8"])
+def test_a_write_to_the_sparse_index_breaks_the_seal(name):
+    node, engine, slots = ledger_on(name)
+
+    node.real.get_index_k_with_scale_buffer(1)[slots[0] // PAGE] = 1
 
     assert findings_by_the_end(engine) == [("late_write", "victim", True)]
 
@@ -172,4 +206,4 @@ def test_a_freed_page_fails_its_reader(name):
     memory.page_allocator(engine.allocator).free(slots)
 
     assert findings_by_the_end(engine) == [("foreign_page", "victim", True)]
-    assert len(engine.kv.tracker.pool.free_pages()) == SIZE // PAGE
+    assert len(engine.kv.tracker.pool.free_pages()) == PAGES

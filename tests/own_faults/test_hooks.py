@@ -3,7 +3,7 @@
 import pytest
 
 from kvwatch.engine_hooks.sglang import targets
-from tests.unit.hooks.handlers import PARTS
+from tests.unit.hooks.handlers import OPTIONAL_PARTS, PARTS
 
 HANDLERS = {
     f"{part.__name__}.{name}": name.split("_", 1)[1]
@@ -19,7 +19,14 @@ _OUT_OF_REACH = ("engine_checksum", "engine_canary", "start_restore")
 # These need a memory saver, another front end, or the abort of a request that waits in a queue.
 _OUT_OF_REACH += ("unmap", "map", "workers", "stock_warm_up", "named_warm_ups", "grpc", "kill")
 _OUT_OF_REACH += ("send_abort",)
-_IN_TRAFFIC = {*HANDLERS.values()} - {*_AT_START, *_AT_STOP, *_OUT_OF_REACH}
+# This lab has no pipeline, no tier and no state, and so no use for these.
+_UNUSED = {"reserve_host", "gate_stage"} | {
+    name.split("_", 1)[1]
+    for part in OPTIONAL_PARTS
+    for name in vars(part)
+    if name.startswith(("before_", "after_"))
+} - {"launch", "clear", "cache"}
+_IN_TRAFFIC = {*HANDLERS.values()} - {*_AT_START, *_AT_STOP, *_OUT_OF_REACH, *_UNUSED}
 
 
 def handlers(hooks):
@@ -66,7 +73,7 @@ def test_a_hook_raises_as_the_engine_stops(site, handler):
     site.assert_only_blind(f"hook {HANDLERS[handler]} failed", error)
 
 
-@pytest.mark.parametrize("hook", [hook for hook in targets.HOOKS if hook != "grpc"])
+@pytest.mark.parametrize("hook", [hook for hook in targets.HOOKS if hook not in {"grpc", *_UNUSED}])
 def test_a_hooks_target_is_gone(site, hook):
     """1.0 has no gRPC server to lose."""
     site.sabotage(removed=hook)

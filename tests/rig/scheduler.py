@@ -10,11 +10,13 @@ import torch
 from kvwatch.core.control import Mode as RolloutMode
 from kvwatch.core.folder import Folder
 from kvwatch.core.reports import Check
-from kvwatch.detectors.ledger.ledger import Ledger
 from kvwatch.detectors.ledger.rank_vote import GroupVote
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.runtime.settings import Settings
 from kvwatch.engine_hooks.sglang import memory, plugin
+from kvwatch.engine_hooks.sglang.checks import Checks
+from kvwatch.support.coverage import Launch
+from kvwatch.support.releases import NEWEST
 from tests.rig.parts import Mode, PrefixCache
 from tests.unit.samples import facts
 
@@ -37,7 +39,21 @@ class Recorder(Reporter):
         self.findings.append(SimpleNamespace(kind=kind.value, detail=detail, **fields))
 
 
+class _Checks(Checks):
+    """The ledger alone, among the `ranks` that it is given."""
+
+    def _attach(self, check):
+        if check is Check.OWNERSHIP:
+            super()._attach(check)
+
+    def _agreed(self, is_ready):
+        return self.ranks
+
+
 class Scheduler:
+    enable_hierarchical_cache = enable_decode_hicache = False
+    pp_group = SimpleNamespace(world_size=1)
+
     def __init__(
         self,
         allocator,
@@ -58,6 +74,7 @@ class Scheduler:
         self.req_to_token_pool = SimpleNamespace(req_to_token=self.rows)
         self.tree_cache = PrefixCache(allocator, self.rows, disable=not sharing)
         self.disaggregation_mode = SimpleNamespace(value=role)
+        self.spec_algorithm = SimpleNamespace(is_none=lambda: not drafts)
         self.device_module = torch.cuda
         self.forward_stream = torch.cuda.Stream() if self.rows.is_cuda else None
         self.running, self.in_flight = [], collections.deque()
@@ -72,12 +89,12 @@ class Scheduler:
         self.findings = self.reporter.findings
         settings = Settings(Folder.from_environment(), **settings)
         self.rank = plugin.build(settings, self.reporter)
-        self.rank.attach_late(self, "unified", Check.OWNERSHIP)
+        launch = Launch(role="unified" if role == "null" else role, release=NEWEST, options={})
+        self.checks = _Checks(self, launch, settings, self.reporter, self.rank.dispatcher)
         assert all(self.reporter.hooks.values())
-        self.kv, self.coverage = memory.open_pool(self, settings, self.reporter)
-        ranks = ranks or GroupVote(None)
-        self.ledger = Ledger([self.kv], ranks, self.reporter, hands_off=role == "prefill")
-        self.rank.use_ledger(self.ledger, speculates=bool(drafts))
+        self.checks.ranks = ranks or GroupVote()
+        self.checks.open_ledger()
+        self.ledger, self.kv = self.checks.ledger, self.checks.ledger.pools[memory.KV]
         self.hook = self.rank.dispatcher.wrapper
         names = ("arrive", "launch", "result", "stream", "release", "idle", "reserve", "restore")
         self.hooks = {name: self.hook(name) for name in names}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kvwatch.core.control import Mode
 from kvwatch.core.reports import Total
 from kvwatch.detectors.interface import GRACE_S
-from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_FAILED, VOTE_SUCCESS
+from kvwatch.engine_hooks.sglang.transports import FAILED, SUCCESS
 from spec.handoff import SWEEP_ROUNDS
 from tests.rig.parts import Request
 from tests.spec.nodes import PAGE_SIZE, SWEEP_PAGES, Decode, Prefill, request
@@ -126,17 +126,17 @@ class Engines:
         self._clock.now += self._pause
         self._pause *= 2
         handoff = self.handoffs[r]
-        vote = self.decode.vote(VOTE_SUCCESS, handoff)
-        if vote == VOTE_SUCCESS and self._row(handoff)[0] == handoff.bootstrap_room:
+        vote = self.decode.vote(SUCCESS, handoff)
+        if vote == SUCCESS and self._row(handoff)[0] == handoff.bootstrap_room:
             handoff.stage = "ADMITTED"
             self._row(handoff).zero_()
-        elif vote in (VOTE_SUCCESS, VOTE_FAILED):
+        elif vote in (SUCCESS, FAILED):
             self.release(r, 0)
 
     def abort(self, r, _):
         handoff = self.handoffs[r]
         handoff.stage, handoff.abort_notified = "HELD", True
-        self.decode.vote(VOTE_FAILED, handoff)
+        self.decode.vote(FAILED, handoff)
 
     def release(self, r, _):
         handoff, before = self.handoffs[r], self._unsafe_releases()

@@ -148,7 +148,7 @@ class Decode(Scheduler):
         for part in filter(None, (self.ledger, self.kv, self.kv.seals)):
             part._clock = clock
         if mode is None:
-            self.rank.dispatcher.remove(*self.rank._parts)
+            self.checks.close()
             return
         receiver = HandoffReceiver(
             page_size=PAGE_SIZE,
@@ -160,7 +160,7 @@ class Decode(Scheduler):
         )
         fakes = FakeTransfers(None, self.metadata, _nothing)
         self.rank.dispatcher.add(
-            PromptHooks(), DecodeHooks(receiver, fakes, self.reporter, self.rank.end_ledger)
+            PromptHooks(), DecodeHooks(receiver, fakes, self.reporter, self.checks.end_ledger)
         )
 
     def give_next(self, pages):

@@ -9,9 +9,10 @@ from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.node import blind_finding, new_id
 from kvwatch.core.findings import Finding
 from kvwatch.core.messages import log, printable
-from kvwatch.core.reports import CLOCK_JUMP_S, PASSED, EngineReport
+from kvwatch.core.reports import CLOCK_JUMP_S, PASSED, UNSEALED, EngineReport
 from kvwatch.core.stamp import NoStamp, Unhashed
 from kvwatch.engines import protection
+from kvwatch.support.coverage import UNSUPPORTED_STORAGE
 
 # These texts never vary.
 FROZEN = "the agent was frozen, and acted on no finding meanwhile"
@@ -27,6 +28,7 @@ PATIENCE_S = 120.0
 _EXPECTED = {
     *(reason.name.lower() for reason in Unhashed if reason is not Unhashed.HOOK_ERROR),
     *("unknown_state", "beam_search", "streaming_session", "not_zeroed", "no_canary_key"),
+    *(UNSEALED, UNSUPPORTED_STORAGE),
 }
 
 

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -41,6 +41,7 @@ class PagedBuffers:
     def __init__(self, regions: Sequence[Region], device: torch.device) -> None:
         # Some pools register empty buffers, whose address must not be touched.
         used = {i: r for i, r in enumerate(regions) if 0 < r.page_bytes <= r.size_bytes}
+        self._regions = regions
         self.word_bytes = math.gcd(8, *(math.gcd(r.address, r.page_bytes) for r in used.values()))
         self.shape = (self.word_bytes, [(i, region.page_bytes) for i, region in used.items()])
         self.page_count = min((r.size_bytes // r.page_bytes for r in used.values()), default=0)
@@ -57,6 +58,18 @@ class PagedBuffers:
             self.groups.append(
                 Group(page_bytes // self.word_bytes, np.array(first_words), np.array([*members]))
             )
+
+    @property
+    def page_bytes(self) -> int:
+        """Over all buffers."""
+        return sum(size for _, size in self.shape[1])
+
+    def divided(self, pieces: int) -> "PagedBuffers | None":
+        """The same memory, with each page taken as so many. None if they do not divide."""
+        if any(region.page_bytes % pieces for region in self._regions):
+            return None
+        smaller = [replace(r, page_bytes=r.page_bytes // pieces) for r in self._regions]
+        return PagedBuffers(smaller, self.words.device)
 
     def bounded(self, page_ids: Ids) -> Int64s:
         """Return a checked copy. The flat view has holes, and one stray access kills a GPU."""

@@ -6,7 +6,7 @@ Being a sum, it does not depend on how the handoff was cut into chunks.
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,11 +27,13 @@ _BLOCKS_PER_POLL = 16
 
 @dataclass(frozen=True)
 class Span:
-    """Pages of one handoff; the first of them is the handoff's page number `position`."""
+    """Pages of one handoff, and the place of each in it."""
 
     digester: Digester
     pages: Int64s
-    position: int = 0
+    places: Int64s
+    # Other ranks send the other buffers of these places, and the sums are to be added.
+    is_part: bool = False
 
 
 def finish(layout: int, total: int) -> Checksum:
@@ -49,9 +51,11 @@ class ChecksumJob:
         self._seed = prompt.crc << 32 | prompt.tokens
         self._sample = None if full else prompt.crc
         self._blocks: Iterator[Span] = (
-            Span(span.digester, span.pages[first : first + BLOCK_PAGES], span.position + first)
+            replace(span, pages=span.pages[block], places=span.places[block])
             for span in spans
-            for first in range(0, len(span.pages), BLOCK_PAGES)
+            for block in (
+                slice(at, at + BLOCK_PAGES) for at in range(0, len(span.pages), BLOCK_PAGES)
+            )
         )
         self._total = 0
         self._pending = self._submit()
@@ -79,7 +83,7 @@ class ChecksumJob:
         )
 
     def _sum(self, block: Span, upload: Upload) -> torch.Tensor:
-        places = np.arange(len(block.pages)) + block.position
-        pages, page_keys = upload(np.stack([block.pages, keys(places, self._seed)]))
-        # The 1 makes a page of zeroes count.
-        return torch.sum((block.digester(pages, self._sample) + 1) * page_keys)
+        pages, page_keys = upload(np.stack([block.pages, keys(block.places, self._seed)]))
+        digests = block.digester(pages, self._sample, keyed=not block.is_part)
+        # The 1 makes a page of zeroes count. In parts it would count once for each.
+        return torch.sum((digests + int(not block.is_part)) * page_keys)

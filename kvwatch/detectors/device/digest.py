@@ -83,18 +83,19 @@ class Digester:
         self._sums = sums or best_sums(buffers.words.device)
 
     def __call__(
-        self, pages: torch.Tensor, sample: int | None, *, ends: bool = True
+        self, pages: torch.Tensor, sample: int | None, *, ends: bool = True, keyed: bool = True
     ) -> torch.Tensor:
         """`pages` must be inside the pool, and not empty.
 
         Given a `sample`, it reads the one word that this picks, and with `ends` the first and last.
+        Unless `keyed`, the digests of several ranks' buffers add up to that of all of them.
         """
         digests = []
         for layout in self._layouts:
             inner = layout.page_words - 2
             middle = None if sample is None or inner < 1 else 1 + sample % inner
             sums = self._sums(layout, pages, middle, ends)
-            digests.append(fold(sums).mul_(layout.buffer_keys).sum(1))
+            digests.append((fold(sums).mul_(layout.buffer_keys) if keyed else fold(sums)).sum(1))
         return functools.reduce(torch.add, digests) if digests else torch.zeros_like(pages)
 
     def warm_up(self) -> None:
@@ -102,6 +103,10 @@ class Digester:
         page = torch.zeros(1, dtype=torch.int64, device=self.buffers.words.device)
         for sample, ends in ((0, True), (0, False), (None, True)):
             self(page, sample, ends=ends)
+
+
+def sealing_digest(digester: Digester, pages: torch.Tensor) -> torch.Tensor:
+    return digester(pages, _SAMPLE, ends=False)
 
 
 class LocalBytes:
@@ -113,7 +118,7 @@ class LocalBytes:
         self._after_forward = after_forward
 
     def digest(self, pages: torch.Tensor, then: Callable[[torch.Tensor], None]) -> None:
-        then(self.digester(pages, _SAMPLE, ends=False))
+        then(sealing_digest(self.digester, pages))
 
     def zero(self, pages: torch.Tensor | None) -> None:
         self._after_forward()

@@ -4,8 +4,9 @@ A transfer worker's thread may have no current device, and CUDA then opens a con
 another rank's memory. So all that such a thread may call selects the device first.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -51,6 +52,10 @@ class Bridge:
         """It is ready once all that was enqueued before it is done."""
         return _Done(int(value))
 
+    def download(self, values: torch.Tensor) -> tuple[torch.Tensor, Pending]:
+        """Their copy on the host, which is good once the other is ready."""
+        return values, _Done(0)
+
 
 class InlineStream:
     """A CPU has no queue: the work is done when `submit` returns."""
@@ -92,6 +97,10 @@ class CudaBridge(Bridge):
         event = torch.cuda.current_stream(self._device).record_event()
         return _CudaPending(event, host, self._device)
 
+    def download(self, values: torch.Tensor) -> tuple[torch.Tensor, Pending]:
+        host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+        return host.copy_(values, non_blocking=True), self.fetch(values.new_zeros(()))
+
 
 class CudaStream:
     """Never waits for the forward stream: callers submit only pages that are already complete."""
@@ -111,6 +120,17 @@ class CudaStream:
             torch.cuda.stream(self._stream),
         ):
             return self._bridge.fetch(work(self._bridge.upload))
+
+
+@contextlib.contextmanager
+def following(stream: object) -> Iterator[None]:
+    """Enqueues on one of the engine's streams, behind the current one. With no such, on that."""
+    if isinstance(stream, torch.cuda.Stream):
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with torch.cuda.stream(stream):
+            yield
+    else:
+        yield
 
 
 def side_stream(device: torch.device) -> Stream:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,30 +17,41 @@ from kvwatch.detectors.interface import Ids
 StateIds = Sequence[Ids | None] | None
 
 
+@dataclass(frozen=True)
+class State:
+    kind: str
+    # Its place among the engine's kinds.
+    number: int
+    buffers: PagedBuffers
+
+
 class HandoffBuffers:
     def __init__(
         self,
         kv: PagedBuffers,
         layers: list[int],
         page_size: int,
-        state_kinds: list[str],
-        states: Sequence[PagedBuffers],
+        states: Sequence[State],
         stream: Stream,
+        *,
+        has_unknown_state: bool = False,
+        heads: int | None = None,
     ) -> None:
-        """`states` is empty unless every kind of state is addressed by plain page ids."""
+        """`states` are addressed by plain page ids. A page holds tokens of so many `heads` each."""
         self.stream = stream
-        self.kv = kv
-        self.kv_layout = _layout(kv.shape, layers, page_size)
-        self.has_state = bool(state_kinds)
-        self.state_known = bool(states) or not state_kinds
-        self._kv = Digester(kv)
-        self._state = [Digester(state, component) for component, state in enumerate(states, 1)]
-        self._state_shape = (state_kinds, [state.shape for state in states])
+        self.page_size, self.heads = page_size, heads
+        self.kv_layout = layout_of(kv.shape, layers, page_size)
+        self.has_state = bool(states) or has_unknown_state
+        self.has_unknown_state = has_unknown_state
+        self.kv = Digester(kv)
+        by_head = kv.divided(page_size * heads) if heads else None
+        self.by_head = Digester(by_head) if by_head else None
+        self.states = {Digester(state.buffers, n): state for n, state in enumerate(states, 1)}
 
     def warm_up(self) -> None:
         """Load every kernel now: a load in mid-service can run out of memory."""
-        page = np.zeros(1, dtype=np.int64)
-        spans = [Span(digester, page) for digester in (self._kv, *self._state)]
+        digesters = filter(None, (self.kv, self.by_head, *self.states))
+        spans = [_span(digester, [0]) for digester in digesters]
         for full in (False, True):
             self.checksum(spans, PromptId(0, 0), full=full).wait()
 
@@ -47,20 +59,27 @@ class HandoffBuffers:
         return ChecksumJob(self.stream, spans, prompt, full=full)
 
     def kv_span(self, page_ids: Ids, position: int = 0) -> Span:
-        return Span(self._kv, self.kv.bounded(page_ids), position)
+        return _span(self.kv, page_ids, position)
 
     def state_spans(self, state_indices: StateIds) -> list[Span]:
+        given = dict(enumerate(state_indices or ()))
         return [
-            Span(digester, digester.buffers.bounded(page_ids))
-            for digester, page_ids in zip(self._state, state_indices or (), strict=False)
-            if page_ids is not None
+            _span(digester, page_ids)
+            for digester, state in self.states.items()
+            if (page_ids := given.get(state.number)) is not None
         ]
 
     def state_layout(self, spans: Sequence[Span]) -> int:
         """Includes the page counts, as the engine trims state lists that differ in length."""
-        counts = [(self._state.index(span.digester), len(span.pages)) for span in spans]
-        return _layout(self._state_shape, counts)
+        states = self.states.values()
+        counts = [([*self.states].index(span.digester), len(span.pages)) for span in spans]
+        return layout_of(([s.kind for s in states], [s.buffers.shape for s in states]), counts)
 
 
-def _layout(*parts: object) -> int:
+def _span(digester: Digester, page_ids: Ids, position: int = 0) -> Span:
+    pages = digester.buffers.bounded(page_ids)
+    return Span(digester, pages, np.arange(len(pages)) + position)
+
+
+def layout_of(*parts: object) -> int:
     return zlib.crc32(repr((ALGORITHM, parts)).encode()) or 1

@@ -14,6 +14,7 @@ from kvwatch.core.messages import printable
 from kvwatch.core.reports import PASSED, Check, Handoff, Total
 from kvwatch.core.stamp import NoStamp
 from kvwatch.detectors.handoff.buffers import HandoffBuffers
+from kvwatch.detectors.handoff.parts import Whole
 from kvwatch.detectors.handoff.prompts import Prompt
 from kvwatch.detectors.handoff.rules import Reservation
 from kvwatch.detectors.handoff.verification import (
@@ -49,6 +50,8 @@ class HandoffReceiver:
     may_block: bool
     ledger: PoolLedger | None
     sink: Sink
+    # Where handoffs may land in place of the device.
+    host_buffers: HandoffBuffers | None = None
     clock: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
@@ -56,7 +59,10 @@ class HandoffReceiver:
 
     @property
     def blocks(self) -> bool:
-        return self.may_block and self.sink.mode.blocks
+        return self.may_block and self.sink.blocks
+
+    def fails(self, result: VerificationResult) -> bool:
+        return bool(result.violation) and self.blocks and not result.is_provisional
 
     def begin(
         self,
@@ -67,6 +73,7 @@ class HandoffReceiver:
         offered: Destinations | None,
         *,
         is_recomputed: bool = False,
+        senders: int = 1,
     ) -> Inbound:
         reservation = Reservation(
             handoff_id=prompt.handoff_id,
@@ -79,19 +86,21 @@ class HandoffReceiver:
         source: tuple[HandoffBuffers, Destinations] | str = "no_destinations"
         if isinstance(self.buffers, str):
             source = self.buffers
-        elif offered:
-            source = (self.buffers, offered)
+        elif offered and (buffers := self.host_buffers if offered.is_on_host else self.buffers):
+            source = (buffers, offered)
+        parts = list(offered.parts.values()) if offered else []
         verification = Verification(
             reservation,
             source,
             self.clock(),
             expects_stamp=peer in self._stamping_peers,
             grace_s=GRACE_S if self.may_block else 0,
+            parts=Whole(parts) if len(parts) == senders else None,
         )
         return Inbound(seq, prompt, peer, verification)
 
     def poll(self, inbound: Inbound, row: Sequence[int]) -> VerificationResult | None:
-        """The adapter fails the request if there is a violation and this `blocks`."""
+        """The adapter fails the request if this `fails` it."""
         verification = inbound.verification
         if inbound.prompt.shared_id:
             verification.reservation = dataclasses.replace(verification.reservation, shared_id=True)
@@ -100,21 +109,26 @@ class HandoffReceiver:
         self._account(result, inbound.peer)
         if violation := result.violation:
             # An abort is everyday traffic, so it is a finding only where the request is served.
-            if not (self.blocks and ABORTED in result.outcomes.values()):
+            if not (self.fails(result) and ABORTED in result.outcomes.values()):
                 self._report(violation, result, inbound)
-            if self.blocks:
+            if self.fails(result):
                 self.sink.add(Total.BLOCKED_REQUESTS)
         return result
 
     def unchecked(self, reason: str) -> None:
         self.sink.count_handoff(Handoff.UNVERIFIED, {Check.LENGTH: reason, Check.CHECKSUM: reason})
 
-    def ended(self, seq: Seq, result: VerificationResult | None) -> None:
+    def ended(
+        self, seq: Seq, result: VerificationResult | None, offered: Destinations | None = None
+    ) -> None:
         """Call it last, for every handoff. An error here leaves the ledger incomplete."""
         if self.ledger:
             is_verified = bool(result and result.outcomes.get(Check.CHECKSUM) == PASSED)
             self.ledger.filled(seq, result.missing_tokens if result else 0, is_settled=is_verified)
-            if is_verified:
+            if is_verified and offered and offered.is_on_host and self.host_buffers:
+                complete = offered.kv[: seq.prompt_tokens // self.page_size]
+                self.ledger.copies.keep_from(seq, self.host_buffers.kv, complete)
+            elif is_verified:
                 self.ledger.verified(seq)
 
     def _account(self, result: VerificationResult, peer: str) -> None:
@@ -150,7 +164,8 @@ class HandoffReceiver:
             peer=inbound.peer,
             request_id=printable(seq.id),
             prompt_key=self.sink.prompt_key(result.stamp.prompt if result.stamp else seq.id),
-            blocked=self.blocks,
+            blocked=self.fails(result),
+            is_provisional=result.is_provisional,
             counts=result.counts,
             previous_owner=ledger.previous_owner(seq, seq.committed_tokens - 1) if ledger else None,
             pages=violation.pages,

@@ -6,13 +6,14 @@ still trim a chunk, calls `sending` for each, and then `as_sent` for a stamp wit
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from kvwatch.core.reports import Total
 from kvwatch.core.stamp import PromptId, Stamp, Unhashed
 from kvwatch.detectors.device import checksum
 from kvwatch.detectors.handoff.buffers import HandoffBuffers, StateIds
+from kvwatch.detectors.handoff.parts import Part, Share, hash_part
 from kvwatch.detectors.handoff.prompts import Prompt
 from kvwatch.detectors.interface import Ids, Seq, Sink
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
@@ -33,6 +34,8 @@ class Outbound:
     # Both by peer, as a reused id can redirect a transfer half-way.
     pages: collections.Counter[Peer] = field(default_factory=collections.Counter)
     totals: collections.Counter[Peer] = field(default_factory=collections.Counter)
+    # The pages that the worker has taken, by the place of each chunk's first.
+    chunks: dict[int, Ids] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -45,6 +48,7 @@ class HandoffSender:
     full: bool
     ledger: PoolLedger | None
     sink: Sink
+    is_provisional: bool = False
     # The adapter raises it when it may have missed a call. No handoff under way is then measured.
     failures: int = 0
 
@@ -65,6 +69,7 @@ class HandoffSender:
             refused=prompt.rejected and (truncates or not at_limit),
             truncates=truncates,
             fault=self.ledger.fault_of(seq) if self.ledger else None,
+            is_provisional=self.is_provisional,
         )
         self.sink.add(Total.STAMPED_HANDOFFS)
         return outbound.stamp
@@ -105,6 +110,19 @@ class HandoffSender:
             return stamp
         kv = checksum.finish(buffers.kv_layout, outbound.totals[peer])
         return dataclasses.replace(stamp, kv=kv, unhashed=None)
+
+    def parts(
+        self, outbound: Outbound, shares: Sequence[Share], state: StateIds
+    ) -> list[Part] | None:
+        """In place of `as_sent`, for peers that get only a share of this rank's pages, or more."""
+        if outbound.stamp is None or outbound.failures != self.failures:
+            return None
+        buffers = None if isinstance(self.buffers, Unhashed) else self.buffers
+        stamp = dataclasses.replace(outbound.stamp, full=self.full)
+        hashed = {s: hash_part(buffers, s, stamp, outbound.chunks, state) for s in set(shares)}
+        found = self.ledger.fault_after_sending(outbound.seq) if self.ledger else None
+        fault = kind.value if (kind := stamp.fault or found) else None
+        return [dataclasses.replace(hashed[share], fault=fault) for share in shares]
 
 
 def aborted(outbound: Outbound, queued: Stamp, sent: Stamp) -> Stamp:

@@ -11,6 +11,7 @@ from kvwatch.detectors.device import checksum
 from kvwatch.detectors.device.checksum import Span
 from kvwatch.detectors.handoff import rules
 from kvwatch.detectors.handoff.buffers import HandoffBuffers, StateIds
+from kvwatch.detectors.handoff.parts import Part, Whole
 from kvwatch.detectors.handoff.rules import Reservation
 from kvwatch.detectors.interface import GRACE_S, Ids, Violation
 
@@ -18,6 +19,7 @@ from kvwatch.detectors.interface import GRACE_S, Ids, Violation
 DEVICE_DEADLINE_S = 30.0
 DEVICE_TIMEOUT = "device_timeout"
 ABORTED = Unhashed.ABORTED.name.lower()
+_UNKNOWN_STATE = "unknown_state"
 _FIRST_RETRY_S = 0.005
 
 
@@ -27,6 +29,9 @@ class Destinations:
 
     kv: Ids
     state: StateIds
+    is_on_host: bool = False
+    # What each of several senders has said of its part, by its rank.
+    parts: dict[int, Part] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,14 @@ class VerificationResult:
     counts: dict[str, int] = field(default_factory=dict)
 
     @property
+    def is_provisional(self) -> bool:
+        return bool(self.stamp and self.stamp.is_provisional)
+
+    @property
     def missing_tokens(self) -> int:
         """A caller's mispairing leaves none, or a later hit on its pages would trip the switch."""
-        if not (self.violation and self.violation.kind is Kind.UNWRITTEN_PAGES):
+        is_short = self.violation and self.violation.kind is Kind.UNWRITTEN_PAGES
+        if self.is_provisional or not is_short:
             return 0
         return self.counts["reserved_tokens"] - self.counts["written_tokens"]
 
@@ -62,14 +72,17 @@ class Verification:
         *,
         expects_stamp: bool,
         grace_s: float = GRACE_S,
+        parts: Whole | None = None,
     ) -> None:
         """`source` says where the received bytes lie, or why they cannot be hashed."""
         self.reservation = reservation
         self._source = source
+        self._parts = parts
         self._expects_stamp = expects_stamp
         self._began = now
         self._settled = now + grace_s
         self._stamp: Stamp | None = None
+        self._has_unknown_state = False
         self._outcomes: dict[Check, str] = {}
         self._comparisons: dict[Check, _Comparison] = {}
 
@@ -89,6 +102,10 @@ class Verification:
             if patient and landing:
                 return None
             return VerificationResult({Check.LENGTH: stamp.value, Check.CHECKSUM: stamp.value})
+        if self._parts and stamp.kv is None and stamp.unhashed is not Unhashed.ABORTED:
+            stamp = self._parts.complete(stamp, self.reservation.page_size)
+        else:
+            self._parts = None
         self._stamp = stamp
         for rule in rules.STAMP_RULES:
             if violation := rule(self.reservation, stamp):
@@ -101,18 +118,27 @@ class Verification:
         if isinstance(self._source, str):
             self._outcomes[Check.CHECKSUM] = self._source
             return
-        buffers, destinations = self._source
-        if stamp.kv:
+        buffers, offered = self._source
+        if stamp.kv and self._parts:
             self._expect(
-                Check.CHECKSUM, stamp.kv, buffers.kv_layout, [buffers.kv_span(destinations.kv)]
+                Check.CHECKSUM, stamp.kv, *self._parts.kv_spans(buffers, stamp, offered.kv)
             )
+        elif stamp.kv:
+            self._expect(Check.CHECKSUM, stamp.kv, buffers.kv_layout, [buffers.kv_span(offered.kv)])
         else:
             self._outcomes[Check.CHECKSUM] = (stamp.unhashed or Unhashed.HOOK_ERROR).name.lower()
-        if stamp.state:
-            spans = buffers.state_spans(destinations.state)
+        if stamp.state and stamp.kv and self._parts:
+            self._expect(
+                Check.STATE_CHECKSUM, stamp.state, *Whole.state_spans(buffers, offered.state)
+            )
+        elif stamp.state:
+            spans = buffers.state_spans(offered.state)
             self._expect(Check.STATE_CHECKSUM, stamp.state, buffers.state_layout(spans), spans)
         elif buffers.has_state and (stamp.kv or stamp.unhashed is Unhashed.NO_KV_BUFFERS):
-            self._outcomes[Check.STATE_CHECKSUM] = "unknown_state"
+            is_sliced = self._parts and buffers.states and stamp.kv
+            reason = Unhashed.UNSUPPORTED_PARALLELISM.name.lower() if is_sliced else _UNKNOWN_STATE
+            self._outcomes[Check.STATE_CHECKSUM] = reason
+        self._has_unknown_state = buffers.has_unknown_state
 
     def _expect(self, check: Check, sent: Checksum, layout: int, spans: list[Span]) -> None:
         if sent.layout == layout:
@@ -136,7 +162,8 @@ class Verification:
                 comparison.job, comparison.next_read = None, min(now + pause, self._settled)
                 continue
             else:
-                outcome = PASSED
+                is_whole = check is Check.CHECKSUM or not self._has_unknown_state
+                outcome = PASSED if is_whole else _UNKNOWN_STATE
             self._outcomes[check] = outcome
             del self._comparisons[check]
         return None if self._comparisons else self._verdict(None)

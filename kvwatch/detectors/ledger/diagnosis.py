@@ -34,15 +34,23 @@ class Diagnosis:
 
     def run(self, evidence: Iterable[Evidence]) -> None:
         for mask, event in evidence:
-            if not (event and mask.any() and (violation := rules.judge(event))):
+            if not (event and mask.any()):
                 continue
-            if isinstance(event, rules.PrefixHit | rules.Holding):
+            if not isinstance(event, rules.PageEvent):
+                event()
+            elif (violation := rules.judge(event)) is None:
+                continue
+            elif isinstance(event, rules.PrefixHit | rules.Holding):
                 self._tracker.mark_violation(event.reader, violation)
             elif isinstance(event, rules.Release):
                 counts = {"pages": len(set(event.ids[mask].tolist()))}
                 self.double_frees.append(dataclasses.replace(violation, counts=counts, pages=None))
             elif isinstance(event, rules.SealCheck):
-                self._find_readers(event, mask, dataclasses.replace(violation, pages=None))
+                found = dataclasses.replace(violation, pages=None)
+                if not self._mark_readers(event, mask, found) or event.ending:
+                    self.overwritten.append((int(event.page.owner[mask][0]), event.ending, found))
+            elif isinstance(event, rules.Load):
+                self._mark_readers(event, mask, violation)
         for state in self._pages:
             self._judge(state)
         self.recount_readers()
@@ -54,7 +62,10 @@ class Diagnosis:
         table.columns[READERS].copy_(readers)
         return readers
 
-    def _find_readers(self, check: rules.SealCheck, mask: torch.Tensor, found: Violation) -> None:
+    def _mark_readers(
+        self, check: rules.SealCheck | rules.Load, mask: torch.Tensor, found: Violation
+    ) -> bool:
+        """Returns whether the faulty pages have any."""
         pages, page = check.ids[mask].cpu(), Entries(check.page.cells[mask].cpu())
         # A page that has been freed since is no longer what was checked.
         current, has_readers = pages[self._cells[pages, GENERATION] == page.generation], False
@@ -63,8 +74,7 @@ class Diagnosis:
                 has_readers, where = True, PageMap.of(len(held), places)
                 placed = dataclasses.replace(found, counts={"pages": len(places)}, pages=where)
                 self._tracker.mark_violation(state, placed)
-        if check.ending or not has_readers:
-            self.overwritten.append((int(page.owner[0]), check.ending, found))
+        return has_readers
 
     def _judge(self, state: SequenceState) -> None:
         if state.binding is None:
@@ -74,7 +84,7 @@ class Diagnosis:
         tracker.mark_violation(state, rules.judge(holding))
         if state.violation:
             self._find_those_it_writes_to(holding)
-        listed = tracker.listed(state, 0, len(pages)).cpu()
+        listed = tracker.listed(state, state.awaited_pages, state.page_count).cpu()
         is_repeated = listed.bincount()[listed] > 1
         listing = rules.Listing(Entries(self._cells[listed]), listed, pages, is_repeated)
         tracker.mark_violation(state, rules.judge(listing))

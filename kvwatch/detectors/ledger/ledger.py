@@ -2,7 +2,8 @@
 
 Call `extend`, `decode` or `speculate` before a forward pass is enqueued, `end_step` before its
 result is used, and `settle` after that. Around a request's release call `handed_off`, `releasing`
-and `settle`. Only `end_step` and `idle` may wait for the device.
+and `settle`. Only `end_step` and `idle` may wait for the device. A stage of a pipeline takes
+`end_step` apart: it calls `poll` after its pass, and `enact` with the votes of all stages.
 """
 
 import time
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from kvwatch.core.findings import CROSS_REQUEST, Kind
 from kvwatch.core.reports import FAILED, PASSED, Check, Gauge
-from kvwatch.detectors.interface import RankVote, Seq, Sink, Tier
+from kvwatch.detectors.interface import RankVote, Seq, Sink
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
 
 # Reaches the client, so it says nothing of the cause.
@@ -40,7 +41,6 @@ class Ledger:
         self.failed = weakref.WeakSet[Seq]()
         self.is_broken = False
         self._all = tuple(pools)
-        self._read_by_steps = [pool for pool in pools if pool.tracker.spec.tier is Tier.DEVICE]
         self._ranks = ranks
         self._sink = sink
         self._hands_off = hands_off
@@ -58,13 +58,13 @@ class Ledger:
 
     def extend(self, seqs: Sequence[Seq], prefixes: Sequence[int], counts: Sequence[int]) -> None:
         """In a mixed batch, the requests beyond the last prefix decode."""
-        for pool in self._read_by_steps:
+        for pool in self._all:
             pool.extend(seqs, prefixes, counts)
         self._begin_step()
 
     def decode(self, seqs: Sequence[Seq], allocated: Sequence[int]) -> None:
         """Each request has slots for so many tokens, the last of them new in this step."""
-        for pool in self._read_by_steps:
+        for pool in self._all:
             pool.decode(seqs, allocated)
         self._begin_step()
 
@@ -73,15 +73,36 @@ class Ledger:
         self.extend(seqs, (), ())
 
     def end_step(self, step: int, seqs: Sequence[Seq]) -> None:
-        """`step` is what `self.step` was once the pass had begun. Whatever goes wrong, it votes."""
-        votes = bytearray(len(seqs) + 1)
+        """`step` is what `self.step` was once the pass had begun."""
+        self.poll(step, seqs, self.enact)
+
+    def poll(
+        self, step: int, seqs: Sequence[Seq], then: Callable[[Sequence[Seq], Sequence[int]], None]
+    ) -> None:
+        """Gives `then` the group's vote on each request, and last on a purge, if any is cast.
+
+        Whatever goes wrong, it votes. If another rank has died, this one's own votes still hold.
+        """
+        own = bytearray(len(seqs) + 1)
+        votes: Sequence[int] = own
         try:
             for pool in () if self.is_broken else self._all:
                 pool.collect_flags(step)
                 if pool.tracker.violators or pool.wants_purge:
-                    self._vote(pool, seqs, votes)
+                    self._vote(pool, seqs, own)
         finally:
-            self._agree(seqs, votes)
+            try:
+                votes = self._ranks.combine(own)
+            finally:
+                if votes.count(0) < len(votes):
+                    then(seqs, votes)
+
+    def enact(self, seqs: Sequence[Seq], votes: Sequence[int]) -> None:
+        for pool in self._all:
+            pool.is_containing |= bool(votes[-1])
+        for seq, vote in zip(seqs, votes, strict=False):
+            if vote:
+                self._fail(seq, CROSS_REQUEST[vote - 1])
 
     def idle(self) -> None:
         """With no step to carry them, flags are fetched here, before the engine's own audit."""
@@ -90,15 +111,20 @@ class Ledger:
             pool.submit_flags(self.step)
             pool.collect_flags(self.step)
 
-    def handed_off(self, seq: Seq) -> None:
-        """Prefill's ranks vote once more as a request ends: its transfer outlasts its steps."""
+    def handed_off(self, seq: Seq, *, is_one_stage: bool = False) -> None:
+        """Prefill's ranks vote once more as a request ends: its transfer outlasts its steps.
+
+        One stage of a pipeline must not drop its cache alone, so it asks for that in the next step.
+        """
         if self._hands_off:
-            faults = [pool.fault_of(seq) for pool in self._all] if self._sink.mode.blocks else []
+            faults = [pool.fault_of(seq) for pool in self._all] if self._sink.blocks else []
             (vote,) = self._ranks.combine([max(map(_vote_for, faults), default=0)])
-            if vote:
+            if vote and is_one_stage:
+                self._all[0].wants_purge = True
+            elif vote:
                 self._fail(seq, CROSS_REQUEST[vote - 1])
 
-    def releasing(self, seq: Seq) -> None:
+    def releasing(self, seq: Seq, *, may_resume: bool = False) -> None:
         """The engine is about to free the request's pages, or cache them."""
         if self.is_broken:
             return
@@ -106,7 +132,7 @@ class Ledger:
         for pool, state in held:
             if self._hands_off:
                 pool.report(state, blocked=state.failed is not None)
-            pool.release(state)
+            pool.release(state, may_resume=may_resume)
         outcome = FAILED if any(state.reported for _, state in held) else PASSED
         if counted := outcome if held else seq.exemption:
             self._sink.count_checks({Check.OWNERSHIP: counted})
@@ -126,7 +152,7 @@ class Ledger:
             pool.submit_flags(self.step)
 
     def _vote(self, pool: PoolLedger, seqs: Sequence[Seq], votes: bytearray) -> None:
-        blocks = self._sink.mode.blocks
+        blocks = self._sink.blocks
         votes[-1] |= pool.wants_purge and blocks
         pool.wants_purge = False
         for place, seq in enumerate(seqs):
@@ -137,22 +163,9 @@ class Ledger:
                 if blocks and state.violation and state.failed is None:
                     votes[place] = _vote_for(state.violation.kind)
 
-    def _agree(self, seqs: Sequence[Seq], votes: Sequence[int]) -> None:
-        """If another rank has died, this one's own votes still hold for the result in hand."""
-        try:
-            votes = self._ranks.combine(votes)
-        finally:
-            if votes.count(0) < len(votes):
-                for pool in self._all:
-                    pool.is_containing |= bool(votes[-1])
-                for seq, vote in zip(seqs, votes, strict=False):
-                    if vote:
-                        self._fail(seq, CROSS_REQUEST[vote - 1])
-
     def _fail(self, seq: Seq, kind: Kind) -> None:
         self.failed.add(seq)
         for pool in self._all:
-            if state := pool.tracker.states.get(seq):
-                state.failed = kind
+            pool.fail(seq, kind)
         if not self._hands_off:
             seq.fail(CLIENT_ERROR)

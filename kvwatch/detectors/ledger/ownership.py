@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from kvwatch.detectors.ledger.page_table import (
     IDENTITY,
     PREFIX_HASH,
     READERS,
+    STRANGER,
     WRITTEN,
     Entries,
     PageTable,
@@ -24,8 +25,8 @@ from kvwatch.detectors.ledger.sequences import Binding, SequenceState
 REMEMBERED_REQUESTS = 32_768
 _LONGEST_NAME = 200
 _MOST_WAITING_STEPS = 32
-# A mask on the device, and the event to judge if it is set. Without one it is only a suspicion.
-Evidence = tuple[torch.Tensor, rules.PageEvent | None]
+# A mask on the device, and the event to judge or the function to call if it is set.
+Evidence = tuple[torch.Tensor, rules.PageEvent | Callable[[], None] | None]
 # Some of a request's pages: the place of the first in the engine's table, its serial, and how many.
 Run = tuple[int, int, int]
 
@@ -44,7 +45,7 @@ class OwnershipTracker:
         # A page that is in use is on the free list, so new pages are entered at once.
         self.free_list_corrupt = False
         self._slots, self._row_slots = spec.slots.view(-1), spec.slots.shape[1]
-        self._serials = (1 + n % (2**31 - 1) for n in itertools.count())
+        self._serials = (1 + n % (STRANGER - 1) for n in itertools.count())
         self._not_decoding: set[Seq] = set()
         # Slots that the allocator has given out and the table does not know of yet.
         self.allocated: list[torch.Tensor] = []
@@ -62,8 +63,8 @@ class OwnershipTracker:
     def check(self, event: rules.PageEvent) -> None:
         self.evidence.append((rules.mask(event), event))
 
-    def suspect(self, mask: torch.Tensor) -> None:
-        self.evidence.append((mask, None))
+    def suspect(self, mask: torch.Tensor, look_closer: Callable[[], None] | None = None) -> None:
+        self.evidence.append((mask, look_closer))
 
     # The allocator
 
@@ -99,7 +100,9 @@ class OwnershipTracker:
 
     # Requests
 
-    def take(self, seq: Seq, prefix: int, tokens: int, *, written: bool) -> SequenceState | None:
+    def take(
+        self, seq: Seq, prefix: int, tokens: int, *, written: bool, awaits_prefix: bool = False
+    ) -> SequenceState | None:
         """The request now has slots for `tokens`, of which those after `prefix` are new."""
         if (row := self.pool.row(seq)) is None or seq.exemption:
             return None
@@ -115,11 +118,12 @@ class OwnershipTracker:
                 self.names.popitem(last=False)
         state.allocated, state.written = tokens, tokens if written else prefix
         state.page_count = self._pages_in(tokens)
-        self.bind(state, self._pages_in(prefix))
+        state.awaited_pages = self._pages_in(prefix) if awaits_prefix else 0
+        self.bind(state, self._pages_in(prefix) - state.awaited_pages)
         return state
 
-    def decode(self, seqs: Sequence[Seq], lengths: Sequence[int]) -> bool:
-        """Each has slots for its length, the last of them new. Returns whether any is new here."""
+    def decode(self, seqs: Sequence[Seq], lengths: Sequence[int]) -> Sequence[SequenceState]:
+        """Each has slots for its length, the last of them new. Returns those that begin here."""
         size, count, first = self.spec.page_size, len(lengths), 1 % self.spec.page_size
         turning = [i for i, length in enumerate(lengths) if length % size == first]
         known = [(i, s) for i in turning if i < len(seqs) and (s := self.states.get(seqs[i]))]
@@ -137,7 +141,7 @@ class OwnershipTracker:
             self.flush_pending()
         return self._begin_decoding(seqs)
 
-    def grow(self, seqs: Sequence[Seq]) -> bool:
+    def grow(self, seqs: Sequence[Seq]) -> Sequence[SequenceState]:
         """The same where each may have any number of new slots."""
         for state in filter(None, map(self.states.get, seqs)):
             self._grow(state, state.seq.allocated_tokens)
@@ -148,17 +152,19 @@ class OwnershipTracker:
             self._grown.append((self.place(state, state.page_count), state.serial, new))
             state.page_count += new
 
-    def _begin_decoding(self, seqs: Sequence[Seq]) -> bool:
+    def _begin_decoding(self, seqs: Sequence[Seq]) -> Sequence[SequenceState]:
         self._waited_steps += 1
         if self._waited_steps >= _MOST_WAITING_STEPS or self.violators or self.free_list_corrupt:
             self.flush_pending()
-        if starting := self._not_decoding and self._not_decoding.intersection(seqs):
-            self._not_decoding -= starting
-            for state in map(self.states.__getitem__, starting):
-                state.decoding = True
-                if not state.reported:
-                    self.mark_violation(state, rules.starts_unwritten(state))
-        return bool(starting)
+        if not (starting := self._not_decoding and self._not_decoding.intersection(seqs)):
+            return ()
+        self._not_decoding -= starting
+        states = [self.states[seq] for seq in starting]
+        for state in states:
+            state.decoding = True
+            if not state.reported:
+                self.mark_violation(state, rules.starts_unwritten(state))
+        return states
 
     def mark_violation(self, state: SequenceState, violation: Violation | None) -> None:
         if violation and state.violation is None:
@@ -197,13 +203,13 @@ class OwnershipTracker:
         if state.binding is None:
             return self.listed(state, 0, 0)
         bound = state.binding.pages.long()
-        if len(bound) == state.page_count:
+        if (end := state.awaited_pages + len(bound)) == state.page_count:
             return bound
-        return torch.cat([bound, self.listed(state, len(bound), state.page_count)])
+        return torch.cat([bound, self.listed(state, end, state.page_count)])
 
     def bind(self, state: SequenceState, inherited: int) -> None:
         """The first `inherited` pages were there before, or came from the prefix cache."""
-        table, pages = self.table, self.listed(state, 0, state.page_count)
+        table, pages = self.table, self.listed(state, state.awaited_pages, state.page_count)
         old, new = pages[:inherited], pages[inherited:]
         if inherited:
             table.add(READERS, old, 1)
@@ -225,13 +231,19 @@ class OwnershipTracker:
         self.unbind(state)
 
     def unbind(self, state: SequenceState) -> torch.Tensor:
-        """Let go of the pages, and record what they hold for those who will find them cached."""
+        """Let go of the pages, which others may then find cached."""
         self.flush_pending()
         pages = self.held_pages(state)
         state.binding = None
         self.table.add(READERS, pages, -1)
-        if not (self.spec.has_prefix_cache and len(pages)):
-            return pages
+        if self.spec.has_prefix_cache:
+            self.describe(state, pages)
+        return pages
+
+    def describe(self, state: SequenceState, pages: torch.Tensor) -> None:
+        """Enter what they hold, for those of the request's `held_pages` that are its own."""
+        if state.awaited_pages or not len(pages):
+            return
         size, entries = self.spec.page_size, self.table.read(pages)
         # A request that began with a gap never fills it.
         is_whole = state.decoding and state.written >= state.allocated
@@ -243,7 +255,6 @@ class OwnershipTracker:
         content[:, IDENTITY] = state.identity
         own = (entries.owner == state.serial)[:, None]
         self.table.cells.index_copy_(0, pages, torch.where(own, content, entries.cells))
-        return pages
 
     def _prefix_hashes(self, state: SequenceState, pages: int) -> torch.Tensor:
         """Worked out once for the whole prompt, as each of its chunks needs them."""

@@ -5,6 +5,8 @@ import torch
 from kvwatch.detectors.interface import PoolSpec
 
 GENERATION, OWNER, HELD, READERS, PREVIOUS, WRITTEN, PREFIX_HASH, IDENTITY, SEAL = range(9)
+# The serial of a request that this rank has not seen, such as one whose pages came from storage.
+STRANGER = 2**31 - 1
 
 
 class _Column:

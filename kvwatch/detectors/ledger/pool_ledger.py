@@ -17,11 +17,13 @@ from kvwatch.core.messages import printable
 from kvwatch.detectors.device import streams
 from kvwatch.detectors.interface import GRACE_S, PageBytes, Pool, Seq, Sink, Violation
 from kvwatch.detectors.ledger import rules
+from kvwatch.detectors.ledger.copies import Copies
 from kvwatch.detectors.ledger.diagnosis import Diagnosis
 from kvwatch.detectors.ledger.ownership import Evidence, OwnershipTracker
-from kvwatch.detectors.ledger.page_table import HELD
+from kvwatch.detectors.ledger.page_table import HELD, SEAL
 from kvwatch.detectors.ledger.seals import Seals
 from kvwatch.detectors.ledger.sequences import SequenceState
+from kvwatch.detectors.ledger.state_pools import StatePool
 
 _REPEAT_S = 60.0
 
@@ -50,6 +52,8 @@ class PoolLedger:
         self.seals = (
             Seals(tracker, content, sweep_pages, clock) if content and sweep_pages else None
         )
+        self.copies = Copies(tracker, self.seals, sink)
+        self.state_pools: list[StatePool] = []
         # After an error an entry may be missing, so nothing more is concluded.
         self.is_broken = False
         self.wants_purge = False
@@ -79,6 +83,7 @@ class PoolLedger:
 
     def cleared(self) -> None:
         self.tracker.cleared()
+        self.copies.cleared()
         self._owes_scrub = not self._is_mapped
         self._scrub(None)
 
@@ -112,10 +117,25 @@ class PoolLedger:
 
     # Requests
 
-    def reserved(self, seq: Seq, cached: int, allocated: int) -> None:
-        state = self.tracker.take(seq, cached, allocated, written=False)
-        if state and self.seals:
+    def reserved(self, seq: Seq, cached: int, allocated: int, *, is_loading: bool = False) -> None:
+        """While its prefix `is_loading`, the engine's table has stale slots in that place."""
+        state = self.tracker.take(seq, cached, allocated, written=False, awaits_prefix=is_loading)
+        if state:
+            self._took(state, cached, is_new=not is_loading, is_computed=False)
+
+    def _took(self, state: SequenceState, cached: int, *, is_new: bool, is_computed: bool) -> None:
+        if is_new and self.seals:
             self.seals.adopted(state, cached // self._pool.spec.page_size)
+        for pool in self.state_pools:
+            pool.took(state, cached, is_computed=is_computed)
+
+    def prefix_loaded(self, seq: Seq) -> None:
+        if (state := self._state(seq)) and (pages := state.awaited_pages):
+            self.tracker.unbind_for_rebind(state)
+            state.awaited_pages = 0
+            self.tracker.bind(state, state.page_count)
+            if self.seals:
+                self.seals.adopted(state, pages)
 
     def filled(self, seq: Seq, missing_tokens: int = 0, *, is_settled: bool = True) -> None:
         """Its KV has been transferred or restored. Unless settled, some may still be landing."""
@@ -123,6 +143,18 @@ class PoolLedger:
             state.written = state.allocated - missing_tokens
             state.reported = missing_tokens > 0  # by the handoff's receiver
             state.seal_after = 0 if is_settled else self._clock() + GRACE_S
+
+    def restored(self, seq: Seq) -> None:
+        """It is being `filled` from a copy on the host."""
+        self.filled(seq)
+        if state := self._state(seq):
+            self.copies.restored(state)
+
+    def offloading(self, seq: Seq) -> None:
+        """Some of its pages are about to be copied to the host, though it goes on."""
+        if state := self._state(seq):
+            self.tracker.flush_pending()
+            self.tracker.describe(state, self.tracker.held_pages(state))
 
     def verified(self, seq: Seq) -> None:
         """Its checksum has passed. It may now wait long for its first step."""
@@ -138,12 +170,22 @@ class PoolLedger:
             self.tracker.flush_pending()
             self.tracker.bind(state, state.page_count)
 
-    def release(self, state: SequenceState) -> None:
+    def fail(self, seq: Seq, kind: Kind) -> None:
+        if (state := self.tracker.states.get(seq)) and state.failed is None:
+            state.failed = kind
+            for host in self.copies.hosts:
+                host.discard_work_of(state.serial)
+
+    def release(self, state: SequenceState, *, may_resume: bool) -> None:
+        for pool in self.state_pools:
+            pool.release(state)
         self.tracker.forget(state)
         pages = self.tracker.unbind(state)
         self.is_containing |= state.failed is not None
         if self.seals and not state.reported:
-            self.seals.ending(state, pages)
+            complete = self.seals.ending(state, pages)
+            if may_resume:
+                self.copies.keep(state.seq, self.tracker.table.columns[SEAL][complete])
             self._note_read()
 
     def previous_owner(self, seq: Seq, position: int) -> str | None:
@@ -187,20 +229,27 @@ class PoolLedger:
         tracker = self.tracker
         for seq, prefix, count in zip(seqs, prefixes, counts, strict=False):
             is_new = seq not in tracker.states
-            state = tracker.take(seq, prefix, prefix + count, written=True)
-            if is_new and state and self.seals:
-                self.seals.adopted(state, prefix // self._pool.spec.page_size)
-        has_newcomer = tracker.grow(list(seqs)[len(prefixes) :])
-        if self.seals:
-            self.seals.step(seqs, has_newcomer=has_newcomer)
+            if state := tracker.take(seq, prefix, prefix + count, written=True):
+                self._took(state, prefix, is_new=is_new, is_computed=True)
+        if prefixes:
+            self.copies.needed()
+        self._step(seqs, tracker.grow(list(seqs)[len(prefixes) :]))
 
     def decode(self, seqs: Sequence[Seq], lengths: Sequence[int]) -> None:
-        has_newcomer = self.tracker.decode(seqs, lengths)
+        self._step(seqs, self.tracker.decode(seqs, lengths))
+
+    def _step(self, seqs: Sequence[Seq], newcomers: Sequence[SequenceState]) -> None:
+        for state in newcomers:
+            self.copies.check_restored(state)
+        for pool in self.state_pools:
+            pool.step(seqs)
         if self.seals:
-            self.seals.step(seqs, has_newcomer=has_newcomer)
+            self.seals.step(seqs, has_newcomer=bool(newcomers))
 
     def submit_flags(self, step: int) -> None:
         tracker = self.tracker
+        if self.copies.in_flight:
+            self.copies.step_begins(step)
         if tracker.evidence:
             evidence, tracker.evidence = tracker.evidence, []
             is_set = torch.cat([mask for mask, _ in evidence]).any()
@@ -208,10 +257,11 @@ class PoolLedger:
 
     def collect_flags(self, step: int) -> None:
         flags, tracker = self._flags, self.tracker
-        while flags and flags[0].step <= step:
-            if not flags[0].is_set.result():
+        is_flagged = self.copies.in_flight and self.copies.collect(step)
+        while flags and flags[0].step <= step and not is_flagged:
+            if not (is_flagged := bool(flags[0].is_set.result())):
                 flags.popleft()
-                continue
+        if is_flagged:
             tracker.flush_pending()
             evidence = [item for flag in flags for item in flag.evidence] + tracker.evidence
             flags.clear()
@@ -228,18 +278,20 @@ class PoolLedger:
             self.is_containing = False
         if not self.is_broken:
             self._repair()
+            for pool in self.state_pools:
+                pool.repair()
 
     def report(self, state: SequenceState, *, blocked: bool = True) -> None:
         if state.violation and not state.reported:
             state.reported = True
-            blocked &= self._sink.mode.blocks
+            blocked &= self._sink.blocks
             self._report(state.violation, printable(state.seq.id), blocked=blocked)
 
     def _diagnose(self, evidence: list[Evidence]) -> None:
         diagnosis, sink = Diagnosis(self.tracker), self._sink
         diagnosis.run(evidence)
         for owner, ended, violation in diagnosis.overwritten:
-            self.wants_purge = sink.mode.blocks
+            self.wants_purge = sink.blocks
             if ended:
                 self.tracker.mark_violation(ended, violation)
                 self.report(ended, blocked=False)
@@ -248,7 +300,7 @@ class PoolLedger:
         for violation in diagnosis.double_frees[:1]:
             self._report(violation, None, blocked=False)
             self.tracker.free_list_corrupt = True
-            if sink.mode.blocks:
+            if sink.blocks:
                 self._repair()
 
     def _repair(self) -> None:

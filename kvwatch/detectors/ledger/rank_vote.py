@@ -72,17 +72,15 @@ class _SharedMemoryFlag:
         return False
 
 
-class GroupVote:
-    """`group` is the engine's own CPU group, or None for a single rank."""
+class _AxisVote:
+    """`group` is one of the engine's own CPU groups."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
         self._flag: _SharedMemoryFlag | None = None
 
     def all_ready(self, ready: bool) -> bool:
         """Whether every rank will vote."""
-        if self._group is None:
-            return ready
         if self._poll(ready) is None:
             return False
         self._flag = self._open_flag()
@@ -90,8 +88,6 @@ class GroupVote:
 
     def combine(self, votes: Sequence[int]) -> Sequence[int]:
         """The highest vote for each place. Every rank must call this, whatever it has found."""
-        if self._group is None:
-            return votes
         if self._flag and not self._flag.anyone(votes.count(0) < len(votes)):
             return votes
         tally = torch.frombuffer(bytearray(votes), dtype=torch.uint8)
@@ -126,6 +122,23 @@ class GroupVote:
             store.set(f"{prefix}decision", f"+{message}" if set(answers) == {"+"} else "-")
         (decision,) = _read(store, [f"{prefix}decision"], _OTHERS_WAIT)
         return decision[1:] if decision.startswith("+") else None
+
+
+class GroupVote:
+    """Takes this rank's group along each axis of parallelism. A rank on its own has none."""
+
+    def __init__(self, *groups: dist.ProcessGroup) -> None:
+        self._groups = [_AxisVote(group) for group in groups]
+
+    def all_ready(self, ready: bool) -> bool:
+        for group in self._groups:
+            ready = group.all_ready(ready)
+        return ready
+
+    def combine(self, votes: Sequence[int]) -> Sequence[int]:
+        for group in self._groups:
+            votes = group.combine(votes)
+        return votes
 
 
 def _read(store: Store, names: list[str], patience: datetime.timedelta) -> list[str]:

@@ -81,6 +81,16 @@ class SealCheck(PageEvent):
     ending: SequenceState | None
 
 
+@dataclass
+class Load(PageEvent):
+    """Pages have been copied back to the device."""
+
+    ids: torch.Tensor
+    # The seals that they left with, or 0, and those of what has arrived.
+    expected: torch.Tensor
+    found: torch.Tensor
+
+
 @dataclass(frozen=True)
 class Rule:
     kind: Kind
@@ -167,6 +177,11 @@ def seal_is_broken(check: SealCheck) -> torch.Tensor:
     return (seal != check.digests).logical_and_(seal)
 
 
+@rule(Kind.UNWRITTEN_PAGES, "a page that was loaded back is not the one that left", "previous")
+def load_differs(load: Load) -> torch.Tensor:
+    return (load.expected != load.found).logical_and_(load.expected)
+
+
 def mask(event: PageEvent) -> torch.Tensor:
     """The pages that break any rule. It does not wait for the device."""
     return functools.reduce(torch.bitwise_or, [r.breaks(event) for r in RULES[type(event)]])
@@ -184,7 +199,7 @@ def judge(event: PageEvent) -> Violation | None:
 
 
 def starts_unwritten(state: SequenceState) -> Violation | None:
-    written, reserved = state.written, state.allocated
+    written, reserved = 0 if state.awaited_pages else state.written, state.allocated
     if written >= reserved:
         return None
     detail = f"it began to decode with {written} of its {reserved} tokens written"

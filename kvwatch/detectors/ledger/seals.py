@@ -23,6 +23,11 @@ _NOBODY = -1
 _UNREAD = Entries(torch.empty(0, SEAL + 1, device="cpu"))
 
 
+def seal_of(digests: torch.Tensor) -> torch.Tensor:
+    """Never 0."""
+    return (digests >> 33).int() | 1
+
+
 class Seals:
     """All its work is on the scheduler's stream, and so in order with every free."""
 
@@ -69,7 +74,8 @@ class Seals:
     def verified(self, state: SequenceState) -> None:
         """Seal a prompt whose checksum has just passed. Its first step checks it again."""
         if state.binding:
-            complete = state.binding.pages[: state.written // self._page_size].long()
+            count = state.written // self._page_size - state.awaited_pages
+            complete = state.binding.pages[:count].long()
             self._check(complete, torch.full_like(complete, state.serial), None)
 
     def adopted(self, state: SequenceState, pages: int) -> None:
@@ -78,10 +84,18 @@ class Seals:
             prefix = state.binding.pages[:pages].long()
             self._check(prefix, torch.full_like(prefix, _NOBODY), None)
 
-    def ending(self, state: SequenceState, pages: torch.Tensor) -> None:
-        """The last check of a request's pages, which also seals those that it leaves cached."""
+    def ending(self, state: SequenceState, pages: torch.Tensor) -> torch.Tensor:
+        """The last check of a request's pages, which also seals and returns the complete ones."""
         complete = pages[: self._complete_pages(state, self._clock())]
         self._check(complete, torch.full_like(complete, state.serial), state)
+        return complete
+
+    def now(self, pages: torch.Tensor) -> torch.Tensor:
+        """The seals that they would get, read on the current stream. 0 if the bytes are remote."""
+        digests: list[torch.Tensor] = []
+        for block in () if self._content.is_remote else torch.split(pages, BLOCK_PAGES):
+            self._content.digest(block, digests.append)
+        return seal_of(torch.cat(digests)) if digests else torch.zeros_like(pages).int()
 
     def _complete_pages(self, state: SequenceState, now: float) -> int:
         if now < state.seal_after:
@@ -116,7 +130,7 @@ class Seals:
         ending: SequenceState | None,
         digests: torch.Tensor,
     ) -> None:
-        digests, now = (digests >> 33).int() | 1, asked
+        digests, now = seal_of(digests), asked
         self._tracker.check(rules.SealCheck(asked, pages, digests, ending))
         if self._content.is_remote:  # a page may have been sealed, or given out anew, meanwhile
             now = self._table.read(pages)
@@ -132,7 +146,8 @@ class Seals:
             self._rota.extend((state, 0) for state in tracker.states.values())
         while self._rota:
             state, first = self._rota.popleft()
-            if state.binding is None or state.row != tracker.pool.row(state.seq):
+            has_moved = state.row != tracker.pool.row(state.seq)
+            if state.binding is None or state.awaited_pages or has_moved:
                 continue
             bound = state.binding.pages
             among_bound = first < len(bound)

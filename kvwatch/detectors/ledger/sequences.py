@@ -37,7 +37,11 @@ class SequenceState:
     written: int = 0
     # Pages past the binding were claimed while decoding, and are its own.
     page_count: int = 0
+    # The pages of a prefix that is still being loaded. Its binding begins after them.
+    awaited_pages: int = 0
     binding: Binding | None = None
+    # The seals that its first pages had before they were restored, until its first step.
+    restored_seals: torch.Tensor | None = None
     prefix_hashes: torch.Tensor | None = None
     decoding: bool = False
     sealed_pages: int = 0

@@ -64,6 +64,13 @@ class Instead:
 
 
 @dataclass(frozen=True)
+class Replaced:
+    """Returned by an `after_` handler to give the engine another result."""
+
+    result: object
+
+
+@dataclass(frozen=True)
 class Hook:
     name: str
     # A dotted name, or what finds the objects and methods in a scheduler once that is built.
@@ -76,15 +83,16 @@ class Hook:
     older: str | None = None
     # The first release that is known to be without it.
     until: tuple[int, ...] | None = None
+    # Of a target that is found in the scheduler: the dotted names that its methods have.
+    methods: tuple[str, ...] = ()
 
     def serves(self, role: str, check: Check) -> bool:
         return role in self.roles and check in self.needed_by
 
 
 def lacks(hooks: Iterable[Hook], attached: Mapping[str, bool], role: str, check: Check) -> bool:
-    """`attached` leaves out the named targets that this release is not expected to have."""
-    needed = (hook for hook in hooks if hook.serves(role, check))
-    return not all(attached.get(hook.name, isinstance(hook.target, str)) for hook in needed)
+    """`attached` leaves out the targets that this release, or this engine, has no use for."""
+    return not all(attached.get(hook.name, True) for hook in hooks if hook.serves(role, check))
 
 
 @dataclass(slots=True)
@@ -135,7 +143,8 @@ class Dispatcher:
             )
             for handler, part in handlers.after:
                 try:
-                    handler(result, *args, **kwargs)
+                    if type(outcome := handler(result, *args, **kwargs)) is Replaced:
+                        result = outcome.result
                 except Exception as error:
                     failed(part, hook, error)
             return result

@@ -51,6 +51,8 @@ class Reporter:
         self.facts: EngineFacts | None = None
         self.setup = Setup()
         self.mode_is_mistyped = False
+        # The engine's version is unknown, so a finding may come of a path that has changed.
+        self.is_provisional = False
         self.hooks: dict[str, bool] = {}
         self.coverage: dict[str, str] = {}
         self.gauges: dict[str, float] = {}
@@ -74,6 +76,10 @@ class Reporter:
         self._lost_reported = 0
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
+
+    @property
+    def blocks(self) -> bool:
+        return self.mode.blocks and not self.is_provisional
 
     @property
     def disabled(self) -> bool:
@@ -137,12 +143,15 @@ class Reporter:
             gauges=dict(self.gauges),
         )
 
-    def report(self, kind: Kind, detail: str, **fields: Any) -> None:
+    def report(
+        self, kind: Kind, detail: str, *, is_provisional: bool = False, **fields: Any
+    ) -> None:
         source: dict[str, Any] = {"model": "unknown", "node": socket.gethostname()}
         if facts := self.facts:
             source = {name: getattr(facts, name) for name in ("model", "node", "engine", "role")}
             source |= {"rank": facts.rank, "build": f"{self.engine_kind} {facts.version}"}
-        finding = Finding(kind=kind, detail=detail, mode=self.mode, **source, **fields)
+        mode = Mode.OBSERVE if is_provisional or self.is_provisional else self.mode
+        finding = Finding(kind=kind, detail=detail, mode=mode, **source, **fields)
         if lost := self._waiting.add(finding, MAX_WAITING_FINDINGS):
             self.add(Total.LOST_EVENTS)
             if lost is finding:

@@ -4,23 +4,24 @@ The engine takes the minimum of all ranks' votes, so one rank's "failed" or "not
 all of them without another collective. Its failure path emits no token and caches no page.
 """
 
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvwatch.core.messages import printable
 from kvwatch.core.reports import PASSED, Check, Handoff, Total
-from kvwatch.detectors.handoff import rules
+from kvwatch.detectors.handoff import parts, rules
 from kvwatch.detectors.handoff.receiver import CLIENT_ERROR, HandoffReceiver, Inbound
 from kvwatch.detectors.handoff.verification import Destinations, VerificationResult
-from kvwatch.engine_hooks.runtime.coverage import HOOK_ERROR
+from kvwatch.detectors.interface import RankVote
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.sglang import requests, transports
 from kvwatch.engine_hooks.sglang.fake_transfers import FakeTransfers
 from kvwatch.engine_hooks.sglang.record import record_of
+from kvwatch.engine_hooks.sglang.transports import FAILED, SUCCESS, TRANSFERRING
+from kvwatch.support.coverage import HOOK_ERROR
 
-# SGLang's KVPoll values.
-VOTE_FAILED, VOTE_TRANSFERRING, VOTE_SUCCESS = 0, 3, 4
 _UNSAFE_RELEASE_REPEAT_S = 1.0
 
 
@@ -30,7 +31,7 @@ class _Progress:
 
     inbound: Inbound | None = None
     result: VerificationResult | None = None
-    vote: int = VOTE_TRANSFERRING
+    vote: int = TRANSFERRING
 
 
 def _peer(req: Any) -> str:
@@ -48,9 +49,18 @@ class DecodeHooks:
     fakes: FakeTransfers
     reporter: Reporter
     end_ledger: Callable[[], None]
+    # Of one stage of a pipeline, if every stage votes.
+    stage_ranks: RankVote | None = None
+    # By room, for the thread that hears from prefill.
+    _offers: weakref.WeakValueDictionary[int, Destinations] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
     def failed(self, hook: str) -> None:
-        if hook == "gate":  # a handoff may have passed that the ledger did not hear of
+        if hook in (
+            "gate",
+            "gate_stage",
+        ):  # a handoff may have passed that the ledger did not hear of
             self.end_ledger()
 
     def after_reserve(
@@ -68,11 +78,22 @@ class DecodeHooks:
         if not requests.is_fake_transfer(req):
             self.fakes.pool_used = True
 
+    def after_reserve_host(self, is_reserved: bool, _queue: Any, decode_req: Any) -> None:
+        if is_reserved:
+            record_of(decode_req.req).reserved = range(len(decode_req.req.origin_input_ids))
+
     def before_offer(
         self, receiver: Any, kv_indices: Any, aux_index: int, state_indices: Any = None, **more: Any
     ) -> None:
-        if transports.offers_device_pages(more):
-            receiver._kvwatch = Destinations(kv_indices, state_indices)
+        offered = Destinations(kv_indices, state_indices, not transports.offers_device_pages(more))
+        receiver._kvwatch = self._offers[receiver.bootstrap_room] = offered
+
+    def before_hear_status(
+        self, _manager: Any, *, bootstrap_room: int, status: int, prefill_rank: int, **more: Any
+    ) -> None:
+        offered = self._offers.get(bootstrap_room)
+        if offered and status == SUCCESS and (part := parts.decode(more.get("failure_reason"))):
+            offered.parts[prefill_rank] = part
 
     def before_offer_fake(
         self, receiver: Any, kv_indices: Any, aux_index: int, state_indices: Any = None, **more: Any
@@ -85,17 +106,45 @@ class DecodeHooks:
     ) -> None:
         for i, decode_req in enumerate(decode_reqs):
             progress = getattr(decode_req, "_kvwatch_vote", None)
-            if polls[i] == VOTE_FAILED and not (progress and progress.inbound):
+            if polls[i] == FAILED and not (progress and progress.inbound):
                 if _offered(decode_req.kv_receiver):
                     record_of(decode_req.req).failed_receiver = decode_req.kv_receiver
-            elif polls[i] == VOTE_SUCCESS:
-                progress = decode_req._kvwatch_vote = progress or _Progress()
-                if progress.vote == VOTE_TRANSFERRING:
-                    progress.vote = self._vote(decode_req, progress, metadata_buffers)
-                    if progress.vote != VOTE_TRANSFERRING:
-                        self.receiver.ended(record_of(decode_req.req), progress.result)
+            elif polls[i] == SUCCESS:
+                vote = self._advance(decode_req, metadata_buffers)
                 if self.receiver.may_block:
-                    polls[i] = progress.vote
+                    polls[i] = vote
+
+    def after_gate_stage(self, has_failed: dict[str, bool], scheduler: Any) -> None:
+        """A pipeline's stages agree before the gate. Each gets a list of ids, and passes it on."""
+        if not (self.stage_ranks and has_failed):
+            return
+        metadata, order = scheduler.disagg_metadata_buffers, (SUCCESS, TRANSFERRING, FAILED)
+        waiting = {
+            item.req.rid: item for item in scheduler.disagg_decode_transfer_queue.queue.items()
+        }
+        ids = [rid for rid, is_failed in has_failed.items() if not is_failed]
+        votes = [0] * len(ids)
+        try:
+            for place, decode_req in enumerate(map(waiting.__getitem__, ids)):
+                has_row = metadata.bootstrap_room[decode_req.metadata_buffer_index, 0].item()
+                is_here = has_row or requests.is_fake_transfer(decode_req.req)
+                vote = self._advance(decode_req, metadata) if is_here else TRANSFERRING
+                votes[place] = order.index(vote)
+        finally:
+            for rid, vote in zip(ids, self.stage_ranks.combine(votes), strict=True):
+                has_failed[rid] = order[vote] == FAILED
+                if order[vote] == TRANSFERRING:
+                    del has_failed[rid]
+
+    def _advance(self, decode_req: Any, metadata: Any) -> int:
+        progress = getattr(decode_req, "_kvwatch_vote", None) or _Progress()
+        decode_req._kvwatch_vote = progress
+        if progress.vote == TRANSFERRING:
+            progress.vote = self._vote(decode_req, progress, metadata)
+            if progress.vote != TRANSFERRING:
+                offered = _offered(decode_req.kv_receiver)
+                self.receiver.ended(record_of(decode_req.req), progress.result, offered)
+        return progress.vote
 
     def before_abort(self, scheduler: Any, recv_req: Any) -> None:
         """Counts the requests that a client or a proxy aborts while prefill may be writing."""
@@ -120,7 +169,7 @@ class DecodeHooks:
         if reporter.setup.deferred_release and reporter.is_due(
             found.kind.value, _UNSAFE_RELEASE_REPEAT_S
         ):
-            named = {"peer": _peer(req), "request_id": printable(req.rid)}
+            named: dict[str, Any] = {"peer": _peer(req), "request_id": printable(req.rid)}
             reporter.report(found.kind, found.detail, counts=found.counts, **named)
 
     def _vote(self, decode_req: Any, progress: _Progress, metadata: Any) -> int:
@@ -132,24 +181,24 @@ class DecodeHooks:
         except Exception as error:
             self.reporter.hook_failed("gate", error)
             self.receiver.unchecked(HOOK_ERROR)
-            return VOTE_SUCCESS
+            return SUCCESS
 
     def _vote_on_fake(self, decode_req: Any) -> int:
         is_harmless = self.fakes.is_harmless(decode_req)
         outcome = PASSED if is_harmless else "not_zeroed"
         self.reporter.count_handoff(Handoff.FAKE, {Check.FAKE_TRANSFER: outcome})
         if is_harmless or not self.receiver.blocks:
-            return VOTE_SUCCESS
+            return SUCCESS
         self.reporter.add(Total.BLOCKED_REQUESTS)
         # The failure path reads this, and the oldest fake receiver lacks it.
         decode_req.kv_receiver.abort_notified = False
-        return VOTE_FAILED
+        return FAILED
 
     def _vote_on_handoff(self, decode_req: Any, progress: _Progress, metadata: Any) -> int:
         req, record = decode_req.req, record_of(decode_req.req)
         if record.prompt is None or record.reserved is None:
             self.receiver.unchecked("no_reservation")
-            return VOTE_SUCCESS
+            return SUCCESS
         progress.inbound = progress.inbound or self.receiver.begin(
             record,
             record.prompt,
@@ -157,13 +206,14 @@ class DecodeHooks:
             record.reserved,
             _offered(decode_req.kv_receiver),
             is_recomputed=decode_req.is_rebootstrap,
+            senders=transports.senders(decode_req.kv_receiver),
         )
         row = metadata.bootstrap_room[decode_req.metadata_buffer_index].tolist()
         result = progress.result = self.receiver.poll(progress.inbound, row)
         if result is None:
-            return VOTE_TRANSFERRING
+            return TRANSFERRING
         record.has_bad_handoff |= result.violation is not None
-        if not (result.violation and self.receiver.blocks):
-            return VOTE_SUCCESS
+        if not self.receiver.fails(result):
+            return SUCCESS
         decode_req.kv_receiver.kv_mgr.record_failure(req.bootstrap_room, CLIENT_ERROR)
-        return VOTE_FAILED
+        return FAILED

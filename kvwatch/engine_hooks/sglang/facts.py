@@ -1,5 +1,6 @@
 """Reads what an engine is, and how it is set up."""
 
+import dataclasses
 import os
 import re
 import socket
@@ -16,7 +17,9 @@ from kvwatch.core.reports import (
     EngineFacts,
     Setup,
 )
+from kvwatch.engine_hooks.sglang import memory, state_hooks
 from kvwatch.engine_hooks.sglang.transports import kv_manager
+from kvwatch.support.coverage import Launch
 
 
 def model_name() -> str:
@@ -77,9 +80,32 @@ def read_options() -> dict[str, Any]:
     return dict(get_context().resolved_server_args_dict())
 
 
-def attention_group(scheduler: Any) -> Any:
-    """The CPU group of the ranks that run the same requests, or None for a rank on its own."""
-    return scheduler.attn_tp_cpu_group if scheduler.attn_tp_group.world_size > 1 else None
+def read_launch(scheduler: Any, role: str, release: str | None) -> Launch:
+    if release is None:  # nothing more can be read safely
+        return Launch(role=role, release=None, options={})
+    launch = Launch(
+        role=role,
+        release=release,
+        options=read_options(),
+        pool=memory.pool_class(scheduler),
+        cache=type(scheduler.tree_cache).__name__,
+        is_decoder=scheduler.is_generation and not scheduler.model_config.is_encoder_decoder,
+    )
+    has_plain_state = not launch.is_old and state_hooks.is_plain(scheduler)
+    return dataclasses.replace(launch, has_plain_state=has_plain_state)
+
+
+def attention_groups(scheduler: Any) -> list[Any]:
+    """The CPU groups of the ranks that run the same requests in the same steps."""
+    return _cpu_groups(scheduler.attn_tp_group, scheduler.attn_cp_group)
+
+
+def stage_groups(scheduler: Any) -> list[Any]:
+    return _cpu_groups(scheduler.pp_group)
+
+
+def _cpu_groups(*groups: Any) -> list[Any]:
+    return [group.cpu_group for group in groups if group.world_size > 1]
 
 
 def read_setup(scheduler: Any, hands_over: bool) -> Setup:

@@ -38,7 +38,7 @@ class FakeTransfers:
         self._after_forward()
         for span in (self._buffers.kv_span(page_ids), *self._buffers.state_spans(state_indices)):
             span.digester.buffers.zero(span.pages)
-        receiver._kvwatch = _PAGES if self._buffers.state_known else _ROW
+        receiver._kvwatch = _ROW if self._buffers.has_unknown_state else _PAGES
 
     def is_harmless(self, decode_req: Any) -> bool:
         receiver = decode_req.kv_receiver

@@ -1,6 +1,6 @@
 """Tells the ledger what the allocator, the prefix cache and the scheduler do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,22 +12,29 @@ from kvwatch.engine_hooks.sglang.record import Views, record_of
 _IDENTITY = ("cache_salt", "extra_key", "lora_id")
 
 
+# Among the tensors that a pipeline's stages pass on: the votes by request id, and on a purge.
+_VOTES = "__kvwatch_votes__"
+
+
 class _Part:
-    def __init__(self, ledger: Ledger, end_ledger: Callable[[], None]) -> None:
+    def __init__(self, scheduler: Any, ledger: Ledger, end_ledger: Callable[[], None]) -> None:
         self._ledger = ledger
         self._kv = ledger.pools[memory.KV]
         self._end_ledger = end_ledger
+        self._speculates = not scheduler.spec_algorithm.is_none()
+        self._is_one_stage = memory.is_pipelined(scheduler)
 
     def failed(self, _hook: str) -> None:
         self._end_ledger()
 
 
+def _computes(batch: Any) -> bool:
+    """A prebuilt batch computes nothing, and to count it as a write would hide the leak."""
+    return bool(batch.forward_mode.is_decode() or batch.forward_mode.is_extend())
+
+
 class LedgerHooks(_Part):
     """These stop after an error, when the ledger's entries may be wrong."""
-
-    def __init__(self, ledger: Ledger, end_ledger: Callable[[], None], *, speculates: bool) -> None:
-        super().__init__(ledger, end_ledger)
-        self._speculates = speculates
 
     def after_arrive(self, _result: Any, req: Any, *_: Any, **given: Any) -> None:
         """From its constructor's arguments, before the engine can drop or merge any part."""
@@ -54,22 +61,39 @@ class LedgerHooks(_Part):
         self._kv.rebound(record_of(req))
 
     def before_release(self, req: Any, *_: Any, **__: Any) -> None:
-        self._ledger.releasing(record_of(req))
+        self._ledger.releasing(record_of(req), may_resume=not req.finished())
 
-    def after_reserve(self, _slots: Any, _queue: Any, req: Any, *args: Any, **named: Any) -> None:
-        prefix_len = args[1] if args[1:] else named.get("prefix_len")
-        self._kv.reserved(record_of(req), prefix_len or 0, req.kv.kv_committed_len)
+    def after_reserve(
+        self,
+        _slots: Any,
+        _queue: Any,
+        req: Any,
+        prefix_indices: Any = None,
+        prefix_len: int | None = None,
+        total_prefix_len: int | None = None,
+    ) -> None:
+        """HiCache loads what lies between the two lengths."""
+        on_device, cached = prefix_len or 0, total_prefix_len or prefix_len or 0
+        tokens = req.kv.kv_committed_len
+        self._kv.reserved(record_of(req), cached, tokens, is_loading=cached > on_device)
 
     def before_offer(self, *_: Any, **__: Any) -> None:
         self._kv.offering()
 
     def after_restore(self, _result: Any, req: Any, *_: Any, **__: Any) -> None:
-        self._kv.filled(record_of(req))
+        self._kv.restored(record_of(req))
 
     after_start_restore = after_restore
 
     def before_launch(self, _scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:
-        """A prebuilt batch computes nothing, and to count it as a write would hide the leak."""
+        if not self._is_one_stage:
+            self._launch(batch)
+
+    def before_launch_stage(self, _scheduler: Any, _id: int, batch: Any, *_: Any) -> None:
+        """Inside this call the forward stream is current, which the table is never changed from."""
+        self._launch(batch)
+
+    def _launch(self, batch: Any) -> None:
         seqs = Views(batch.reqs)
         if batch.forward_mode.is_decode():
             if self._speculates:  # the batch's lengths lag behind the accepted drafts
@@ -91,12 +115,15 @@ class VoteHooks(_Part):
     """These go on after an error, or the other ranks would wait for this one."""
 
     def before_result(self, _scheduler: Any, batch: Any, result: Any) -> None:
-        if batch.forward_mode.is_decode() or batch.forward_mode.is_extend():
+        if not self._is_one_stage and _computes(batch):
             step = getattr(result, "_kvwatch", self._ledger.step)
             self._ledger.end_step(step, Views(batch.reqs))
+        elif agreed := getattr(result, _VOTES, None):
+            votes = [agreed.get(req.rid, 0) for req in batch.reqs]
+            self._ledger.enact(Views(batch.reqs), [*votes, agreed.get(None, 0)])
 
     def before_release(self, req: Any, *_: Any, **__: Any) -> None:
-        self._ledger.handed_off(record_of(req))
+        self._ledger.handed_off(record_of(req), is_one_stage=self._is_one_stage)
 
     def after_release(self, *_: Any, **__: Any) -> None:
         self._ledger.settle()
@@ -117,3 +144,43 @@ class VoteHooks(_Part):
     def after_map(self, _result: Any, _saver: Any, tag: str | None) -> None:
         if memory.covers_pool(tag):
             self._kv.mapped()
+
+
+class StageHooks(_Part):
+    """Stages cannot reduce together, so their votes ride with the batch, and back with its result.
+
+    A stage that lacks a vote of its own still passes on the others'.
+    """
+
+    _earlier: dict[str | None, int] | None = None
+
+    def before_launch_stage(
+        self, _scheduler: Any, _id: int, _batch: Any, sent: Any, *_: Any
+    ) -> None:
+        self._earlier = None if sent is None else sent.tensors.pop(_VOTES, None)
+
+    def after_launch_stage(
+        self, launched: Any, scheduler: Any, _id: int, batch: Any, _sent: Any, *more: Any
+    ) -> None:
+        if not _computes(batch):
+            return
+        cast, (result, _event), (_metadata, outputs) = dict(self._earlier or {}), launched, more
+
+        def add(_seqs: object, votes: Sequence[int]) -> None:
+            ids = [*(req.rid for req in batch.reqs), None]
+            cast.update((rid, vote) for rid, vote in zip(ids, votes, strict=True) if vote)
+
+        try:
+            self._ledger.poll(self._ledger.step, Views(batch.reqs), add)
+        finally:
+            if cast and scheduler.pp_group.is_last_rank:
+                outputs[-1][1].tensors[_VOTES] = cast
+            elif cast:
+                # A replayed graph gives the same object each time.
+                sent = result.pp_hidden_states_proxy_tensors
+                result.pp_hidden_states_proxy_tensors = type(sent)(sent.tensors | {_VOTES: cast})
+
+    def after_stage_result(
+        self, result: Any, _scheduler: Any, _batch: Any, _metadata: Any, outputs: Any
+    ) -> None:
+        setattr(result, _VOTES, outputs.tensors.get(_VOTES))

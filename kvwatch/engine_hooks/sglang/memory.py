@@ -1,6 +1,7 @@
 """The engine's allocators, pools and prefix cache, as the ledger needs them."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,71 +9,35 @@ import torch
 
 from kvwatch.core.reports import ACTIVE, Check
 from kvwatch.detectors.device.buffers import PagedBuffers, regions
+from kvwatch.detectors.device.checksum import ALGORITHM
 from kvwatch.detectors.device.digest import LocalBytes
-from kvwatch.detectors.interface import PoolSpec, Tier
+from kvwatch.detectors.interface import PoolSpec, Sink
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
 from kvwatch.detectors.ledger.seals import SWEEP_PAGES
-from kvwatch.engine_hooks.runtime.reporter import Reporter
-from kvwatch.engine_hooks.runtime.settings import OFF, Settings
+from kvwatch.support.coverage import DSA_POOL, UNKNOWN_POOL
 
 KV = "kv"
 # By exact class: a subclass may keep its pages somewhere else.
-_KNOWN_POOLS = {
-    *("MHATokenToKVPool", "MLATokenToKVPool", "DSATokenToKVPool"),
-    *("SWAKVPool", "HybridLinearKVPool"),
-}
 _KNOWN_ALLOCATORS = {
     *("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 }
 
-_KNOWN_CACHES = {"UnifiedRadixCache", "RadixCache", "ChunkCache", "SWAChunkCache"}
-# These write to the target's pool only beyond a request's committed tokens. A plugin's may not.
-_KNOWN_SPECULATION = {
-    *("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP", "STANDALONE", "NGRAM"),
-    *("DFLASH", "DFLY", "DSPARK", "UNO"),
-}
-# Reason -> the options under which pages are filled, moved or freed by paths that have no hook.
-_UNFOLLOWED = {
-    "hicache": (
-        *("enable_hierarchical_cache", "enable_lmcache", "enable_flexkv"),
-        "enable_unified_cache_external_linker",
-    ),
-    "offload": ("disaggregation_decode_enable_offload_kvcache",),
-    "unsupported_parallelism": (
-        *("enable_kv_cache_sharding", "enable_dsa_cache_layer_split", "enable_pdmux"),
-    ),
-    "unsupported_model": ("dllm_algorithm", "enable_mis", "prefill_only_disable_kv_cache"),
-}
 
-
-def is_known_pool(scheduler: Any) -> bool:
+def pool_class(scheduler: Any) -> str | None:
+    """None unless its allocator and its device are known."""
     allocator = scheduler.token_to_kv_pool_allocator
-    return (
-        type(allocator.get_kvcache()).__name__ in _KNOWN_POOLS
-        and type(allocator).__name__ in _KNOWN_ALLOCATORS
-        and scheduler.req_to_token_pool.req_to_token.device.type in ("cpu", "cuda")
-        and not scheduler.enable_hisparse
-    )
+    allocators = {type(allocator).__name__, type(page_allocator(allocator)).__name__}
+    device = scheduler.req_to_token_pool.req_to_token.device
+    is_known = allocators <= _KNOWN_ALLOCATORS and device.type in ("cpu", "cuda")
+    return type(allocator.get_kvcache()).__name__ if is_known else None
 
 
-def obstacle(scheduler: Any, options: dict[str, Any]) -> str | None:
-    """Why the ledger cannot follow this engine's pages."""
-    if (name := options.get("speculative_algorithm")) and name.upper() not in _KNOWN_SPECULATION:
-        return "speculative_decoding"
-    if reason := next(
-        (r for r, names in _UNFOLLOWED.items() if any(map(options.get, names))), None
-    ):
-        return reason
-    if options.get("disaggregation_decode_host_receive_threshold", 1) < 1:
-        return "offload"
-    if any((options.get(name) or 1) > 1 for name in ("pp_size", "attn_cp_size", "dcp_size")):
-        return "unsupported_parallelism"
-    if scheduler.model_config.is_encoder_decoder or not scheduler.is_generation:
-        return "unsupported_model"
-    allocator = _allocator(scheduler)
-    if not is_known_pool(scheduler) or type(allocator).__name__ not in _KNOWN_ALLOCATORS:
-        return "unknown_pool"
-    return None if type(scheduler.tree_cache).__name__ in _KNOWN_CACHES else "unknown_cache"
+def is_pipelined(scheduler: Any) -> bool:
+    return bool(scheduler.pp_group.world_size > 1)
+
+
+def stages(scheduler: Any) -> list[Any]:
+    return [scheduler] if is_pipelined(scheduler) else []
 
 
 def page_allocator(allocator: Any) -> Any:
@@ -103,8 +68,11 @@ def allocating(scheduler: Any) -> list[tuple[Any, str]]:
 
 
 def freeing(scheduler: Any) -> list[tuple[Any, str]]:
-    allocator = _allocator(scheduler)
-    return [(allocator, "_release_page_ids" if _is_paged(allocator) else "free")]
+    return [free_method(_allocator(scheduler))]
+
+
+def free_method(allocator: Any) -> tuple[Any, str]:
+    return allocator, "_release_page_ids" if _is_paged(allocator) else "free"
 
 
 def clearing(scheduler: Any) -> list[tuple[Any, str]]:
@@ -126,39 +94,49 @@ def really_frees(allocator: Any) -> bool:
     return _is_paged(allocator) or allocator.free_group is None
 
 
+def free_list(allocator: Any) -> torch.Tensor:
+    staged = getattr(allocator, "staged_pages", None)  # from 0.5.20
+    rest = [allocator.release_pages] if staged is None else staged
+    return torch.cat([allocator.free_pages, *rest])
+
+
+def set_free_list(allocator: Any, pages: torch.Tensor) -> None:
+    if event := getattr(allocator, "_staged_guard_event", None):  # 1.0
+        event.synchronize()
+    allocator.free_pages = pages
+    if hasattr(allocator, "staged_pages"):
+        allocator.staged_pages, allocator.num_staged_pages = [], 0
+    else:
+        allocator.release_pages = pages[:0]
+
+
 class KvPool:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._allocator = allocator = _allocator(scheduler)
         self.spec = PoolSpec(
             name=KV,
-            tier=Tier.DEVICE,
             pages=allocator.size // allocator.page_size,
             page_size=allocator.page_size,
             slots=scheduler.req_to_token_pool.req_to_token,
             slots_per_page=allocator.page_size,
             has_prefix_cache=not scheduler.tree_cache.disable,
         )
+        self.buffers = self._read_buffers()
+        # Seals compare only where this is equal.
+        self.layout = (ALGORITHM, allocator.page_size, self.buffers and self.buffers.shape)
+        # HiCache's copies that kept some pages from the last eviction. None once that is done.
+        self._held_by: set[tuple[str, int]] | None = None
 
     def row(self, seq: Any) -> int | None:
         req = seq.req()
         return None if req is None else req.kv.req_pool_idx
 
     def free_pages(self) -> torch.Tensor:
-        allocator = self._allocator
-        staged = getattr(allocator, "staged_pages", None)  # from 0.5.20
-        rest = [allocator.release_pages] if staged is None else staged
-        return torch.cat([allocator.free_pages, *rest])
+        return free_list(self._allocator)
 
     def set_free_pages(self, pages: torch.Tensor) -> None:
-        allocator = self._allocator
-        if event := getattr(allocator, "_staged_guard_event", None):  # 1.0
-            event.synchronize()
-        allocator.free_pages = pages
-        if hasattr(allocator, "staged_pages"):
-            allocator.staged_pages, allocator.num_staged_pages = [], 0
-        else:
-            allocator.release_pages = pages[:0]
+        set_free_list(self._allocator, pages)
 
     def has_queued_frees(self) -> bool:
         return self._scheduler.token_to_kv_pool_allocator.free_group is not None
@@ -166,31 +144,56 @@ class KvPool:
     def evict_cache(self) -> None:
         from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
-        self._scheduler.tree_cache.evict(EvictParams(num_tokens=self._allocator.size))
+        cache = self._scheduler.tree_cache
+        cache.evict(EvictParams(num_tokens=self._allocator.size))
+        if self._scheduler.enable_hierarchical_cache:
+            cache.evict_host(2**31 - 1)
+            self._held_by = None if self._held_by == set() else self._copies() or None
+
+    def can_finish_eviction(self) -> bool:
+        """True once the copies that were under way at `evict_cache` have ended."""
+        if self._held_by:
+            self._held_by &= self._copies()
+        return self._held_by == set()
+
+    def _copies(self) -> set[tuple[str, int]]:
+        """The same on every rank."""
+        kinds = ("queued_backups", "ongoing_write_through", "ongoing_load_back", "ongoing_backup")
+        return {
+            (kind, copy) for kind in kinds for copy in getattr(self._scheduler.tree_cache, kind)
+        }
+
+    def _read_buffers(self) -> PagedBuffers | None:
+        kvcache = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
+        # A layout that raises is one that the engine cannot transfer either.
+        with contextlib.suppress(AssertionError, NotImplementedError):
+            found = regions(*kvcache.get_contiguous_buf_infos())
+            # A pooled index, or one that is whole on every rank, has pages of its own.
+            is_plain = (
+                type(kvcache).__name__ == DSA_POOL and getattr(kvcache, "index_kpool", 1) == 1
+            )
+            if is_plain and kvcache.page_size == self.spec.page_size:
+                found += regions(*kvcache.get_state_buf_infos())
+            buffers = PagedBuffers(found, self.spec.slots.device)
+            return buffers if buffers.page_count > self.spec.pages else None
+        return None
 
 
-def open_pool(
-    scheduler: Any, settings: Settings, reporter: Reporter
-) -> tuple[PoolLedger, dict[Check, str]]:
-    """Returns its ledger, with the coverage of the checks that come with that."""
-    pool, kvcache = KvPool(scheduler), scheduler.token_to_kv_pool_allocator.get_kvcache()
-    device, content = pool.spec.slots.device, None
-    # A layout that raises is one that the engine cannot transfer either.
-    with contextlib.suppress(AssertionError, NotImplementedError):
-        kv = PagedBuffers(regions(*kvcache.get_contiguous_buf_infos()), device)
-        if kv.page_count > pool.spec.pages:
-            content = LocalBytes(kv, lambda: wait_for_forward(scheduler))
-    has_seals, readable = settings.checksum != OFF, ACTIVE if content else "unknown_pool"
-    coverage = {Check.SEALS: readable if has_seals else "checksum_off"}
-    if content and has_seals:
+def open_ledger(
+    scheduler: Any, pool: KvPool, checks: dict[Check, str], sweep_pages: int | None, sink: Sink
+) -> PoolLedger:
+    """Enters in `checks` those that the pool's layout rules out."""
+    after_forward = functools.partial(wait_for_forward, scheduler)
+    content = LocalBytes(pool.buffers, after_forward) if pool.buffers else None
+    for check in () if content else (Check.SEALS, Check.HOST_SEALS, Check.SCRUB):
+        if checks.get(check) == ACTIVE:
+            checks[check] = UNKNOWN_POOL
+    sweep = 0
+    if content and checks[Check.SEALS] == ACTIVE:
         content.digester.warm_up()
-    if settings.scrub:
-        coverage[Check.SCRUB] = readable
-    # Their requests also hold state in slots that are not in their rows.
-    if type(kvcache).__name__ in ("SWAKVPool", "HybridLinearKVPool"):
-        coverage[Check.STATE_OWNERSHIP] = "handoff_only"
-    sweep = (settings.sweep_pages or SWEEP_PAGES[device.type]) if has_seals else 0
-    return PoolLedger(pool, content, reporter, sweep_pages=sweep, scrubs=settings.scrub), coverage
+        sweep = sweep_pages or SWEEP_PAGES[pool.spec.slots.device.type]
+    scrubs = checks.get(Check.SCRUB) == ACTIVE
+    return PoolLedger(pool, content, sink, sweep_pages=sweep, scrubs=scrubs)
 
 
 def wait_for_forward(scheduler: Any) -> None:

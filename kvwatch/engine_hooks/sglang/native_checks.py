@@ -7,8 +7,8 @@ from kvwatch.core.findings import Kind
 from kvwatch.core.messages import printable
 from kvwatch.core.reports import FAILED, Check
 from kvwatch.engine_hooks.runtime.reporter import Reporter
-from kvwatch.engine_hooks.sglang import versions
 from kvwatch.engine_hooks.sglang.record import record_of
+from kvwatch.support import releases
 
 _CANARY_REPEAT_S = 60.0
 
@@ -23,7 +23,7 @@ class NativeCheckHooks:
         reporter.count_checks({Check.ENGINE_CHECKSUM: FAILED})
         version = self.assumed_version or (reporter.facts.version if reporter.facts else "")
         # 0.5.22 also compares after a retraction and across unequal ranks, where they must differ.
-        is_reliable = versions.is_known(version) and not versions.is_before(version, (0, 5, 23))
+        is_reliable = releases.is_known(version) and not releases.is_before(version, (0, 5, 23))
         if not is_reliable or record.has_bad_handoff or (record.prompt and record.prompt.shared_id):
             return
         reporter.report(

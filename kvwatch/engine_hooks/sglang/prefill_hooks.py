@@ -9,6 +9,7 @@ import torch
 
 from kvwatch.core.stamp import Stamp
 from kvwatch.detectors.handoff.sender import HandoffSender, Outbound, aborted
+from kvwatch.engine_hooks.runtime.hooks import Instead
 from kvwatch.engine_hooks.sglang import transports
 from kvwatch.engine_hooks.sglang.record import record_of
 
@@ -19,13 +20,15 @@ class _Current(threading.local):
     outbound: Outbound | None = None
     chunk: Any = None
     finish: Callable[[], None] | None = None
+    # What each peer is to be told with the handoff's end, by its address.
+    parts: dict[tuple[str, int], str] | None = None
 
 
 class PrefillHooks:
     def __init__(self, sender: HandoffSender, rows: torch.Tensor, *, follows_worker: bool) -> None:
         """`rows` is the metadata buffer of room numbers, whose spare columns carry the stamp.
 
-        It `follows_worker` if that is hooked, and each rank sends whole handoffs through it.
+        It `follows_worker` if that is hooked, and the hooks know how it shares a handoff out.
         """
         self._sender = sender
         self._rows = rows
@@ -56,13 +59,15 @@ class PrefillHooks:
 
     def after_take_chunk(self, chunk: Any, _queue: Any) -> None:
         self._current.chunk, self._current.outbound = chunk, getattr(chunk, "_kvwatch", None)
+        if (outbound := self._current.outbound) and len(chunk.prefill_kv_indices):
+            outbound.chunks[chunk.index_slice.start] = chunk.prefill_kv_indices
 
     def before_send_pages(self, manager: Any, *args: Any, **kwargs: Any) -> None:
         """The worker has waited for the forward pass, so the pages are complete."""
         session, source, destination = transports.pages_sent(manager, *args, **kwargs)
         current = self._current
         current.finish = None
-        if outbound := current.outbound:
+        if (outbound := current.outbound) and not transports.why_apart(manager, session):
             peer = (session, transports.destination_row(manager, current.chunk.room, session))
             pages, position = source[: len(destination)], current.chunk.index_slice.start
             current.finish = self._sender.sending(outbound, peer, pages, position)
@@ -96,6 +101,30 @@ class PrefillHooks:
         if not is_open or (session, None) in outbound.pages:
             sent = aborted(outbound, queued, sent)
         self._write(row, chunk.room, sent)
+
+    def before_conclude(self, manager: Any, *, bootstrap_room: int, status: int, **_: Any) -> None:
+        """The scheduler frees the pages as soon as this call has begun."""
+        current, outbound = self._current, self._current.outbound
+        current.parts = None
+        if not (outbound and status == transports.SUCCESS and current.chunk.room == bootstrap_room):
+            return
+        if shares := transports.shares(manager, bootstrap_room):
+            parts = self._sender.parts(outbound, [*shares.values()], current.chunk.state_indices)
+            current.parts = {at: p.encode() for at, p in zip(shares, parts or (), strict=False)}
+
+    def before_send_status(self, manager: Any, *, targets: Any, **message: Any) -> Instead | None:
+        """A part rides in place of the reason for a failure, which a success leaves unread."""
+        parts, self._current.parts = self._current.parts, None
+        if not parts or message["status"] != transports.SUCCESS:
+            return None
+
+        def send(original: Callable[..., None]) -> None:
+            for target in targets:
+                original(
+                    manager, targets=[target], **message | {"failure_reason": parts.get(target)}
+                )
+
+        return Instead(send)
 
     def _write(self, row: int, room: int, stamp: Stamp) -> None:
         rows, words = self._rows, stamp.encode(room)

@@ -2,12 +2,14 @@
 
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from kvwatch.core.reports import Check
-from kvwatch.engine_hooks.runtime.hooks import Hook
-from kvwatch.engine_hooks.sglang import memory, transports, versions
+from kvwatch.engine_hooks.runtime.hooks import ROLES, Hook
+from kvwatch.engine_hooks.sglang import memory, state_hooks, tier_hooks, transports
+from kvwatch.support import releases
+from kvwatch.support.coverage import FOLLOWS_ALL_SINCE
 
 _MANAGERS = "sglang.srt.managers"
 _SCHEDULER, _REQ = f"{_MANAGERS}.scheduler.Scheduler", f"{_MANAGERS}.schedule_batch.Req"
@@ -18,6 +20,37 @@ _MEMORY_SAVER = "sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAd
 _LATCH, _LEDGER = (Check.LATCH,), (Check.OWNERSHIP,)
 _LENGTH, _CHECKSUM = (Check.LENGTH,), (Check.CHECKSUM,)
 _PREFILL, _DECODE = ("prefill",), ("decode",)
+_STATE, _BLOCKING = (Check.STATE_OWNERSHIP,), (Check.HANDOFF_BLOCKING,)
+_POOLS = "sglang.srt.mem_cache"
+_TOKENS = f"{_POOLS}.allocator.token.TokenToKVPoolAllocator"
+_PAGES = f"{_POOLS}.allocator.paged.PagedTokenToKVPoolAllocator"
+_SLOTS, _STATES = f"{_POOLS}.allocator.mamba.MambaSlotAllocator", f"{_POOLS}.memory_pool.MambaPool"
+_TREE = f"{_POOLS}.unified_radix_cache.UnifiedRadixCache"
+_STORAGE = f"{_POOLS}.static_kv_storage.StaticKVStorage"
+_CONTROLLER = f"{_POOLS}.hybrid_cache.hybrid_cache_controller.HybridCacheController"
+_COMMON = f"{_PD}.common.conn.CommonKVManager"
+_FREES = (f"{_TOKENS}.free", f"{_PAGES}._release_page_ids")
+
+
+def _of_transports(method: str) -> tuple[str, ...]:
+    return f"{_PD}.mooncake.conn.MooncakeKV{method}", f"{_PD}.nixl.conn.NixlKV{method}"
+
+
+def _newer(
+    name: str,
+    method: str,
+    owners: Callable[[Any], Iterable[Any]],
+    needed_by: tuple[Check, ...] = _LEDGER,
+    roles: tuple[str, ...] = ROLES,
+) -> Hook:
+    """On a method of the objects that only some engines have. `method` is its dotted name."""
+
+    def target(scheduler: Any) -> list[tuple[Any, str]]:
+        return [(owner, method.rpartition(".")[2]) for owner in owners(scheduler)]
+
+    return Hook(name, target, needed_by, roles, since=FOLLOWS_ALL_SINCE, methods=(method,))
+
+
 _HOOKS = (
     Hook("start", f"{_SCHEDULER}.init_disaggregation"),
     Hook("ready", f"{_SCHEDULER}.get_init_info"),
@@ -53,10 +86,42 @@ _HOOKS = (
     # A chunk is made on the scheduler's thread, but may be held and then queued by another.
     Hook("queue_chunk", f"{_PD}.common.utils.TransferKVChunk.__init__", _CHECKSUM, _PREFILL),
     Hook("take_chunk", f"{_PD}.common.utils.FastQueue.get", _CHECKSUM, _PREFILL),
-    Hook("send_pages", transports.of_manager("send_kvcache"), _CHECKSUM, _PREFILL),
-    Hook("send_row", transports.of_manager("send_aux"), _CHECKSUM, _PREFILL),
+    Hook(
+        "send_pages",
+        transports.of_manager("send_kvcache"),
+        _CHECKSUM,
+        _PREFILL,
+        methods=_of_transports("Manager.send_kvcache"),
+    ),
+    Hook(
+        "send_row",
+        transports.of_manager("send_aux"),
+        _CHECKSUM,
+        _PREFILL,
+        methods=_of_transports("Manager.send_aux"),
+    ),
+    _newer("conclude", f"{_COMMON}.conclude_transfer", transports.managers, _CHECKSUM, _PREFILL),
+    _newer(
+        "send_status", f"{_COMMON}.send_kv_status_message", transports.managers, _CHECKSUM, _PREFILL
+    ),
+    _newer(
+        "hear_status", f"{_COMMON}.apply_prefill_status", transports.managers, _CHECKSUM, _DECODE
+    ),
+    _newer(
+        "reserve_host",
+        f"{_PD}.decode.DecodePreallocQueue._pre_alloc_host",
+        transports.host_receivers,
+        _LENGTH,
+        _DECODE,
+    ),
     Hook("reserve", f"{_PD}.decode.DecodePreallocQueue._pre_alloc", _LENGTH, _DECODE),
-    Hook("offer", transports.offering, _CHECKSUM, _DECODE),
+    Hook(
+        "offer",
+        transports.offering,
+        _CHECKSUM,
+        _DECODE,
+        methods=_of_transports("Receiver.send_metadata"),
+    ),
     Hook(
         "offer_fake",
         f"{_PD}.fake.conn.FakeKVReceiver.send_metadata",
@@ -69,10 +134,57 @@ _HOOKS = (
     Hook("idle", f"{_SCHEDULER}.on_idle", _LEDGER),
     Hook("stream", f"{_PARTS}.output_streamer.SchedulerOutputStreamer.stream_output", _LEDGER),
     Hook("release", f"{_CACHE}.release_kv_cache", (Check.OWNERSHIP, Check.TRIPWIRE)),
-    Hook("allocate", memory.allocating, _LEDGER),
-    Hook("free", memory.freeing, _LEDGER),
-    Hook("clear", memory.clearing, _LEDGER),
-    Hook("cache", memory.caching, _LEDGER),
+    Hook(
+        "allocate",
+        memory.allocating,
+        _LEDGER,
+        methods=(f"{_TOKENS}.alloc", *(f"{_PAGES}.alloc{s}" for s in ("", "_extend", "_decode"))),
+    ),
+    Hook("free", memory.freeing, _LEDGER, methods=_FREES),
+    Hook("clear", memory.clearing, _LEDGER, methods=(f"{_TOKENS}.clear", f"{_PAGES}.clear")),
+    Hook(
+        "cache",
+        memory.caching,
+        _LEDGER,
+        methods=(f"{_TREE}.checkpoint", f"{_TREE}.cache_unfinished_req"),
+    ),
+    # Pipelines
+    _newer("launch_stage", f"{_SCHEDULER}._pp_launch_batch", memory.stages),
+    _newer("stage_result", f"{_SCHEDULER}._pp_prep_batch_result", memory.stages),
+    _newer(
+        "gate_stage",
+        f"{_SCHEDULER}._pp_pd_get_decode_transferred_ids",
+        memory.stages,
+        _BLOCKING,
+        _DECODE,
+    ),
+    # Cache tiers
+    _newer("host_allocate", f"{_POOLS}.pool_host.base.HostKVCache.alloc", tier_hooks.host_pools),
+    _newer("to_host", f"{_CONTROLLER}.write", tier_hooks.controllers),
+    _newer("from_host", f"{_CONTROLLER}.load", tier_hooks.controllers),
+    _newer("start_loads", f"{_CONTROLLER}.start_loading", tier_hooks.controllers),
+    _newer("to_storage", f"{_CONTROLLER}._page_backup", tier_hooks.controllers),
+    _newer("from_storage", f"{_CONTROLLER}._page_transfer_kv_batch", tier_hooks.controllers),
+    _newer("poll_tiers", f"{_TREE}.check_hicache_events", tier_hooks.caches),
+    _newer(
+        "commit_loads",
+        f"{_PD}.decode.DecodeTransferQueue._commit_hicache_local_restore_to_req",
+        tier_hooks.loading_queues,
+    ),
+    _newer(
+        "offload",
+        f"{_PD}.decode_kvcache_offload_manager.DecodeKVCacheOffloadManager.offload_kv_cache",
+        tier_hooks.offloaders,
+    ),
+    # State beside the pages
+    Hook("free_window", state_hooks.freeing_window, _STATE, methods=_FREES),
+    _newer("move_window", f"{_STORAGE}.rehome_window", state_hooks.window_storages, _STATE),
+    _newer("load_window", f"{_STORAGE}.bind_window", state_hooks.window_storages, _STATE),
+    _newer("allocate_state", f"{_SLOTS}._do_alloc", state_hooks.slot_allocators, _STATE),
+    _newer("free_state", f"{_SLOTS}.free", state_hooks.slot_allocators, _STATE),
+    _newer("clear_states", f"{_SLOTS}.clear", state_hooks.slot_allocators, _STATE),
+    _newer("zero_state", f"{_STATES}.clear_slots", state_hooks.slot_pools, _STATE),
+    _newer("copy_state", f"{_STATES}.copy_from", state_hooks.slot_pools, _STATE),
     Hook("unmap", f"{_MEMORY_SAVER}.pause"),
     Hook("map", f"{_MEMORY_SAVER}.resume"),
     Hook(
@@ -101,8 +213,8 @@ def named_target(hook: Hook, assumed_version: str | None = None) -> str | None:
     version = assumed_version or __version__
     if not isinstance(hook.target, str):
         return None
-    is_early = hook.since and versions.is_before(version, hook.since)
-    if is_early or (hook.until and versions.release(version) >= hook.until):
+    is_early = hook.since and releases.is_before(version, hook.since)
+    if is_early or (hook.until and releases.release(version) >= hook.until):
         try:
             pkgutil.resolve_name(hook.target)
         except (AttributeError, ImportError):

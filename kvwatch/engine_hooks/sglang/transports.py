@@ -1,5 +1,6 @@
 """How each of the engine's transports moves KV: Mooncake, NIXL and MORI."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -10,15 +11,17 @@ import torch
 from kvwatch.core.stamp import Unhashed
 from kvwatch.detectors.device.buffers import PagedBuffers, Region, regions
 from kvwatch.detectors.device.streams import Stream
-from kvwatch.detectors.handoff.buffers import HandoffBuffers
-from kvwatch.engine_hooks.runtime.coverage import Transport
-from kvwatch.engine_hooks.sglang import memory
+from kvwatch.detectors.handoff.buffers import HandoffBuffers, State
+from kvwatch.detectors.handoff.parts import Share
 
-# Those whose workers send pages through `send_kvcache`, and then the row through `send_aux`.
-FOLLOWED = ("mooncake", "nixl", "mori")
-
-# State whose transfer indices are plain page ids. Other kinds encode ranges or ring rows in them.
-_PAGED_STATE = {"mamba", "swa", "dsa", "minimax_index_k", "block_scale", "block_scale_swa"}
+# SGLang's KVPoll values.
+FAILED, TRANSFERRING, SUCCESS = 0, 3, 4
+# State whose transfer indices are plain page ids. Other kinds encode ranges or pairs in them.
+_PAGED_STATE = {
+    *("mamba", "swa", "dsa", "minimax_index_k", "block_scale", "block_scale_swa"),
+    *("swa_ring", "c128_state"),
+}
+_DRAFT_STATE = {"draft_ring", "corrector_ring", "request_row"}
 
 
 def _first_queue(scheduler: Any) -> Any:
@@ -34,40 +37,56 @@ def draft_pool(scheduler: Any) -> Any:
     return _first_queue(scheduler).draft_token_to_kv_pool
 
 
-def read_transport(scheduler: Any) -> Transport:
-    manager = kv_manager(scheduler)
-    widths = (manager.pp_size, manager.attn_cp_size, manager.dcp_size)
-    return Transport(
-        is_followed=scheduler.transfer_backend.value in FOLLOWED,
-        known_pool=memory.is_known_pool(scheduler),
-        pipelined=manager.pp_size > 1,
-        split=max(*widths, getattr(manager, "kv_shard_size", 1)) > 1,  # sharding is from 0.5.23
-    )
+def heads_of(kvcache: Any, manager: Any) -> int | None:
+    """How many a token has in each buffer. None unless a page is one token after another."""
+    if manager.is_mla_backend or manager.is_hybrid_mla_backend:
+        return 1
+    pool = getattr(kvcache, "full_kv_pool", kvcache)
+    is_by_token = getattr(pool, "kv_cache_layout", "nhd") == "nhd"
+    is_plain = is_by_token and not getattr(manager.kv_args, "main_kv_page_row", False)
+    return getattr(pool, "head_num", None) if is_plain else None
 
 
 def handoff_buffers(
-    kv_args: Any, device: torch.device, stream: Stream, without: Any = None
+    kv_args: Any,
+    device: torch.device,
+    stream: Stream,
+    *,
+    without: Any = None,
+    heads: int | None = None,
+    on_host: bool = False,
 ) -> HandoffBuffers:
     """From the `KVArgs` that the engine gave its transport, less a draft's pool."""
 
-    def own(*columns: list[int], getter: str) -> list[Region]:
+    def own(kind: str, number: int | None, getter: str) -> list[Region]:
         """The draft's buffers follow the target's. In a pool that both share, they are the same."""
-        drafts = list(getattr(without, getter)()[0]) if hasattr(without, getter) else []
-        count = len(columns[0]) - len(drafts)
-        return regions(*columns)[: count if count > 0 and columns[0][count:] == drafts else None]
 
-    pages = (kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens)
-    kv = own(*pages, getter="get_contiguous_buf_infos")
-    layers = list(getattr(kv_args, "kv_layer_ids", None) or ())[: len(kv)]
-    kinds, states = [kind.value for kind in getattr(kv_args, "state_types", ())], []
-    if kinds and set(kinds) <= _PAGED_STATE:
-        columns = (kv_args.state_data_ptrs, kv_args.state_data_lens, kv_args.state_item_lens)
-        states = [
-            PagedBuffers(own(*state, getter="get_state_buf_infos"), device)
-            for state in zip(*columns, strict=True)
-        ]
+        def column(name: str) -> list[int]:
+            values = getattr(kv_args, name)
+            return list(values if number is None else values[number])
+
+        drafts = list(getattr(without, getter)()[0]) if hasattr(without, getter) else []
+        addresses = column(f"{kind}_data_ptrs")
+        count = len(addresses) - len(drafts)
+        names = (f"{'host_' * on_host}{kind}_{n}" for n in ("data_ptrs", "data_lens", "item_lens"))
+        has_draft = count > 0 and addresses[count:] == drafts
+        return regions(*map(column, names))[: count if has_draft else None]
+
+    kv = own("kv", None, "get_contiguous_buf_infos")
+    kinds = [kind.value for kind in getattr(kv_args, "state_types", ())]
+    states = [
+        State(kind, number, PagedBuffers(own("state", number, "get_state_buf_infos"), device))
+        for number, kind in enumerate(kinds)
+        if kind in _PAGED_STATE
+    ]
     return HandoffBuffers(
-        PagedBuffers(kv, device), layers, kv_args.page_size, kinds, states, stream
+        PagedBuffers(kv, device),
+        list(getattr(kv_args, "kv_layer_ids", None) or ())[: len(kv)],
+        kv_args.page_size,
+        states,
+        stream,
+        has_unknown_state=bool(set(kinds) - _PAGED_STATE - _DRAFT_STATE),
+        heads=heads,
     )
 
 
@@ -78,6 +97,16 @@ def offers_device_pages(keywords: dict[str, Any]) -> bool:
 
 def of_manager(method: str) -> Callable[[Any], list[tuple[Any, str]]]:
     return lambda scheduler: [(kv_manager(scheduler), method)]
+
+
+def managers(scheduler: Any) -> list[Any]:
+    """MORI's ranks are not known to share a handoff out as the others' do."""
+    return [] if scheduler.transfer_backend.value == "mori" else [kv_manager(scheduler)]
+
+
+def host_receivers(scheduler: Any) -> list[Any]:
+    queue = scheduler.disagg_decode_prealloc_queue
+    return [queue] if queue.kv_manager.kv_args.host_kv_data_ptrs else []
 
 
 def offering(scheduler: Any) -> list[tuple[Any, str]]:
@@ -116,24 +145,67 @@ def row_sent(manager: Any, *args: Any, **kwargs: Any) -> tuple[str, int, int]:
     return _peer(call), call["prefill_aux_index"], destination
 
 
+def _width(known: Any) -> int:
+    return int(getattr(known, "dst_attn_tp_size", None) or known.decode_tp_size)
+
+
 def why_apart(manager: Any, peer: str) -> Unhashed | None:
-    """None if the worker copies pages to this peer as they are, and not in slices."""
+    """None if this rank alone gives the peer all its pages, and copies them as they are."""
     known = manager.decode_kv_args_table[peer]
-    width = getattr(known, "dst_attn_tp_size", None) or known.decode_tp_size
+    width, is_split = _width(known), max(manager.pp_size, manager.attn_cp_size) > 1
     # NIXL sends to a pool that is partly in host memory by a path of its own.
     apart = getattr(known, "requires_dcp_relayout", False) or getattr(known, "kv_xfer_segments", 0)
     # Of several ranks that feed one peer, a hybrid MLA model's first alone sends the pages.
-    apart = apart or (manager.is_hybrid_mla_backend and manager.attn_tp_size > width)
+    apart = apart or is_split or (manager.is_hybrid_mla_backend and manager.attn_tp_size > width)
     if apart or not (manager.is_mla_backend or manager.attn_tp_size == width):
         return Unhashed.UNSUPPORTED_PARALLELISM
     # A model without a full-attention layer sends only state.
     return None if manager.kv_args.kv_data_ptrs else Unhashed.NO_KV_BUFFERS
 
 
+def shares(manager: Any, room: int) -> dict[tuple[str, int], Share]:
+    """Of each peer that is sent its pages apart, by the address that hears of their end."""
+    return {
+        (info.endpoint, info.dst_port): _share(manager, manager.decode_kv_args_table[peer])
+        for peer, info in list(manager.transfer_infos.get(room, {}).items())
+        if not info.is_dummy and why_apart(manager, peer) is Unhashed.UNSUPPORTED_PARALLELISM
+    }
+
+
+def _share(manager: Any, known: Any) -> Share:
+    from sglang.srt.disaggregation.common.staging_buffer import compute_head_slice_params
+
+    own, width, args = manager.attn_tp_size, _width(known), manager.kv_args
+    is_latent = manager.is_mla_backend or manager.is_hybrid_mla_backend
+    # Every rank has a latent cache whole, and a slice of any other state.
+    has_whole_state = manager.is_mla_backend and not manager.is_hybrid_mla_backend
+    share = Share(
+        stage=manager.pp_rank,
+        turn=manager.attn_cp_rank,
+        has_kv=not (is_latent and own > width and args.engine_rank % own % (own // width)),
+        has_state=has_whole_state or own == manager.state_tp_size == width,
+    )
+    if known.requires_dcp_relayout:
+        cut = {"every": known.dst_dcp_size, "offset": known.dst_dcp_rank}
+        return dataclasses.replace(share, heads=(0, 0, 1), has_state=False, **cut)
+    if is_latent or own == width:
+        return share
+    rank = known.dst_tp_rank if hasattr(known, "dst_tp_rank") else known.decode_tp_rank
+    total = getattr(args, "total_kv_head_num", 0) or args.kv_head_num * own
+    ours, count, theirs, _ = compute_head_slice_params(own, width, args.engine_rank, rank, total)
+    return dataclasses.replace(share, heads=(ours, theirs, count))
+
+
 def destination_row(manager: Any, room: int, peer: str) -> int | None:
     """None once an abort has cleared the room. A worker that has begun a chunk still goes on."""
     info = manager.transfer_infos.get(room, {}).get(peer)
     return None if info is None else int(info.dst_aux_index)
+
+
+def senders(receiver: Any) -> int:
+    """How many prefill ranks each say that they are done."""
+    counts = getattr(receiver.kv_mgr, "required_prefill_response_num_table", {})
+    return int(counts.get(receiver.bootstrap_room, 1))
 
 
 def is_acknowledged(receiver: Any) -> bool:

@@ -47,12 +47,12 @@ def _reviving(describe):
 
 
 def _install():
-    from kvwatch.engine_hooks.sglang import plugin, rank, targets
+    from kvwatch.engine_hooks.sglang import checks, plugin, rank, targets
 
     rank.Rank.after_describe = _reviving(rank.Rank.after_describe)
     for part in {
         value
-        for module in (plugin, rank)
+        for module in (plugin, rank, checks)
         for value in vars(module).values()
         if isinstance(value, type)
     }:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kvwatch.core.control import Mode
-from kvwatch.detectors.interface import PoolSpec, Tier
+from kvwatch.detectors.interface import PoolSpec
 from kvwatch.detectors.ledger.ledger import Ledger
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
 from kvwatch.detectors.ledger.rank_vote import GroupVote
@@ -49,10 +49,9 @@ class Seq:
 class Pool:
     """It is its own `PageBytes`. A remote one answers when `answer` is called."""
 
-    def __init__(self, name, tier, sink, *, is_remote):
+    def __init__(self, name, sink, *, is_remote):
         self.spec = PoolSpec(
             name=name,
-            tier=tier,
             pages=PAGES,
             page_size=PAGE_SIZE,
             slots=torch.zeros((8, PAGES), dtype=torch.int32),
@@ -106,28 +105,24 @@ class Pool:
 
 
 class Engine:
-    def __init__(self, tiers=None, *, is_remote=False):
+    def __init__(self, pools=("kv",), *, is_remote=False):
         self.sink, self.running, self._rows = Recorder(Mode.ENFORCE), [], iter(range(8))
-        self.pools = {
-            name: Pool(name, tier, self.sink, is_remote=is_remote)
-            for name, tier in (tiers or {"kv": Tier.DEVICE}).items()
-        }
+        self.pools = {name: Pool(name, self.sink, is_remote=is_remote) for name in pools}
         ledgers = [pool.ledger for pool in self.pools.values()]
-        self.ledger = Ledger(ledgers, GroupVote(None), self.sink, hands_off=False)
-        self._on_device = [pool for pool in self.pools.values() if pool.spec.tier is Tier.DEVICE]
+        self.ledger = Ledger(ledgers, GroupVote(), self.sink, hands_off=False)
 
     def admit(self, name, *, shares=None, token=1, identity=()):
         """Its prompt has two whole pages, which it `shares` with another request or computes."""
         seq = Seq(name, next(self._rows), [token] * (2 * PAGE_SIZE + 1), identity)
         cached = 2 * PAGE_SIZE if shares else 0
-        for pool in self._on_device:
+        for pool in self.pools.values():
             pool.give(seq, seq.prompt_tokens, shares.pages[pool.spec.name][:2] if shares else ())
         self.ledger.extend([seq], [cached], [seq.prompt_tokens - cached])
-        for pool in self._on_device:
+        for pool in self.pools.values():
             pool.write(seq, cached, seq.prompt_tokens, 1 + seq.row)
         self.ledger.end_step(self.ledger.step, [seq])
         seq.output_tokens = 1
-        for pool in self._on_device:
+        for pool in self.pools.values():
             pool.ledger.rebinding(seq)
             pool.ledger.rebound(seq)
         self.running += [seq] * (seq.error is None)
@@ -138,11 +133,11 @@ class Engine:
         for _ in range(times):
             seqs = self.running
             lengths = [seq.committed_tokens + 1 + drafts for seq in seqs]
-            for pool in self._on_device:
+            for pool in self.pools.values():
                 for seq, length in zip(seqs, lengths, strict=True):
                     pool.give(seq, length)
             self.ledger.speculate(seqs) if drafts else self.ledger.decode(seqs, lengths)
-            for pool in self._on_device:
+            for pool in self.pools.values():
                 for seq, length in zip(seqs, lengths, strict=True):
                     pool.write(seq, seq.committed_tokens, length, 1)
                 pool.answer()

@@ -7,19 +7,18 @@ from pathlib import Path
 import pytest
 
 import kvwatch.detectors
-from kvwatch.detectors.interface import Tier
 from kvwatch.detectors.ledger import rules
-from tests.unit.detectors.engine import PAGE_SIZE, Engine
+from tests.unit.detectors.engine import Engine
 from tests.unit.test_docs import DOCS
 
-TIERS = {"kv": Tier.DEVICE, "draft": Tier.DEVICE, "host": Tier.HOST}
+POOLS = ("kv", "draft")
 anywhere = pytest.mark.parametrize("is_remote", [False, True])
 
 
 @anywhere
 @pytest.mark.parametrize("drafts", [0, 2, 9])
 def test_healthy_requests_raise_nothing_though_drafts_rewrite_their_pages(drafts, is_remote):
-    engine = Engine(TIERS, is_remote=is_remote)
+    engine = Engine(POOLS, is_remote=is_remote)
     first = engine.admit("first")
     engine.admit("second", shares=first)
 
@@ -32,7 +31,7 @@ def test_healthy_requests_raise_nothing_though_drafts_rewrite_their_pages(drafts
 @pytest.mark.parametrize("pool", ["kv", "draft"])
 @pytest.mark.parametrize("page", [0, -1], ids=["committed", "only allocated"])
 def test_a_freed_page_of_any_pool_fails_its_reader_alone(pool, page):
-    engine = Engine(TIERS)
+    engine = Engine(POOLS)
     victim, other = engine.admit("victim"), engine.admit("other", token=2)
     engine.step(2, drafts=9)
 
@@ -77,21 +76,6 @@ def test_a_digest_that_comes_after_its_page_was_given_out_anew_seals_nothing():
 
     assert heir.pages["kv"][:2] == ended.pages["kv"][:2]
     assert engine.said() == []
-
-
-@pytest.mark.parametrize("is_spoilt", [False, True])
-def test_a_host_tier_has_its_own_owners(is_spoilt):
-    engine = Engine(TIERS)
-    seq, host = engine.admit("backed up"), engine.pools["host"]
-    host.give(seq, 2 * PAGE_SIZE)
-    host.ledger.reserved(seq, 0, 2 * PAGE_SIZE)
-    host.ledger.filled(seq)
-
-    if is_spoilt:
-        host.free(seq.pages["host"][:1])
-    engine.step(40)
-
-    assert [said[:2] for said in engine.said()] == [("foreign_page", "backed up")] * is_spoilt
 
 
 def test_the_manuals_rule_is_one_function_and_its_test_needs_it(monkeypatch):

@@ -17,10 +17,11 @@ from kvwatch.detectors.handoff.receiver import HandoffReceiver
 from kvwatch.detectors.handoff.sender import HandoffSender
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.sglang import requests
-from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_SUCCESS, VOTE_TRANSFERRING, DecodeHooks
+from kvwatch.engine_hooks.sglang.decode_hooks import DecodeHooks
 from kvwatch.engine_hooks.sglang.fake_transfers import FakeTransfers
 from kvwatch.engine_hooks.sglang.prefill_hooks import PrefillHooks
 from kvwatch.engine_hooks.sglang.request_hooks import PromptHooks
+from kvwatch.engine_hooks.sglang.transports import SUCCESS, TRANSFERRING
 from tests.unit.hooks.devices import PAGE_SIZE, LateStream, Memory, copy_pages
 from tests.unit.samples import Clock, facts
 
@@ -60,6 +61,7 @@ class Nodes:
         prefill_bytes=(64, 64, 48),
         decode_bytes=(64, 64, 48),
         auto_truncate=False,
+        is_provisional=False,
     ):
         self.clock, self.stream = Clock(), LateStream()
         self.folder = Folder.from_environment()
@@ -81,6 +83,7 @@ class Nodes:
             full=False,
             ledger=None,
             sink=self.reporter,
+            is_provisional=is_provisional,
         )
         self.sender = PrefillHooks(sender, self.prefill_rows, follows_worker=True)
         self.fakes = FakeTransfers(self.decode.buffers, self.metadata, lambda: None)
@@ -142,7 +145,7 @@ class Transfer:
         manager = Thing(record_failure=lambda _room, text: self.errors.append(text))
         self.decode_req = Thing(
             req=arrive("decode", prompt),
-            kv_receiver=Thing(kv_mgr=manager),
+            kv_receiver=Thing(kv_mgr=manager, bootstrap_room=self.room),
             metadata_buffer_index=ROW,
             is_rebootstrap=False,
         )
@@ -176,6 +179,8 @@ class Transfer:
             is_mla_backend=False,
             is_hybrid_mla_backend=False,
             attn_tp_size=1,
+            pp_size=1,
+            attn_cp_size=1,
             kv_args=Thing(kv_data_ptrs=self.nodes.prefill.kv),
         )
         vars(manager).update(traits)
@@ -188,6 +193,7 @@ class Transfer:
             prepared = (None, None, end == len(self.source), False)
             sender.after_prepare_chunk(prepared, req.disagg_kv_sender)
             chunks.append(Thing(room=self.room, index_slice=slice(first, end), state_indices=[[5]]))
+            chunks[-1].prefill_kv_indices = self.source[first:end]
             sender.after_queue_chunk(None, chunks[-1])
         for chunk in chunks:
             sender.after_take_chunk(chunk, None)
@@ -216,11 +222,11 @@ class Transfer:
         return self.send(**sending).land_bytes().land_row()
 
     def vote(self):
-        return self.nodes.vote([VOTE_SUCCESS], [self.decode_req])[0]
+        return self.nodes.vote([SUCCESS], [self.decode_req])[0]
 
     def final_vote(self):
         for _ in range(100):
-            if (vote := self.vote()) != VOTE_TRANSFERRING:
+            if (vote := self.vote()) != TRANSFERRING:
                 return vote
             self.nodes.stream.finish()
             self.nodes.clock.now += 0.1

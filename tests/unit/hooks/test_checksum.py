@@ -105,7 +105,7 @@ def test_it_is_bound_to_order_position_buffer_and_prompt(full):
 @both_depths
 def test_zeroed_pages_do_not_pass_for_fewer_pages(full):
     memory = Memory()
-    memory.buffers.kv.zero(USED[-1:])
+    memory.buffers.kv.buffers.zero(USED[-1:])
 
     assert digest(memory, full=full) != digest(memory, USED[:-1], full=full)
 
@@ -140,7 +140,7 @@ def test_algorithm_1_never_changes():
 def test_empty_buffers_are_never_read():
     memory = Memory([64, 0, 64])
 
-    assert [len(group.ordinals) for group in memory.buffers.kv.groups] == [2]
+    assert [len(group.ordinals) for group in memory.buffers.kv.buffers.groups] == [2]
     assert digest(memory, full=True) != digest(memory, USED[::-1], full=True)
 
 
@@ -151,7 +151,7 @@ def test_a_page_outside_the_pool_never_reaches_the_device(page):
     with pytest.raises(IndexError, match="outside the pool"):
         pool.kv_span([1, page])
     with pytest.raises(IndexError, match="outside the pool"):
-        pool.kv.zero([page])
+        pool.kv.buffers.zero([page])
 
 
 def test_pools_of_different_shapes_have_different_layouts():

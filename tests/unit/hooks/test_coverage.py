@@ -1,4 +1,3 @@
-import dataclasses
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -6,31 +5,25 @@ from types import SimpleNamespace
 import pytest
 
 from kvwatch.core.control import Mode
-from kvwatch.core.folder import Folder
 from kvwatch.core.reports import Check
-from kvwatch.engine_hooks.runtime import coverage, hooks
+from kvwatch.engine_hooks.runtime import hooks
 from kvwatch.engine_hooks.runtime.settings import Settings
-from kvwatch.engine_hooks.sglang import plugin, targets, versions
-from tests.unit.hooks.handlers import PARTS
+from kvwatch.engine_hooks.sglang import compatibility, plugin, targets
+from kvwatch.support import coverage, releases
+from tests.unit.hooks.handlers import OPTIONAL_PARTS, PARTS
 
-ORDINARY = coverage.Transport(is_followed=True, known_pool=True, pipelined=False, split=False)
+_HANDOFF, _LEDGER = "length checksum fake_transfer", "ownership seals"
+_HICACHE = {"enable_hierarchical_cache": True}
 
 
-def covered(role="decode", missing=None, absent=None, known_version=True, **settings):
-    """A hook that is `missing` did not attach. The release does not have one that is `absent`."""
-    attached = {name: name != missing for name in targets.HOOKS if name != absent}
-    return coverage.Coverage(
-        role=role,
-        known_version=known_version,
-        settings=Settings(Folder.from_environment(), **settings),
+def inactive(role="decode", release="1.0.1", missing=None, options=(), choices=(), **traits):
+    """A hook that is `missing` did not attach."""
+    attached = {name: name != missing for name in targets.HOOKS}
+    checks = coverage.Coverage(
+        launch=coverage.Launch(role=role, release=release, options=dict(options), **traits),
         lacks_hook=lambda check: hooks.lacks(targets.HOOKS.values(), attached, role, check),
-    )
-
-
-def inactive(transport=(), **situation):
-    rank = covered(**situation)
-    moves = None if rank.role == "unified" else dataclasses.replace(ORDINARY, **dict(transport))
-    checks = rank.of_handoffs(moves) | {Check.LATCH: rank.of_hooks(Check.LATCH)}
+        **dict(choices),
+    ).checks()
     return {check.value: why for check, why in checks.items() if why != "active"}
 
 
@@ -40,13 +33,53 @@ def inactive(transport=(), **situation):
         ({}, "", None),
         ({"role": "prefill"}, "", None),
         ({"role": "unified"}, "length checksum", "no_handoff"),
-        ({"known_version": False}, "length checksum fake_transfer", "unknown_version"),
-        ({"transport": {"known_pool": False}}, "checksum fake_transfer", "unknown_pool"),
-        ({"transport": {"is_followed": False}}, "checksum", "unsupported_transport"),
-        ({"transport": {"split": True}}, "checksum", "unsupported_parallelism"),
-        ({"checksum": "off"}, "checksum", "checksum_off"),
-        ({"missing": "gate"}, "length checksum fake_transfer", "hook_not_attached"),
+        ({"release": None}, f"{_HANDOFF} {_LEDGER}", "unknown_version"),
+        (
+            {"choices": {"is_provisional": True, "scrub": True}},
+            "blocking fake_transfer scrub",
+            "unknown_version",
+        ),
+        ({"pool": None}, f"checksum fake_transfer {_LEDGER}", "unknown_pool"),
+        (
+            {"options": {"kv_cache_dtype": "nvfp4"}},
+            f"checksum fake_transfer {_LEDGER}",
+            "unknown_pool",
+        ),
+        ({"cache": "HiRadixCache"}, _LEDGER, "unknown_cache"),
+        (
+            {"options": {"disaggregation_transfer_backend": "ascend"}},
+            "checksum",
+            "unsupported_transport",
+        ),
+        ({"options": {"pp_size": 2, "dcp_size": 2}}, "", None),
+        (
+            {"options": {"dcp_size": 2}, "release": "0.5.23"},
+            f"checksum {_LEDGER}",
+            "unsupported_parallelism",
+        ),
+        (
+            {"options": {"enable_kv_cache_sharding": True}},
+            f"checksum {_LEDGER}",
+            "unsupported_parallelism",
+        ),
+        ({"options": {"speculative_algorithm": "a_plugins"}}, _LEDGER, "speculative_decoding"),
+        ({"options": _HICACHE | {"hicache_storage_backend": "file"}}, "", None),
+        (
+            {"options": _HICACHE | {"hicache_storage_backend": "hf3fs"}},
+            "storage_seals",
+            "unsupported_storage",
+        ),
+        ({"options": _HICACHE, "release": "0.5.23"}, f"{_LEDGER} host_seals", "hicache"),
+        ({"options": _HICACHE, "pool": coverage.RECURRENT_POOL}, "state_ownership", "hicache"),
+        ({"options": {"enable_lmcache": True}}, _LEDGER, "hicache"),
+        ({"pool": coverage.WINDOW_POOL, "release": "0.5.19"}, "state_ownership", "handoff_only"),
+        ({"pool": coverage.V4_POOL, "has_plain_state": False}, "state_ownership", "handoff_only"),
+        ({"choices": {"checksum": False}}, "checksum seals", "checksum_off"),
+        ({"choices": {"ledger": False}}, _LEDGER, "ledger_off"),
+        ({"missing": "gate"}, f"{_HANDOFF} {_LEDGER}", "hook_not_attached"),
+        ({"missing": "gate_stage"}, "handoff_blocking", "hook_not_attached"),
         ({"missing": "send_row", "role": "prefill"}, "checksum", "hook_not_attached"),
+        ({"missing": "from_host"}, _LEDGER, "hook_not_attached"),
         ({"missing": "pull"}, Check.LATCH.value, "hook_not_attached"),
     ],
 )
@@ -55,23 +88,27 @@ def test_each_check_that_cannot_run_has_its_reason(situation, checks, reason):
 
 
 @pytest.mark.parametrize(
-    ("situation", "reason"),
+    ("found", "fits"),
     [
-        ({}, "active"),
-        ({"ledger": False}, "ledger_off"),
-        ({"known_version": False}, "unknown_version"),
-        ({"obstacle": "hicache"}, "hicache"),
-        ({"absent": "free"}, "hook_not_attached"),
-        ({"absent": "start_restore"}, "active"),
-        ({"length": "hook_not_attached"}, "hook_not_attached"),
-        ({"length": "no_handoff", "role": "unified"}, "active"),
+        ("self, req, size=, *, flush=", True),
+        ("self, req, size=, owner=, *, flush=, trace=", True),
+        ("self, req, size=, *, flush=, **more", True),
+        ("self, req, owner=, size=, *, flush=", False),
+        ("self, request, size=, *, flush=", False),
+        ("self, req, size=, *, flush=, needed", False),
+        ("self, req, size=", False),
+        (None, False),
     ],
 )
-def test_the_ledger_runs_only_where_it_sees_everything(situation, reason):
-    given = {"length": "active", "obstacle": None} | situation
-    length, obstacle = given.pop("length"), given.pop("obstacle")
+def test_a_target_fits_if_it_has_only_gained_optional_parameters(found, fits):
+    assert compatibility.fits("self, req, size=, *, flush=", found) is fits
 
-    assert covered(**given).of_ledger(length, obstacle) == reason
+
+def test_the_newest_release_has_a_signature_for_every_hook():
+    recorded = compatibility.recorded()[releases.NEWEST]
+
+    for hook in (hook for hook in targets.HOOKS.values() if not hook.until):
+        assert {*hook.methods, hook.target} & set(recorded), hook.name
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "many", "10000", "\u0663"])
@@ -94,8 +131,8 @@ def test_a_missing_target_is_excused_only_in_a_release_from_before_it(
 
 
 def test_only_versions_whose_source_was_checked_are_known():
-    assert all(map(versions.is_known, ["0.5.19", "0.5.23.post1", "1.0.1+internal"]))
-    assert not any(map(versions.is_known, ["0.5.18", "0.5.24", "1.0.2", "1.1.0", "dev", ""]))
+    assert all(map(releases.is_known, ["0.5.19", "0.5.23.post1", "1.0.1+internal"]))
+    assert not any(map(releases.is_known, ["0.5.18", "0.5.24", "1.0.2", "1.1.0", "dev", ""]))
 
 
 def test_a_typo_in_the_environment_leaves_protection_on_and_is_named(monkeypatch):
@@ -123,7 +160,10 @@ def test_mode_off_attaches_nothing(monkeypatch, mode, times):
 
 def test_every_target_has_a_handler_and_every_handler_a_target():
     methods = [
-        name for part in PARTS for name in vars(part) if name.startswith(("before_", "after_"))
+        name
+        for part in (*PARTS, *OPTIONAL_PARTS)
+        for name in vars(part)
+        if name.startswith(("before_", "after_"))
     ]
 
     assert {name.split("_", 1)[1] for name in methods} == set(targets.HOOKS)

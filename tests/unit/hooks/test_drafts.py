@@ -30,7 +30,7 @@ def register(target, draft):
 
 
 def stamp(memory, draft=None):
-    buffers = handoff_buffers(memory.kv_args, torch.device("cpu"), InlineStream(), draft)
+    buffers = handoff_buffers(memory.kv_args, torch.device("cpu"), InlineStream(), without=draft)
     state = buffers.state_spans([PAGES])
     checksum = buffers.checksum([buffers.kv_span(PAGES), *state], PromptId(7, 8), full=True)
     return buffers.kv_layout, buffers.state_layout(state), checksum.wait()
@@ -54,3 +54,12 @@ def test_a_draft_that_adds_no_buffer_takes_none_from_the_checksum(is_shared):
     draft = target if is_shared else Memory((16,), "mamba")
 
     assert stamp(target, as_a_pool(draft)) == stamp(target)
+
+
+def test_an_unknown_kind_of_state_leaves_the_known_ones_hashed():
+    memory = Memory(state="dsa")
+    alone = stamp(memory)
+    memory.kv_args.state_types.append(SimpleNamespace(value="dsa_tail"))
+
+    assert stamp(memory) == alone
+    assert handoff_buffers(memory.kv_args, torch.device("cpu"), InlineStream()).has_unknown_state

@@ -249,7 +249,6 @@ def test_after_an_error_the_ledger_says_so_concludes_nothing_and_still_votes(mon
     votes = []
     ranks = type("Counting", (), {"combine": lambda _, own: votes.append(own) or own})()
     engine = start(ranks=ranks)
-    engine.reporter.coverage = {"ownership": "active", "seals": "active", "latch": "active"}
     victim = admit(engine, "victim")
     monkeypatch.setattr(ownership.OwnershipTracker, "decode", lambda *_: 1 / 0)
 
@@ -257,11 +256,14 @@ def test_after_an_error_the_ledger_says_so_concludes_nothing_and_still_votes(mon
     steps(engine, 3)
 
     assert [finding.kind for finding in engine.findings] == ["blind"]
-    assert engine.reporter.coverage == {
-        "ownership": "hook_error",
-        "seals": "hook_error",
-        "latch": "active",
-    }
+    assert (
+        engine.reporter.coverage.items()
+        > {
+            "ownership": "hook_error",
+            "seals": "hook_error",
+            "latch": "active",
+        }.items()
+    )
     assert (len(votes), len(victim.output_ids)) == (4, 4)
 
 

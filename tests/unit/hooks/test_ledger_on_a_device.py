@@ -90,7 +90,7 @@ def test_healthy_traffic_reads_nothing_from_the_device_and_a_diagnosis_does(brid
 
     # The engine keeps the batch's lengths on the host.
     assert healthy.calls > 500
-    assert set(healthy.found) == {("before_launch", "tolist")}
+    assert set(healthy.found) == {("_launch", "tolist")}
     assert ("__init__", "cpu") in faulty.found
 
 
@@ -203,7 +203,7 @@ def _rank(rank, store_path, readiness, results):
     ranks = rank_vote.GroupVote(torch.distributed.group.WORLD)
     rank_vote._LEADER_WAITS /= 120
     outcomes = [ranks.all_ready(ready[rank]) for ready in readiness]
-    assert (ranks._flag is not None) is rank_vote._SHARED_MEMORY.exists()
+    assert (ranks._groups[0]._flag is not None) is rank_vote._SHARED_MEMORY.exists()
     engine = start(ranks=ranks, overlap=True)
     victim, bystander = admit(engine, "victim"), admit(engine, "bystander", answer=12)
     steps(engine, 3)

@@ -1,7 +1,7 @@
 import pytest
 
 from kvwatch.core.reports import Setup
-from kvwatch.engine_hooks.sglang.decode_hooks import VOTE_FAILED, VOTE_SUCCESS
+from kvwatch.engine_hooks.sglang.transports import FAILED, SUCCESS
 from tests.unit.hooks.handoffs import Nodes, Transfer
 
 
@@ -12,7 +12,7 @@ from tests.unit.hooks.handoffs import Nodes, Transfer
         ({"deferred": False}, 1, 0),
         ({"acknowledged": True}, 0, 0),
         ({"aborted": False}, 0, 0),
-        ({"poll": VOTE_SUCCESS}, 0, 0),
+        ({"poll": SUCCESS}, 0, 0),
         ({"offered": False}, 0, 0),
         ({"had_arrived": True}, 0, 0),
     ],
@@ -30,7 +30,7 @@ def test_a_release_is_unsafe_only_while_prefill_may_be_writing(situation, counte
     if situation.get("had_arrived"):
         transfer.deliver().vote()
 
-    nodes.vote([situation.get("poll", VOTE_FAILED)], [transfer.decode_req])
+    nodes.vote([situation.get("poll", FAILED)], [transfer.decode_req])
     for _ in range(2):
         nodes.receiver.before_release(transfer.decode_req.req)
 

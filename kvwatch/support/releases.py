@@ -4,6 +4,7 @@ import re
 
 # Releases whose source the hooks were checked against, as inclusive ranges.
 _KNOWN = (((0, 5, 19), (0, 5, 23)), ((1, 0, 0), (1, 0, 1)))
+NEWEST = "1.0.1"
 
 
 def release(version: str) -> tuple[int, ...]:

@@ -1,0 +1,39 @@
+"""`kvwatch check --flags`."""
+
+from kvwatch.cli import output
+from kvwatch.core.reports import ACTIVE
+from kvwatch.support import flags, releases
+
+_ADVICE = "flags show only which checks would run. Check the engines once they have served"
+
+
+def show(commands: list[str], version: str | None, verdict: str, *, as_json: bool) -> None:
+    version = version or releases.NEWEST
+    launches = [flags.parse(command, version) for command in commands]
+    found = [
+        {check.value: state for check, state in flags.checks(launch, launches).items()}
+        for launch in launches
+    ]
+    pairs = list(zip(launches, found, strict=True))
+    if as_json:
+        engines = [
+            {"role": launch.role, "version": version, "assumed_pool": launch.pool, "coverage": c}
+            for launch, c in pairs
+        ]
+        output.as_json({"verdict": verdict, "engines": engines})
+        return
+    output.table(
+        ["Engine", "Pool, by the model's name", "Would run", "Would not"],
+        [
+            (
+                f"{launch.role}, SGLang {version}",
+                launch.pool,
+                "\n".join(check for check, state in checks.items() if state == ACTIVE),
+                "\n".join(
+                    f"{check}: {state}" for check, state in checks.items() if state != ACTIVE
+                ),
+            )
+            for launch, checks in pairs
+        ],
+    )
+    output.say(f"{verdict}: {_ADVICE}")
