@@ -50,7 +50,8 @@ def pytest_collection_modifyitems(config, items):
             # Those that keep both cores busy come last, when the other suites have ended.
             _setup(item) is None,
             _setup(item) == "0.5.19",
-            _setup(item) or "",
+            # Labs that import SGLang alike share the process that has done so.
+            list(SETUPS).index(_setup(item)) if _setup(item) else 0,
             _model(item) is Model.SMOL,
             sum(_hooks(item).values()),
             not item.get_closest_marker("on_new_engines"),
@@ -80,3 +81,10 @@ def deployment(request, setup, installs, tmp_path_factory, _running):
     except Exception:
         _running.pop().close()
         raise
+
+
+@pytest.fixture
+def blocking(deployment):
+    """The model keeps serving, so that bystanders and retries can be seen."""
+    deployment.set_mode("block")
+    return deployment

@@ -1,5 +1,6 @@
 """One lab with an agent and a folder for each role, shared by the tests of one setup."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -158,7 +159,11 @@ class Deployment:
         return reports[0].counters if reports else Counters()
 
     def _handoffs(self):
-        return self.counters().handoffs
+        """Of every attention group."""
+        with contextlib.closing(Client(None)) as client:
+            reports = discovery.describe(client, self.lab.url(self.reader)).reports
+        counts = (collections.Counter(r.counters.handoffs) for r in reports if r.facts.leader)
+        return sum(counts, collections.Counter())
 
     def _all_findings(self):
         """Less preflight's, which come of how the engines were started and not of any request."""

@@ -14,18 +14,20 @@ from tests.engine.setups import SETUPS
 
 RESULTS = CHECKOUT / "build" / "matrix"
 PAGE = CHECKOUT / "docs" / "evidence" / "versions.md"
-_FILES = ("healthy", "bad_transfers", "harm", "ledger", "inside")
+_FILES = ("healthy", "bad_transfers", "harm", "ledger", "tiers", "inside")
 # A row -> what the names of its tests contain. A test counts for the first row that it fits.
 ROWS = {
     "Without hooks, each scenario does harm": ("test_harm",),
-    "Healthy traffic is verified and raises nothing": ("test_healthy", "a_retracted_request"),
-    "`checksum_mismatch`": ("wrong_bytes", "a_fault_on_one_rank"),
-    "`unwritten_pages`": ("test_bad_transfers", "without_its_kv"),
-    "`foreign_page`": ("freeing_a_running", "pages_freed_on"),
+    "Healthy traffic is verified and raises nothing": ("test_healthy", "a_retracted", "a_healthy"),
+    "`checksum_mismatch`": ("wrong_bytes", "wrong-bytes", "a_fault_on_one_rank", "a_wrong_entry"),
+    "`unwritten_pages`": (
+        *("test_bad_transfers", "without_its_", "a_bad_load", "offloaded", "never_leaves"),
+    ),
+    "`foreign_page`": ("freeing_a_running", "pages_freed_on", "freed_state"),
     "`late_write`": ("a_late_write",),
     "`double_free`": ("a_double_free",),
     "`unsafe_release`": ("pages_released_before",),
-    "`cache_identity`": ("cache_identity",),
+    "`cache_identity`": ("cache_identity", "a_salt"),
     "`request_mismatch`": ("request_mismatch",),
     "Real allocators, pools and transports' calls": ("test_inside",),
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import httpx
 
 from kvwatch.lab.faults import VICTIM, Fault
-from kvwatch.lab.models import Model
+from kvwatch.lab.models import LIVELY, Model
 from tests.engine import traffic
 
 _FACTS = "Ada keeps 12 owls. Bo keeps 7 hens. Cy keeps 31 bees. Di keeps 5 cats. Ed keeps 9 dogs. "
@@ -18,7 +18,7 @@ _VICTIM_TOKENS = 44
 _BYSTANDER_TOKENS = 24
 # How far the company that it is batched with may move a token's log-probability. The shallow model
 # computes in float32, where that is 1e-5 and a late write's harm under 0.2. Others may use 16 bits.
-_NOISE, _NOISE_IN_16_BITS = {Model.SHALLOW: 1e-3}, 0.2
+_NOISE, _NOISE_IN_16_BITS = dict.fromkeys((Model.SHALLOW, *LIVELY), 1e-3), 0.2
 _numbers = itertools.count()
 
 
@@ -41,13 +41,16 @@ class Stream:
     ending: dict
     logprobs: list
     noise: float
+    # By where they were found.
+    cached: dict
 
     @classmethod
     def of(cls, deployment, last_frame):
         meta = last_frame["meta_info"]
         logprobs = meta.get("output_token_logprobs") or []
         noise = _NOISE.get(deployment.lab.spec.model, _NOISE_IN_16_BITS)
-        return cls(last_frame["output_ids"], meta["finish_reason"], logprobs, noise)
+        cached = meta.get("cached_tokens_details") or {}
+        return cls(last_frame["output_ids"], meta["finish_reason"], logprobs, noise, cached)
 
     def wrong_tokens(self, right):
         """From the first that differs, by far more than batching could explain, to the last."""
@@ -110,6 +113,30 @@ def beside_a_bystander(deployment, fault, role=None, rank=None):
     return struck, spared
 
 
+def before_a_newcomer(deployment, fault):
+    """The victim is struck, and other requests come while it still decodes."""
+    traffic.flush_caches(deployment.lab)
+    deployment.lab.inject(fault, deployment.reader)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+
+        def others():
+            for _ in range(3):
+                pool.submit(stream, deployment, 4, text=_BYSTANDER)
+
+        struck = victim(deployment, tokens=300, started=others)
+    deployment.lab.inject(None)
+    return struck
+
+
+def with_a_bad_transfer(deployment, fault):
+    """From prefill's last rank alone."""
+    traffic.flush_caches(deployment.lab)
+    deployment.lab.inject(fault, "prefill", deployment.lab.spec.ranks.count - 1)
+    struck = victim(deployment)
+    deployment.lab.inject(None)
+    return struck
+
+
 def after_a_double_free(deployment):
     """The request that is given the free list next."""
     traffic.flush_caches(deployment.lab)
@@ -146,6 +173,18 @@ def through_a_wrong_key(deployment, fault, before_bob=lambda: None):
     traffic.flush_caches(deployment.lab)
     deployment.lab.inject(None)
     return right, wrong
+
+
+def after_its_prefix(deployment, fault):
+    """A prompt that goes on where an earlier one ended, with another customer's in between."""
+    prefix = traffic.tokens(100, "prefix")
+    traffic.flush_caches(deployment.lab)
+    for prompt in (prefix, traffic.tokens(50, "between")):
+        stream(deployment, 1, input_ids=prompt)
+    deployment.lab.inject(fault, deployment.lab.roles[0])
+    answer = stream(deployment, 8, input_ids=[*prefix, 7], rid=rid(VICTIM))
+    deployment.lab.inject(None)
+    return answer
 
 
 def fake_transfers_after_two_prompts(deployment):

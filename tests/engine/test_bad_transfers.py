@@ -2,8 +2,8 @@ import pytest
 
 from kvwatch.lab import customers
 from kvwatch.lab.faults import Fault
-from tests.engine import traffic
-from tests.engine.setups import EAGLE, PAGED, SHORT_POOL
+from tests.engine import scenarios, traffic
+from tests.engine.setups import EAGLE, IN_PARTS, PAGED, SHORT_POOL
 
 
 def assert_no_token(response):
@@ -100,3 +100,46 @@ def test_a_fault_on_one_rank_fails_the_request_on_all(deployment):
     assert {(f["kind"], f["rank"]) for f in deployment.findings()} == {("checksum_mismatch", 2)}
     deployment.lab.inject(None)
     assert traffic.generate(deployment.router, text="Hello").status_code == 200
+
+
+@pytest.mark.setups(*IN_PARTS)
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [(Fault.WRONG_BYTES, "checksum_mismatch"), (Fault.SKIP_PAGES, "unwritten_pages")],
+)
+def test_a_bad_part_from_one_sender_gives_no_token(blocking, fault, kind):
+    right, _ = scenarios.unharmed(blocking)
+
+    stopped = scenarios.with_a_bad_transfer(blocking, fault)
+
+    assert stopped.failed and stopped.tokens == []
+    assert {(f["kind"], f["blocked"]) for f in blocking.findings()} == {(kind, True)}
+    assert scenarios.victim(blocking, "again").tokens == right.tokens
+
+
+@pytest.mark.setups("unknown")
+def test_an_unknown_version_only_reports_until_a_version_is_assumed(deployment, monkeypatch):
+    assert not scenarios.with_a_bad_transfer(deployment, Fault.SKIP_PAGES).failed
+
+    (finding,) = deployment.findings()
+    assert (finding["kind"], finding["blocked"]) == ("unwritten_pages", False)
+    assert (finding["action"], finding["action_if_enforced"]) == ("page", "disable")
+    assert not deployment.is_disabled()
+
+    with monkeypatch.context() as patch:
+        patch.setitem(deployment.lab.spec.engine_env, "KVWATCH_ASSUME_VERSION", "1.0.1")
+        deployment.restart(*deployment.lab.roles)
+
+    assert scenarios.with_a_bad_transfer(deployment, Fault.SKIP_PAGES).failed
+    deployment.wait_until_disabled()
+    deployment.restart(*deployment.lab.roles)
+
+
+@pytest.mark.setups("dsa", "window")
+def test_wrong_bytes_in_an_index_or_a_window_give_no_token(deployment):
+    stopped = scenarios.with_a_bad_transfer(deployment, Fault.WRONG_STATE)
+
+    assert stopped.failed and stopped.tokens == []
+    assert {(f["kind"], f["blocked"]) for f in deployment.findings()} == {
+        ("checksum_mismatch", True)
+    }

@@ -5,7 +5,7 @@ import pytest
 from kvwatch.lab.faults import Fault
 from tests.engine import scenarios
 from tests.engine.scenarios import Stream
-from tests.engine.setups import EAGLE, SPECULATIVE, VERSIONS
+from tests.engine.setups import EAGLE, IN_PARTS, SPECULATIVE, STATE, VERSIONS
 
 pytestmark = [
     pytest.mark.hooks(prefill=False, decode=False),
@@ -28,7 +28,9 @@ def assert_harms_a_victim(deployment, fault, role):
     assert wrong.differs_from(right)
 
 
-@pytest.mark.setups(*VERSIONS, *SPECULATIVE, ci=("1.0.1", "eagle-on-decode"))
+@pytest.mark.setups(
+    *VERSIONS, *SPECULATIVE, "pp2", "pp2-single", "dp2", ci=("1.0.1", "eagle-on-decode")
+)
 def test_a_victim_whose_pages_are_freed_is_served_a_wrong_answer(deployment):
     assert_harms_a_victim(deployment, Fault.FREE_LIVE_PAGES, deployment.reader)
 
@@ -65,3 +67,31 @@ def test_a_fake_transfer_reads_what_earlier_requests_left(deployment):
     one, other = scenarios.fake_transfers_after_two_prompts(deployment)
 
     assert one.differs_from(other)
+
+
+@pytest.mark.setups(*STATE)
+def test_a_victim_whose_state_is_freed_is_served_a_wrong_answer(deployment):
+    right = scenarios.before_a_newcomer(deployment, None)
+
+    assert scenarios.before_a_newcomer(deployment, Fault.FREE_LIVE_STATE).differs_from(right)
+
+
+@pytest.mark.setups("recurrent", "recurrent-single")
+def test_a_prefix_hit_without_its_state_is_served_a_wrong_answer(deployment):
+    right = scenarios.after_its_prefix(deployment, None)
+
+    assert scenarios.after_its_prefix(deployment, Fault.SKIP_STATE_COPY).differs_from(right)
+
+
+@pytest.mark.setups(*IN_PARTS, "unknown")
+def test_wrong_bytes_from_one_sender_give_a_wrong_answer(deployment):
+    right = scenarios.with_a_bad_transfer(deployment, None)
+
+    assert scenarios.with_a_bad_transfer(deployment, Fault.WRONG_BYTES).differs_from(right)
+
+
+@pytest.mark.setups("dsa", "window")
+def test_wrong_bytes_in_its_index_or_window_give_a_wrong_answer(deployment):
+    right = scenarios.with_a_bad_transfer(deployment, None)
+
+    assert scenarios.with_a_bad_transfer(deployment, Fault.WRONG_STATE).differs_from(right)

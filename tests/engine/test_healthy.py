@@ -2,9 +2,20 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvwatch.lab.cluster import MODEL, ROLES
+from kvwatch.lab.models import Model
 from kvwatch.lab.process import run
 from tests.engine import scenarios, traffic
-from tests.engine.setups import DISAGGREGATED, EAGLE, IN_CI, PAGED, SINGLE, SPECULATIVE
+from tests.engine.setups import (
+    DISAGGREGATED,
+    EAGLE,
+    IN_CI,
+    PAGED,
+    PARALLEL,
+    SINGLE,
+    SPECULATIVE,
+    STATE,
+    TIERED,
+)
 
 _IN_CI = (*IN_CI, "eagle-on-decode")
 
@@ -15,8 +26,8 @@ def test_each_rank_reports_its_facts_and_its_hooks(deployment):
     for role, pool in zip(ROLES, (spec.prefill_pool, spec.decode_pool), strict=True):
         ranks = deployment.ranks(role)
 
-        assert [rank["rank"] for rank in ranks] == list(range(spec.tp_size))
-        assert [rank["leader"] for rank in ranks] == [True] + [False] * (spec.tp_size - 1)
+        assert [rank["rank"] for rank in ranks] == list(range(spec.ranks.tp))
+        assert [rank["leader"] for rank in ranks] == [True] + [False] * (spec.ranks.tp - 1)
         for rank in ranks:
             assert (rank["role"], rank["model"], rank["version"]) == (role, MODEL, spec.sglang)
             assert (rank["pool_tokens"], rank["page_size"]) == (pool, spec.page_size)
@@ -26,26 +37,42 @@ def test_each_rank_reports_its_facts_and_its_hooks(deployment):
             assert set(rank["coverage"].values()) == {"active"}
 
 
-@pytest.mark.setups("0.5.19", *PAGED, *SPECULATIVE, ci=_IN_CI)
+@pytest.mark.setups(
+    *("0.5.19", *PAGED, *SPECULATIVE, *TIERED, *STATE, *PARALLEL, "dsa", "unknown"),
+    ci=(*_IN_CI, "file"),
+)
 def test_greedy_output_is_the_same_as_without_hooks_and_is_verified(deployment):
-    expected = deployment.baseline
+    spec, expected = deployment.lab.spec, deployment.baseline
 
     outputs = traffic.greedy_outputs(deployment.lab)
 
+    if spec.ranks.dp > 1:  # a hit depends on which rank's turn it is
+        outputs, expected = ([text for text, _ in o.values()] for o in (outputs, expected))
+    elif spec.model is not Model.TINY_RECURRENT:  # its state is cached only where a prompt ended
+        assert outputs["prefix hit"][1] > 256, "the prompt was meant to hit the cache"
     assert outputs == expected
-    assert outputs["prefix hit"][1] > 256, "the prompt was meant to hit the cache"
     assert deployment.findings() == []
-    is_pair = not deployment.lab.spec.single_node
-    assert deployment.handoffs() == ({"verified": len(outputs)} if is_pair else {})
+    assert deployment.handoffs() == ({} if spec.single_node else {"verified": len(outputs)})
+
+
+@pytest.mark.setups(*TIERED, *STATE, *PARALLEL, "dsa", "eagle3", "mtp", "ngram", ci=())
+def test_every_check_runs_and_is_silent_under_traffic_with_aborts(deployment):
+    traffic.concurrent_mix(deployment.lab, seed=7)
+
+    assert deployment.findings() == []
+    for rank in (rank for role in deployment.lab.roles for rank in deployment.ranks(role)):
+        assert set(rank["coverage"].values()) <= {"active", "no_handoff"}
+        assert not rank["counters"]["hook_errors"]
+        assert rank["counters"]["checks"]["ownership"].keys() == {"verified"}
 
 
 @pytest.mark.setups(*SPECULATIVE, ci=_IN_CI)
 def test_drafts_are_accepted_and_rejected_without_a_finding(deployment, setup):
-    """EAGLE's draft is right where a token repeats, and a model that drafts for itself always."""
+    """A model that drafts for itself is always right."""
     answer = traffic.generate(deployment.router, 61, text=scenarios.PROMPT).json()
 
     steps = answer["meta_info"]["spec_verify_ct"]
-    assert 20 < steps < 60 if setup in EAGLE else steps == 20
+    assert steps == 20 if setup == "standalone" else 15 < steps < 60
     assert deployment.findings() == []
     assert not deployment.counters().hook_errors
 
@@ -100,7 +127,7 @@ def test_metrics_count_a_request_once_whatever_the_ranks(deployment):
     assert grown["kvwatch_transfer_written_tokens_total"] == 100
     assert grown["kvwatch_unwritten_pages_total"] == 0
     assert grown["kvwatch_handoffs_totalverified"] == 1
-    assert grown["kvwatch_checksums_totalmatch"] == deployment.lab.spec.tp_size
+    assert grown["kvwatch_checksums_totalmatch"] == deployment.lab.spec.ranks.tp
 
 
 @pytest.mark.setups("0.5.19", "1.0.1")

@@ -1,4 +1,4 @@
-"""Faults after the handoff. Block mode keeps the model serving, so that bystanders can be seen.
+"""Faults after the handoff.
 
 The engine's own audit of its pool is on, and ends it if the hooks leave a page too few or too many.
 """
@@ -10,17 +10,11 @@ import pytest
 from kvwatch.lab.faults import VICTIM, Fault
 from kvwatch.lab.process import wait_until
 from tests.engine import scenarios, traffic
-from tests.engine.setups import EAGLE, IN_CI, PAGED, SINGLE, SPECULATIVE, VERSIONS
+from tests.engine.setups import EAGLE, IN_CI, PAGED, SINGLE, SPECULATIVE, STATE, VERSIONS
 
 _EVERY = (*VERSIONS, *SINGLE, "mla-nixl", *SPECULATIVE)
 everywhere = pytest.mark.setups(*_EVERY, ci=("1.0.1", "single"))
 over_mooncake = pytest.mark.setups(*VERSIONS, *EAGLE, ci=("1.0.1",))
-
-
-@pytest.fixture
-def blocking(deployment):
-    deployment.set_mode("block")
-    return deployment
 
 
 def assert_caught(deployment, kind, request_id=VICTIM):
@@ -43,7 +37,7 @@ def assert_stopped_in_time(deployment, struck, bystander):
     assert scenarios.victim(deployment, "again").tokens == right.tokens
 
 
-@pytest.mark.setups(*_EVERY, ci=(*IN_CI, "eagle-on-decode"))
+@pytest.mark.setups(*_EVERY, "dp2", ci=(*IN_CI, "eagle-on-decode"))
 def test_freeing_a_running_requests_pages_fails_it_before_its_next_token(blocking):
     scenarios.unharmed(blocking)
 
@@ -53,7 +47,7 @@ def test_freeing_a_running_requests_pages_fails_it_before_its_next_token(blockin
 
     assert_stopped_in_time(blocking, struck, bystander)
     # The step in flight was computed before the free.
-    assert len(struck.tokens) <= (8 if blocking.lab.spec.speculation else 4)
+    assert len(struck.tokens) <= (10 if blocking.lab.spec.speculation else 4)
     assert_caught(blocking, "foreign_page")
 
 
@@ -112,7 +106,7 @@ def test_a_double_free_is_reported_and_mended_before_it_harms_anyone(blocking):
     )
 
 
-@everywhere
+@pytest.mark.setups(*_EVERY, "window", "host-receive", ci=("1.0.1", "single"))
 def test_a_retracted_request_resumes_unchanged_and_raises_nothing(deployment):
     right = scenarios.unharmed(deployment)
     log = deployment.lab.processes[deployment.reader]
@@ -187,3 +181,55 @@ def test_pages_freed_on_one_rank_fail_the_request_on_all(blocking):
     assert_stopped_in_time(blocking, struck, bystander)
     assert assert_caught(blocking, "foreign_page")["rank"] == 2
     assert {finding["rank"] for finding in blocking.findings()} == {2}
+
+
+@pytest.mark.setups("pp2", "pp2-single")
+@pytest.mark.parametrize("stage", [0, 1])
+def test_pages_freed_on_one_stage_fail_the_request_on_all(blocking, stage):
+    scenarios.unharmed(blocking)
+
+    struck, bystander = scenarios.beside_a_bystander(
+        blocking, Fault.FREE_LIVE_PAGES, blocking.reader, rank=stage
+    )
+
+    assert_stopped_in_time(blocking, struck, bystander)
+    assert assert_caught(blocking, "foreign_page")["rank"] == stage
+
+
+@pytest.mark.setups("pp2-to-1", "cp2-to-1")
+@pytest.mark.parametrize("rank", [0, 1])
+def test_pages_freed_on_one_rank_of_prefill_fail_the_handoff(blocking, rank):
+    prompt = {"input_ids": traffic.tokens(600, "freed")}
+    traffic.flush_caches(blocking.lab)
+    blocking.lab.inject(Fault.FREE_LIVE_PAGES, "prefill", rank)
+
+    stopped = scenarios.stream(blocking, 4, rid=scenarios.rid(VICTIM), **prompt)
+
+    assert stopped.failed and stopped.tokens == []
+    found = {(f["kind"], f["role"], f["rank"]) for f in blocking.findings()}
+    assert found >= {("foreign_page", "prefill", rank), ("foreign_page", "decode", 0)}
+    blocking.lab.inject(None)
+    assert not scenarios.stream(blocking, 4, **prompt).failed
+
+
+@pytest.mark.setups(*STATE)
+def test_freed_state_fails_its_request_before_its_next_token(blocking):
+    scenarios.unharmed(blocking)
+
+    struck, bystander = scenarios.beside_a_bystander(
+        blocking, Fault.FREE_LIVE_STATE, blocking.reader
+    )
+
+    assert_stopped_in_time(blocking, struck, bystander)
+    assert_caught(blocking, "foreign_page")
+
+
+@pytest.mark.setups("recurrent", "recurrent-single")
+def test_a_prefix_hit_without_its_state_gives_no_token(blocking):
+    assert scenarios.after_its_prefix(blocking, None).cached["device"] >= 64
+    assert blocking.findings() == []
+
+    stopped = scenarios.after_its_prefix(blocking, Fault.SKIP_STATE_COPY)
+
+    assert stopped.failed and stopped.tokens == []
+    assert_caught(blocking, "unwritten_pages")

@@ -9,6 +9,7 @@ import httpx
 
 from kvwatch.lab.cluster import MODEL
 from kvwatch.lab.process import wait_until
+from kvwatch.lab.tiers import Tier
 
 # The host is SGLang's sentinel for "skip the transfer". It is never dialled.
 FAKE = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 1}
@@ -38,9 +39,13 @@ def frames(response):
             yield json.loads(line.removeprefix("data: "))
 
 
-def flush_caches(lab):
-    for url in map(lab.url, lab.roles):
+def flush_caches(lab, *, storage=True):
+    # A pipeline's decode node never answers this, with or without hooks. The lab's has no cache.
+    roles = [role for role in lab.roles if role != "decode" or lab.spec.ranks_of(role).pp == 1]
+    for url in map(lab.url, roles):
         wait_until(lambda url=url: post(url, "/flush_cache", {}).is_success, "a flush", 60)
+    if storage and {Tier.FILE, Tier.MOONCAKE}.intersection(lab.spec.tiers):
+        post(lab.url(lab.roles[0]), "/hicache/storage-backend/clear", {}).raise_for_status()
 
 
 GREEDY = {

@@ -1,4 +1,4 @@
-"""Runs every fault against no protection, the canary alone and the hooks, and prints a table."""
+"""Runs every fault against no protection, the canary alone and the hooks, and prints two tables."""
 
 import argparse
 import shutil
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests import tables
-from tests.scorecard import bench
+from tests.scorecard import bench, setups
 from tests.scorecard.cases import CASES
 
 _HEADER = [
@@ -35,22 +35,46 @@ def _doubts(name, unprotected, canary, hooks):
 
 
 def main():
+    labs = list(dict.fromkeys(row.setup for row in setups.ROWS))
+    known = [*CASES, *labs]
     parser = argparse.ArgumentParser(prog="python -m tests.scorecard", description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--folder", type=Path, default=Path("build"), help="for the logs")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"no such cases: {sorted(unknown)}")
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"no such cases or labs: {sorted(unknown)}")
+    chosen, folder, doubts = arguments.names or known, arguments.folder.absolute(), []
+    if cases := [name for name in CASES if name in chosen]:
+        doubts += _plain(cases, folder)
+    if labs := [name for name in labs if name in chosen]:
+        doubts += _production(labs, folder / "scorecard-setups")
+    sys.exit("\n".join(doubts) or None)
 
-    def progress(text):
-        print(text, file=sys.stderr, flush=True)
 
-    scores = {name: [] for name in arguments.cases or CASES}
+def progress(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def _production(labs, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    scored = list(setups.run(labs, folder, progress))
+    rows = [
+        [row.title, f"`{row.fault.value}`", bare.wrong_tokens, *_cells(hooked, is_fault=True)]
+        for row, bare, hooked in scored
+    ]
+    print(tables.markdown(["Set-up", *_HEADER[:2], *_HEADER[-3:]], rows))
+    return [
+        f"{row.setup}: no harm without hooks" for row, bare, _ in scored if not bare.wrong_tokens
+    ]
+
+
+def _plain(cases, parent):
+    scores = {name: [] for name in cases}
     for hooks, protections in (
         (False, (bench.Bench.unprotected, bench.Bench.with_canary)),
         (True, (bench.Bench.with_hooks,)),
     ):
-        folder = arguments.folder.absolute() / f"scorecard-{'hooks' if hooks else 'bare'}"
+        folder = parent / f"scorecard-{'hooks' if hooks else 'bare'}"
         shutil.rmtree(folder, ignore_errors=True)
         with bench.opened(folder, progress, hooks=hooks) as opened:
             for protection in protections:
@@ -66,7 +90,7 @@ def main():
         for name, (unprotected, *protected) in scores.items()
     ]
     print(tables.markdown(_HEADER, rows))
-    sys.exit("\n".join(doubt for name in scores for doubt in _doubts(name, *scores[name])) or None)
+    return [doubt for name in scores for doubt in _doubts(name, *scores[name])]
 
 
 if __name__ == "__main__":

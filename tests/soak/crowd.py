@@ -14,7 +14,6 @@ from tests.engine import traffic
 from tests.soak.moments import Moments
 
 COMPLETED, ABORTED, FAILED = "completed", "aborted", "failed"
-THREADS = 10
 _PATIENCE_S = 60
 _PREFIXES = [traffic.tokens(length, f"prefix {length}") for length in (7, 16, 33, 48, 64, 100)]
 _GRAMMARS = [
@@ -28,6 +27,7 @@ class Customer:
     """Each shape sends one request, and returns the answers that it was given, or None."""
 
     def __init__(self, lab, seed):
+        self.tokens = collections.Counter()
         self._lab = lab
         # Behind a router, 1.0 refuses `n`, and 0.5.19 hangs on it or crashes, hooked or not.
         self._shapes = SHAPES | ({"samples_by_n": 100} if lab.spec.single_node else {})
@@ -130,8 +130,16 @@ class Customer:
         response = self._post(to, "/generate", body, timeout_s)
         answers = list(traffic.frames(response))[-1:] if fields.get("stream") else response.json()
         answers = answers if isinstance(answers, list) else [answers]
-        endings = (answer.get("meta_info", {}).get("finish_reason") for answer in answers)
-        return [(ending or {}).get("type") for ending in endings]
+        metas = [answer.get("meta_info", {}) for answer in answers]
+        for meta in metas:
+            self._count(meta)
+        return [(meta.get("finish_reason") or {}).get("type") for meta in metas]
+
+    def _count(self, meta):
+        accepted, cached = meta.get("spec_num_correct_drafts", 0), meta.get("cached_tokens_details")
+        rejected = meta.get("spec_num_proposed_drafts", 0) - accepted
+        tiers = {tier: (cached or {}).get(tier, 0) for tier in ("host", "storage")}
+        self.tokens.update(tiers, accepted=accepted, rejected=rejected)
 
 
 # How many of a thousand requests have each shape.
@@ -152,16 +160,18 @@ SHAPES = {
 class Crowd:
     """A context manager that sends `requests` requests."""
 
-    def __init__(self, lab, requests, seed):
+    def __init__(self, lab, requests, seed, clients):
         self.outcomes = collections.Counter()
         self.answers = 0
+        # As the engine told its clients: drafts by their fate, and hits by their tier.
+        self.tokens = collections.Counter()
         self.sent = 0
         self._requests = requests
         self._is_held = False
         self._changed = threading.Condition()
-        self._pool = concurrent.futures.ThreadPoolExecutor(THREADS)
+        self._pool = concurrent.futures.ThreadPoolExecutor(clients)
         self._runs = [
-            self._pool.submit(self._run, Customer(lab, f"{seed} {n}")) for n in range(THREADS)
+            self._pool.submit(self._run, Customer(lab, f"{seed} {n}")) for n in range(clients)
         ]
 
     def __enter__(self):
@@ -197,6 +207,8 @@ class Crowd:
                 with self._changed:
                     self.outcomes[shape, outcome] += 1
                     self.answers += answers
+                    self.tokens.update(customer.tokens)
+                    customer.tokens.clear()
 
     def _may_send(self):
         with self._changed:

@@ -10,6 +10,9 @@ from kvwatch.lab.agents import LabAgent
 from kvwatch.lab.cluster import LabSpec
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import wait_until
+from kvwatch.lab.ranks import Ranks
+from kvwatch.lab.speculation import Speculation
+from kvwatch.lab.tiers import Tier
 from tests.engine import traffic
 from tests.engine.steering import SteeredLab
 from tests.soak import meters
@@ -45,8 +48,26 @@ _NEWEST = replace(
     decode_args=(*_PAIR.decode_args, "--disaggregation-decode-enable-radix-cache"),
 )
 _SINGLE = replace(_NEWEST, single_node=True)
-# The lab, and its requests.
-LEGS = {"0.5.19": (_PAIR, 10_000), "1.0.1": (_NEWEST, 10_000), "single": (_SINGLE, 3_000)}
+# Decode has no prefix cache here: SGLang has none beside speculation.
+_TOGETHER = replace(
+    _NEWEST,
+    model=Model.TINY_QWEN,
+    ranks=Ranks(dp=2),
+    speculation=Speculation.EAGLE3,
+    tiers=(Tier.HOST, Tier.FILE, Tier.OFFLOAD),
+    prefill_pool=768,
+    decode_pool=896,
+    # The ranks divide the chunk between them.
+    engine_args=("--chunked-prefill-size=256", "--log-level-http=warning"),
+    decode_args=_PAIR.decode_args,
+)
+# The lab, its requests, and how many clients send them.
+LEGS = {
+    "0.5.19": (_PAIR, 10_000, 10),
+    "1.0.1": (_NEWEST, 10_000, 10),
+    "single": (_SINGLE, 3_000, 10),
+    "together": (_TOGETHER, 10_000, 40),
+}
 _AGENT_CONFIG = """
 canary: {interval_s: 20, long_interval_s: 120, capacity_share: 0.2}
 """
@@ -61,7 +82,7 @@ _LONGEST_STALL_S = 120
 
 def run(name, requests, folder, seed, progress):
     folder.mkdir(parents=True)
-    spec = LEGS[name][0]
+    spec, _, clients = LEGS[name]
     # Without it from the start, an engine's forked processes keep their metrics to themselves.
     spec = replace(spec, engine_env=spec.engine_env | {"PROMETHEUS_MULTIPROC_DIR": str(folder)})
     config = folder / "agent.yaml"
@@ -70,7 +91,7 @@ def run(name, requests, folder, seed, progress):
         way_in = "--engine" if spec.single_node else "--router"
         with LabAgent(lab.kvwatch_dir(), "--config", str(config), way_in, lab.url()) as agent:
             agent.wait_for_ranks(mode="enforce")
-            with Crowd(lab, requests, seed) as crowd:
+            with Crowd(lab, requests, seed, clients) as crowd:
                 leg = _Leg(lab, agent, crowd, requests, seed, progress)
                 leg.run()
             return leg.result(name)
@@ -120,6 +141,10 @@ class _Leg:
             outcomes=self._crowd.outcomes,
             answers=self._crowd.answers,
             checked=checked,
+            tokens=self._crowd.tokens,
+            loads=self._counters.of("host_seals") + self._counters.of("storage_seals"),
+            speculates=bool(self._lab.spec.speculation),
+            has_tiers=bool(self._lab.spec.tiers),
             ownership=self._counters.of("ownership"),
             retractions=totals["retractions"],
             mid_transfer_aborts=totals["mid_transfer_aborts"],
@@ -151,6 +176,6 @@ class _Leg:
         with self._crowd.held():
             if self._lab.spec.sglang == "0.5.19":
                 wait_until(is_empty, "decode's pool to empty", _LONGEST_STALL_S)
-            traffic.flush_caches(self._lab)
+            traffic.flush_caches(self._lab, storage=False)
         self._done["flushes"] += 1
         self._progress(f"{self._crowd.sent:,} requests, {len(self._agent.findings())} findings")

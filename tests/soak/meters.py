@@ -7,6 +7,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+_OF_TIERS = ("host_seals", "storage_seals")
+
 
 def scrape(url, name):
     """The samples of one Prometheus series."""
@@ -16,7 +18,7 @@ def scrape(url, name):
 
 
 class Counters:
-    """Of the role that decodes. `read` must be called before each of its restarts."""
+    """Summed over ranks and restarts. `read` must be called before each of those."""
 
     def __init__(self, lab, agent):
         self._lab = lab
@@ -24,17 +26,19 @@ class Counters:
         self._lives = {}
 
     def read(self):
-        role = self._lab.roles[-1]
-        ranks = [r for r in self._agent.status()["engines"] if r["role"] == role and r["counters"]]
-        (rank,) = ranks
-        counters = rank["counters"]
-        retracted = scrape(self._lab.url(role), "sglang:num_retracted_requests_total")
-        self._lives[rank["started"]] = collections.Counter(
-            {("total", name): count for name, count in counters["totals"].items()}
-            | {("handoff", result): count for result, count in counters["handoffs"].items()}
-            | {("ownership", o): count for o, count in counters["checks"]["ownership"].items()}
-            | {("total", "retractions"): int(sum(sample.value for sample in retracted))}
-        )
+        reader, started = self._lab.roles[-1], []
+        for rank in (rank for rank in self._agent.status()["engines"] if rank["counters"]):
+            counters = rank["counters"]
+            groups = {name: counters["checks"].get(name, {}) for name in _OF_TIERS}
+            if rank["role"] == reader:
+                groups |= {"total": counters["totals"], "handoff": counters["handoffs"]}
+                groups["ownership"] = counters["checks"]["ownership"]
+                started.append(rank["started"])
+            self._lives[rank["started"]] = collections.Counter(
+                {(group, key): n for group, counts in groups.items() for key, n in counts.items()}
+            )
+        retracted = scrape(self._lab.url(reader), "sglang:num_retracted_requests_total")
+        self._lives[max(started)]["total", "retractions"] = int(sum(s.value for s in retracted))
 
     def of(self, group):
         summed = sum(self._lives.values(), collections.Counter())

@@ -10,6 +10,7 @@ LEAST_VERIFIED = 0.99
 MOST_FAILED = 0.01
 # From the second quarter of the stretch without restarts to its last.
 MOST_GROWTH = 0.02
+_FATES, _TIERS = ("accepted", "rejected"), ("host", "storage")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,11 @@ class Result:
     # The hooks' counts by outcome. Those of the canary's and of aborted requests are among them.
     checked: collections.Counter
     ownership: collections.Counter
+    # Of loads from the host and of fetches from storage, on either role.
+    loads: collections.Counter
+    tokens: collections.Counter
+    speculates: bool
+    has_tiers: bool
     retractions: int
     mid_transfer_aborts: int
     flushes: int
@@ -43,7 +49,7 @@ class Result:
     def verified(self):
         """At least this share: each check that was not passed is laid to a completed answer."""
         checks = [self.checked] if self.single_node else [self.checked, self.ownership]
-        unverified = sum(check.total() - check["verified"] for check in checks)
+        unverified = sum(check.total() - check["verified"] for check in (*checks, self.loads))
         at_most = min(check["verified"] for check in checks)
         return min(at_most, self.answers - unverified) / max(self.answers, 1)
 
@@ -53,7 +59,8 @@ class Result:
         if self.disabled:
             yield "the model was disabled"
         if self.verified < LEAST_VERIFIED:
-            yield f"only {self.verified:.2%} verified: {self.checked}, {self.ownership}"
+            counts = (self.checked, self.ownership, self.loads)
+            yield f"only {self.verified:.2%} verified: {counts}"
         if self.count(FAILED) > MOST_FAILED * self.count():
             yield f"{self.count(FAILED)} requests failed"
         for name, (before, after) in self.megabytes.items():
@@ -62,6 +69,8 @@ class Result:
         happened = {
             "retraction": self.retractions,
             "abort in mid-transfer": self.mid_transfer_aborts or self.single_node,
+            **{f"{fate} draft": self.tokens[fate] or not self.speculates for fate in _FATES},
+            **{f"hit from {tier}": self.tokens[tier] or not self.has_tiers for tier in _TIERS},
             "canary round": sum(self.rounds.values()),
             "measurement of memory": self.megabytes,
             **{
@@ -85,6 +94,8 @@ class Result:
             "Verified": f"{self.verified:.2%}",
             "Retractions": f"{self.retractions:,}",
             "Aborts in mid-transfer": "" if self.single_node else self.mid_transfer_aborts,
+            "Draft tokens accepted, rejected": self._tokens(_FATES) if self.speculates else "",
+            "Tokens from host, storage": self._tokens(_TIERS) if self.has_tiers else "",
             "Flushes, restarts": f"{self.flushes}, {self.restarts}",
             "Canary rounds": ", ".join(f"{n} {verdict}" for verdict, n in self.rounds.items()),
             "Agent, MB": memory("agent"),
@@ -92,6 +103,9 @@ class Result:
             "HTTP servers, MB": memory("server"),
             "Minutes": f"{self.minutes:.0f}",
         }
+
+    def _tokens(self, kinds):
+        return "; ".join(f"{self.tokens[kind]:,}" for kind in kinds)
 
     def false_findings(self):
         false = (finding for finding in self.findings if not self._is_true(finding))
