@@ -1,6 +1,7 @@
 """Works out, from engines' command lines alone, which checks the hooks would run on them."""
 
 import argparse
+import itertools
 import re
 import shlex
 from collections.abc import Sequence
@@ -30,7 +31,13 @@ _VALUES: dict[str, tuple[type, tuple[str, ...]]] = {
     "kv_cache_dtype": (str, ()),
     "config": (str, ()),
 }
-_OTHER_SWITCH_NAMES = {"enable_hierarchical_cache": ("--enable-hicache",)}
+_OTHER_SWITCH_NAMES = {
+    "enable_hierarchical_cache": ("--enable-hicache",),
+    "enable_prefill_cp": tuple(
+        f"--enable-{kind}prefill-context-parallel" for kind in ("", "nsa-", "dsa-")
+    ),
+}
+_QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
 # The pool comes of the model's architecture, of which the flags give only a name.
 _POOLS = {
     r"deepseek.?v4": coverage.V4_POOL,
@@ -58,10 +65,15 @@ def parse(command: str, version: str) -> Launch:
         others = _OTHER_SWITCH_NAMES.get(name, ())
         parser.add_argument(_flag(name), *others, action="store_true", dest=name)
     try:
-        words = shlex.split(re.sub(r"\\\r?\n", " ", command))
+        words = shlex.split(re.sub(r"\\\r?\n", " ", _QUOTED_OR_COMMENT.sub(r"\1", command)))
     except ValueError as error:
         parser.error(str(error).lower())
     options = vars(parser.parse_known_args(words)[0])
+    for word, model in itertools.pairwise(itertools.takewhile(lambda w: w[:2] != "--", words)):
+        if word == "serve":
+            options.setdefault("model_path", model)
+    if options.get("disaggregation_transfer_backend") == "mooncake_tcp":
+        options["disaggregation_transfer_backend"] = "mooncake"
     if "config" in options:
         raise InputError("--config hides options: give those of its file as flags")
     if "model_path" not in options:

@@ -36,12 +36,31 @@ def test_on_an_older_release_four_of_the_nine_do_not():
     [
         "--model-path m --enable-hierarchical-cache --hicache-storage-backend nixl",
         "python3 -m sglang.launch_server --model=m --enable-hicache --hicache-storage-backend=nixl",
+        "sglang serve m --api-key a#b --enable-hicache --hicache-storage-backend nixl",
+        "#!/bin/sh\n# it's --enable-lmcache\nsglang serve --model 'm #1' \\\n --enable-hicache \\\n"
+        " --hicache-storage-backend nixl  # --pp 2",
         "sglang serve \\\r\n  --model 'my model' --port 1 \\\n  --enable-hierarchical-cache"
         """ --hicache-storage-backend nixl --hicache-storage-backend-extra-config '{"a": 1}'""",
     ],
 )
 def test_a_command_is_read_however_it_is_written(command):
     assert lacking(command) == {"storage_seals": "unsupported_storage"}
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("--disaggregation-transfer-backend mooncake_tcp", ""),
+        ("--enable-nsa-prefill-context-parallel", "--enable-prefill-cp"),
+    ],
+)
+def test_a_flag_is_read_as_sglang_rewrites_it(written, meant):
+    found, wanted = (
+        lacking(f"--model m --disaggregation-mode prefill {flag}", version="0.5.19")
+        for flag in (written, meant)
+    )
+
+    assert found == wanted
 
 
 def test_decode_is_checked_only_as_far_as_prefill_allows():
