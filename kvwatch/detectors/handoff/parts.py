@@ -105,10 +105,11 @@ class Whole:
     def __init__(self, parts: Iterable[Part]) -> None:
         self._parts = list(parts)
 
+    def is_of(self, stamp: Stamp) -> bool:
+        return all(tuple(part.handoff[:2]) == _handoff(stamp)[:2] for part in self._parts)
+
     def complete(self, stamp: Stamp, page_size: int) -> Stamp:
         """What one sender's stamp would have said, had it sent everything."""
-        if any(tuple(part.handoff) != _handoff(stamp) for part in self._parts):
-            return stamp
         faults = [stamp.fault, *(Kind(part.fault) for part in self._parts if part.fault)]
         stamp = dataclasses.replace(stamp, fault=next(filter(None, faults), None))
         senders = [part for part in self._parts if part.share.has_kv]
@@ -117,12 +118,14 @@ class Whole:
         sent = collections.Counter[tuple[int, int]]()
         for (stage, _, head), part in unique.items():
             sent[stage, head] += part.pages
-        if (pages := min(sent.values(), default=stamp.pages)) < stamp.pages:
-            tokens = pages * page_size // senders[0].share.every
-            return dataclasses.replace(stamp, pages=pages, tokens=min(tokens, stamp.tokens))
+        tokens = min([stamp.tokens, *(part.handoff[2] for part in self._parts)])
+        if (pages := min([stamp.pages, *sent.values()])) < stamp.pages:
+            tokens = min(tokens, pages * page_size // senders[0].share.every)
+        if (pages, tokens) != (stamp.pages, stamp.tokens):
+            return dataclasses.replace(stamp, pages=pages, tokens=tokens)
         agree = all(
             p.kv is not None
-            and p.full == senders[0].full
+            and (p.full, p.handoff[2]) == (senders[0].full, tokens)
             and p.kv == unique[p.share.stage, p.share.turn, _first_head(p.share)].kv
             for p in senders
         )

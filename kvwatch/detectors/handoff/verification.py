@@ -19,6 +19,7 @@ from kvwatch.detectors.interface import GRACE_S, Ids, Violation
 DEVICE_DEADLINE_S = 30.0
 DEVICE_TIMEOUT = "device_timeout"
 ABORTED = Unhashed.ABORTED.name.lower()
+_SPLIT = Unhashed.UNSUPPORTED_PARALLELISM.name.lower()
 _UNKNOWN_STATE = "unknown_state"
 _FIRST_RETRY_S = 0.005
 
@@ -102,15 +103,18 @@ class Verification:
             if patient and landing:
                 return None
             return VerificationResult({Check.LENGTH: stamp.value, Check.CHECKSUM: stamp.value})
-        if self._parts and stamp.kv is None and stamp.unhashed is not Unhashed.ABORTED:
+        length = PASSED
+        if not self._parts or stamp.kv or stamp.unhashed is Unhashed.ABORTED:
+            self._parts = None
+        elif self._parts.is_of(stamp):
             stamp = self._parts.complete(stamp, self.reservation.page_size)
         else:
-            self._parts = None
+            self._parts, length = None, _SPLIT
         self._stamp = stamp
         for rule in rules.STAMP_RULES:
             if violation := rule(self.reservation, stamp):
                 return self._fail(Check.LENGTH, violation)
-        self._outcomes[Check.LENGTH] = PASSED
+        self._outcomes[Check.LENGTH] = length
         self._plan(stamp)
         return None
 
@@ -136,8 +140,7 @@ class Verification:
             self._expect(Check.STATE_CHECKSUM, stamp.state, buffers.state_layout(spans), spans)
         elif buffers.has_state and (stamp.kv or stamp.unhashed is Unhashed.NO_KV_BUFFERS):
             is_sliced = self._parts and buffers.states and stamp.kv
-            reason = Unhashed.UNSUPPORTED_PARALLELISM.name.lower() if is_sliced else _UNKNOWN_STATE
-            self._outcomes[Check.STATE_CHECKSUM] = reason
+            self._outcomes[Check.STATE_CHECKSUM] = _SPLIT if is_sliced else _UNKNOWN_STATE
         self._has_unknown_state = buffers.has_unknown_state
 
     def _expect(self, check: Check, sent: Checksum, layout: int, spans: list[Span]) -> None:

@@ -1,9 +1,9 @@
 """Makes the ranks of an attention group fail the same requests on the same step."""
 
+import collections
 import contextlib
 import datetime
 import fcntl
-import itertools
 import mmap
 import os
 import tempfile
@@ -20,7 +20,8 @@ _OTHERS_WAIT = 3 * _LEADER_WAITS
 _SHARED_MEMORY = "/dev/shm"
 # A rank that is this late is not just behind: from then on, waiting for it leaves the core free.
 _SPIN_S, _NAP_S = 0.02, 0.0005
-_polls = itertools.count()
+# By the group's ranks: groups along different axes may share a leader, and poll unequally often.
+_polls = collections.Counter[str]()
 
 
 class _SharedMemoryFlag:
@@ -113,7 +114,8 @@ class _AxisVote:
     def _poll(self, yes: bool, message: str = "") -> str | None:
         """The leader's message if all say yes. No collective: a rank may lack the plugin."""
         ranks = dist.get_process_group_ranks(self._group)
-        prefix = f"kvwatch/{next(_polls)}/{ranks[0]}/"
+        _polls[members := ",".join(map(str, ranks))] += 1
+        prefix = f"kvwatch/{members}/{_polls[members]}/"
         store = dist.distributed_c10d._get_default_store()
         store.set(f"{prefix}{dist.get_rank()}", "+" if yes else "-")
         # Only the leader's clock decides, so a slow rank cannot leave the others of two minds.

@@ -90,8 +90,6 @@ class Checks:
 
     def _agreed(self, is_ready: bool) -> GroupVote | None:
         """The attention group's vote, unless a rank of any stage will not take part."""
-        if self._reporter.is_provisional:  # nothing is failed, so nothing need be agreed
-            return GroupVote() if is_ready else None
         ranks = GroupVote(*facts.attention_groups(self._scheduler))
         stages = GroupVote(*facts.stage_groups(self._scheduler))
         return ranks if stages.all_ready(ranks.all_ready(is_ready)) else None
@@ -107,7 +105,11 @@ class Checks:
         except Exception as error:
             reporter.hook_failed("ledger", error)
             self._lose_ledger(HOOK_ERROR)
-        ranks = self._agreed(kv is not None) if self._launch.release else None
+        ranks: GroupVote | None = (
+            GroupVote()
+        )  # a provisional ledger fails nothing, so needs no vote
+        if self._launch.release and not reporter.is_provisional:
+            ranks = self._agreed(kv is not None)
         if not (pool and kv):
             return
         if ranks is None:

@@ -57,10 +57,8 @@ class DecodeHooks:
     )
 
     def failed(self, hook: str) -> None:
-        if hook in (
-            "gate",
-            "gate_stage",
-        ):  # a handoff may have passed that the ledger did not hear of
+        # A handoff may have passed that the ledger did not hear of.
+        if hook in ("gate", "gate_stage"):
             self.end_ledger()
 
     def after_reserve(
@@ -118,23 +116,29 @@ class DecodeHooks:
         """A pipeline's stages agree before the gate. Each gets a list of ids, and passes it on."""
         if not (self.stage_ranks and has_failed):
             return
-        metadata, order = scheduler.disagg_metadata_buffers, (SUCCESS, TRANSFERRING, FAILED)
-        waiting = {
-            item.req.rid: item for item in scheduler.disagg_decode_transfer_queue.queue.items()
-        }
+        order, queue = (SUCCESS, TRANSFERRING, FAILED), scheduler.disagg_decode_transfer_queue
+        waiting = {item.req.rid: item for item in queue.queue.items()}
         ids = [rid for rid, is_failed in has_failed.items() if not is_failed]
         votes = [0] * len(ids)
         try:
             for place, decode_req in enumerate(map(waiting.__getitem__, ids)):
-                has_row = metadata.bootstrap_room[decode_req.metadata_buffer_index, 0].item()
-                is_here = has_row or requests.is_fake_transfer(decode_req.req)
-                vote = self._advance(decode_req, metadata) if is_here else TRANSFERRING
-                votes[place] = order.index(vote)
+                votes[place] = order.index(self._vote_of_stage(decode_req, scheduler))
         finally:
             for rid, vote in zip(ids, self.stage_ranks.combine(votes), strict=True):
                 has_failed[rid] = order[vote] == FAILED
                 if order[vote] == TRANSFERRING:
                     del has_failed[rid]
+
+    def _vote_of_stage(self, decode_req: Any, scheduler: Any) -> int:
+        """The transport is done, but the engine has not yet waited for staging or for the row."""
+        staging = scheduler.disagg_decode_transfer_queue.staging_handler
+        if staging and decode_req.kv_receiver.require_staging and not staging.is_done(decode_req):
+            staging.advance_scatter(decode_req)
+            return FAILED if staging.is_failed(decode_req) else TRANSFERRING
+        metadata = scheduler.disagg_metadata_buffers
+        has_row = metadata.bootstrap_room[decode_req.metadata_buffer_index, 0].item()
+        is_here = has_row or requests.is_fake_transfer(decode_req.req)
+        return self._advance(decode_req, metadata) if is_here else TRANSFERRING
 
     def _advance(self, decode_req: Any, metadata: Any) -> int:
         progress = getattr(decode_req, "_kvwatch_vote", None) or _Progress()

@@ -149,6 +149,22 @@ def test_a_sender_that_leaves_pages_out_makes_a_short_handoff(split):
     assert verify(Rank(**split.receiver), send(short))[1] is Kind.UNWRITTEN_PAGES
 
 
+def test_a_sender_that_counts_fewer_tokens_makes_a_short_handoff():
+    first, second = send(SPLITS["pipeline"])
+
+    said = [first, dataclasses.replace(second, handoff=(STAMP.prompt.crc, 0, TOKENS - 1))]
+
+    assert verify(Rank(), said)[1] is Kind.UNWRITTEN_PAGES
+
+
+def test_a_part_of_another_handoff_leaves_nothing_verified():
+    first, second = send(SPLITS["pipeline"])
+
+    outcomes, violation = verify(Rank(), [first, dataclasses.replace(second, handoff=(1, 0, 9))])
+
+    assert (set(outcomes.values()), violation) == ({"unsupported_parallelism"}, None)
+
+
 def test_a_stale_state_of_one_stage_is_found():
     receiver = Rank()
     receiver.state[0] += 1
@@ -169,9 +185,8 @@ def test_a_fault_that_one_sender_has_found_fails_the_handoff():
     [
         (lambda said: said[:1], "layout_differs"),
         (lambda said: [said[0], dataclasses.replace(said[1], kv=None)], "unsupported_parallelism"),
-        (lambda said: [dataclasses.replace(said[0], handoff=(1, 0, 9))], "unsupported_parallelism"),
     ],
-    ids=["layers are unaccounted for", "a sender does not hash", "of another handoff"],
+    ids=["layers are unaccounted for", "a sender does not hash"],
 )
 def test_parts_that_make_no_whole_are_skipped_and_raise_nothing(change, reason):
     outcomes, violation = verify(Rank(), change(send(SPLITS["pipeline"])))
