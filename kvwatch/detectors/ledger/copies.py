@@ -180,15 +180,20 @@ class Copies:
             self.keep(seq, self._tracker.bridge.upload(seal_of(torch.cat(digests)).numpy()))
 
     def restored(self, state: SequenceState) -> None:
-        state.restored_seals = self._kept.pop(state.seq, None)
+        seals, state.restored = self._kept.pop(state.seq, None), None
+        if seals is not None and (count := min(len(seals), state.page_count)):
+            state.restored = (self._tracker.listed(state, 0, count), seals[:count])
 
     def check_restored(self, state: SequenceState) -> None:
         """At its first step, as only then is the copy sure to have ended."""
-        expected, state.restored_seals = state.restored_seals, None
-        if expected is not None and len(expected) and state.binding:
-            pages = state.binding.pages[: len(expected)].long()
+        restored, state.restored = state.restored, None
+        if restored and state.binding:
+            filled, seals = restored
+            pages = state.binding.pages[: len(seals)].long()
+            # The prefix cache may have swapped some for its own, whose last bits may differ.
+            expected = seals[: len(pages)] * (filled[: len(pages)] == pages)
             page, found = self._table.read(pages), self._seals_now(pages)
-            self._tracker.check(rules.Load(page, pages, expected[: len(pages)], found))
+            self._tracker.check(rules.Load(page, pages, expected, found))
 
     def _pages_of(self, slots: torch.Tensor) -> torch.Tensor:
         return self._table.pages_of(slots[:: self._tracker.spec.slots_per_page])

@@ -40,8 +40,8 @@ class SequenceState:
     # The pages of a prefix that is still being loaded. Its binding begins after them.
     awaited_pages: int = 0
     binding: Binding | None = None
-    # The seals that its first pages had before they were restored, until its first step.
-    restored_seals: torch.Tensor | None = None
+    # Until its first step: the pages that it was restored into, and the seals that they must have.
+    restored: tuple[torch.Tensor, torch.Tensor] | None = None
     prefix_hashes: torch.Tensor | None = None
     decoding: bool = False
     sealed_pages: int = 0

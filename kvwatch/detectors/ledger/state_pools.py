@@ -250,8 +250,11 @@ class RecurrentLedger(StatePool):
             self._labels.index_fill_(0, self._bounded(cleared), _INITIALISED)
         if copied:
             sources, targets = map(self._bounded, copied)
+            # A checkpoint is neither free nor the state of a request that still runs.
+            wrong = np.array([_FREE, *(state.serial for state in self._known)])
             found = self._labels[sources]
-            self._labels[targets] = found.masked_fill(found != _FREE, _INITIALISED)
+            is_wrong = (found[:, None] == self._tracker.bridge.upload(wrong)).any(dim=1)
+            self._labels[targets] = found.where(is_wrong, _INITIALISED)
         states, self._beginning = self._beginning, []
         if states:
             self._claim(states, _INITIALISED)

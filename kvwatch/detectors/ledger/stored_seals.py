@@ -4,6 +4,7 @@ An entry with other bytes is treated as a miss and dropped, so the engine comput
 All of it runs on the engine's storage threads.
 """
 
+import contextlib
 import struct
 from collections.abc import Sequence
 
@@ -12,7 +13,13 @@ import numpy as np
 from kvwatch.core.findings import Kind
 from kvwatch.core.reports import FAILED, PASSED, RACED, UNSEALED, Check
 from kvwatch.detectors.interface import Int64s, Sink, Storage
-from kvwatch.detectors.ledger.host_pages import LABEL_OWNER, HostPages, Labels, is_spoilt
+from kvwatch.detectors.ledger.host_pages import (
+    LABEL_OWNER,
+    LABEL_SEAL,
+    HostPages,
+    Labels,
+    is_spoilt,
+)
 from kvwatch.detectors.ledger.page_table import STRANGER
 
 # Part of each seal's name. Raise it when a seal's bytes, or what they mean, change.
@@ -32,10 +39,10 @@ def seal(storage: Storage, host: HostPages, keys: Sequence[str], pages: Int64s) 
     for key, page, label in zip(keys, pages.tolist(), labels.tolist(), strict=True):
         if storage.has_entry(key):  # the engine leaves it as it is
             continue
-        digest = storage.digest(page)
+        own = _SEAL.pack(storage.digest(page), *label)
         for number in range(MOST_SEALS):
-            storage.create_seal(key, number, _SEAL.pack(digest, *label))
-            if (storage.read_seals([key], number)[0] or digest).startswith(digest):
+            storage.create_seal(key, number, own)
+            if storage.read_seals([key], number)[0] in (own, b""):
                 break
 
 
@@ -54,8 +61,8 @@ def verify(
     """Labels the pages that have been fetched. Returns how many, from the first, may be used."""
     host.keyed(pages, keys)
     labels = np.zeros_like(host.labels(pages))
-    entries = zip(keys, pages.tolist(), storage.read_seals(keys, 0), labels, strict=True)
-    outcomes = [_read(storage, *entry) for entry in entries]
+    entries = zip(pages.tolist(), _seals_of(storage, keys), labels, strict=True)
+    outcomes = [_match(storage.digest(page), seals, label) for page, seals, label in entries]
     host.fetched(pages, labels)
     worst = next(outcome for outcome in (FAILED, RACED, UNSEALED, PASSED) if outcome in outcomes)
     sink.count_checks({Check.STORAGE_SEALS: worst})
@@ -73,18 +80,29 @@ def verify(
     if not (wrong and sink.blocks):
         return len(keys)
     for place in wrong:
-        storage.drop(keys[place], MOST_SEALS)
+        with contextlib.suppress(OSError):  # what cannot be deleted is refused at each fetch
+            storage.drop(keys[place], MOST_SEALS)
     return wrong[0]
 
 
-def _read(storage: Storage, key: str, page: int, first: bytes, label: Labels) -> str:
-    """Fills in the `label` if a seal fits. Racing engines may each have stored part of an entry."""
-    digest = storage.digest(page)
+def _seals_of(storage: Storage, keys: Sequence[str]) -> list[list[bytes]]:
+    seals: dict[str, list[bytes]] = {key: [] for key in keys}
     for number in range(MOST_SEALS):
-        found = storage.read_seals([key], number)[0] if number else first
-        if len(found) != _SEAL.size:
-            return (UNSEALED, FAILED, RACED)[min(number, 2)]
-        if found.startswith(digest):
-            label[:] = _SEAL.unpack(found)[1:]
-            return PASSED
-    return RACED
+        if not (asked := [key for key in seals if len(seals[key]) == number]):
+            break
+        for key, found in zip(asked, storage.read_seals(asked, number), strict=True):
+            if len(found) == _SEAL.size:
+                seals[key].append(found)
+    return [seals[key] for key in keys]
+
+
+def _match(digest: bytes, seals: list[bytes], label: Labels) -> str:
+    """Fills in the `label` if a seal fits. Racing engines may each have stored part of an entry."""
+    fitting = [_SEAL.unpack(found)[1:] for found in seals if found.startswith(digest)]
+    if not fitting:
+        return (UNSEALED, FAILED, RACED)[min(len(seals), 2)]
+    label[:] = fitting[0]
+    # Their bytes differ only where the digest does not read, and the entry may have either's.
+    if len({fields[LABEL_SEAL] for fields in fitting}) > 1:
+        label[LABEL_SEAL] = 0
+    return PASSED

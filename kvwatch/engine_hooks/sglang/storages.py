@@ -51,7 +51,12 @@ class _Backend(abc.ABC):
         return digest.digest()
 
     def has_entry(self, key: str) -> bool:
-        return bool(self._backend.batch_exists([key]))
+        """An index is evicted on its own, so a sealed entry with one may be rewritten in part."""
+        may_change = self._others and self.read_seals([key], 0)[0]
+        return not may_change and bool(self._backend.batch_exists([key]))
+
+    @abc.abstractmethod
+    def read_seals(self, keys: Sequence[str], number: int) -> list[bytes]: ...
 
     def _read(self, host_page: int) -> list[tuple[Any, torch.Tensor]]:
         first = host_page * self._page_size
@@ -132,4 +137,7 @@ def open_storage(
     """The one that is attached now. None if it cannot hold seals."""
     kinds: dict[str, type[_Files | _Mooncake]] = {"file": _Files, "mooncake": _Mooncake}
     kind = kinds.get(controller.storage_backend_type)
-    return kind(controller, transfers, device_layout) if kind else None
+    try:
+        return kind(controller, transfers, device_layout) if kind else None
+    except NotImplementedError:  # the host pool of keys and values that differ in size
+        return None

@@ -1,5 +1,7 @@
 """Pages that go to the host and to storage, and come back."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -231,8 +233,27 @@ def test_what_a_failed_request_computed_leaves_storage_and_stays_out(node):
     assert not any(stored_seals.may_store(node.host, pages) for pages in (HERE, ELSEWHERE))
 
 
-@pytest.mark.parametrize("is_copied", [True, False])
-def test_a_retracted_request_must_come_back_with_its_own_bytes(node, is_copied):
+def test_an_entry_that_is_stored_again_with_a_few_other_bits_raises_nothing(node, monkeypatch):
+    monkeypatch.setattr(Node, "digest", lambda *_: b"the same")
+    for _ in range(2):
+        node.entries.clear()
+        node.evict()
+        node.store()
+
+    assert node.fetch() == 2 and not node.admit("reader", shares=node.load()).error
+    assert (node.said(), node.outcomes("host_seals")) == ([], {"stored_without_seal": 1})
+
+
+def test_a_wrong_entry_that_cannot_be_deleted_still_ends_the_hit(node):
+    node.evict()
+    node.store()
+    node.entries["second"] += 1
+    node.drop = mock.Mock(side_effect=PermissionError)
+
+    assert node.fetch() == 1
+
+
+def retract_and_restore(node, *, is_copied):
     seq = node.admit("retracted")
     node.step(2)
     backup = node.kv.content[seq.pages["kv"]].clone()
@@ -247,6 +268,27 @@ def test_a_retracted_request_must_come_back_with_its_own_bytes(node, is_copied):
         node.kv.content[seq.pages["kv"]] = backup
     node.kv.ledger.restored(seq)
     node.running.append(seq)
+    return seq
+
+
+def test_a_restored_request_may_be_given_the_prefix_caches_pages(node):
+    cached = node.admit("same prompt")
+    seq, slots = retract_and_restore(node, is_copied=True), node.kv.ledger.tracker.spec.slots
+
+    node.kv.ledger.rebinding(seq)
+    node.kv.free(seq.pages["kv"][:2])
+    seq.pages["kv"][:2] = cached.pages["kv"][:2]
+    shared = 2 * node.kv.ledger.tracker.spec.slots_per_page
+    slots[seq.row, :shared] = slots[cached.row, :shared]
+    node.kv.ledger.rebound(seq)
+    node.step()
+
+    assert node.said() == []
+
+
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_a_retracted_request_must_come_back_with_its_own_bytes(node, is_copied):
+    retract_and_restore(node, is_copied=is_copied)
     node.step()
 
     assert node.said() == ([] if is_copied else [("unwritten_pages", "retracted", "between")])
