@@ -1,6 +1,6 @@
 """Runs the fault scenarios and healthy traffic on every lab, and writes the docs' support table.
 
-Each lab's results are kept, so `python -m tests.engine.matrix 0.5.22` runs that one again alone.
+`python -m tests.engine.matrix 0.5.22` runs one lab, and rewrites its row alone.
 """
 
 import re
@@ -15,10 +15,10 @@ from tests.engine.setups import SETUPS
 RESULTS = CHECKOUT / "build" / "matrix"
 PAGE = CHECKOUT / "docs" / "evidence" / "versions.md"
 _FILES = ("healthy", "bad_transfers", "harm", "ledger", "tiers", "inside")
-# A row -> what the names of its tests contain. A test counts for the first row that it fits.
-ROWS = {
-    "Without hooks, each scenario does harm": ("test_harm",),
-    "Healthy traffic is verified and raises nothing": ("test_healthy", "a_retracted", "a_healthy"),
+# What is shown -> what the names of its tests contain. A test counts for the first that it fits.
+_SHOWN = {
+    "Harm without hooks": ("test_harm",),
+    "Healthy traffic": ("test_healthy", "a_retracted", "a_healthy"),
     "`checksum_mismatch`": ("wrong_bytes", "wrong-bytes", "a_fault_on_one_rank", "a_wrong_entry"),
     "`unwritten_pages`": (
         *("test_bad_transfers", "without_its_", "a_bad_load", "offloaded", "never_leaves"),
@@ -29,43 +29,59 @@ ROWS = {
     "`unsafe_release`": ("pages_released_before",),
     "`cache_identity`": ("cache_identity", "a_salt"),
     "`request_mismatch`": ("request_mismatch",),
-    "Real allocators, pools and transports' calls": ("test_inside",),
+    "Real pools and calls": ("test_inside",),
 }
+_COLUMNS = [shown for shown in _SHOWN if not shown.startswith("`")]
 
 
 def run(setup):
+    """Gives each test's name, and whether it passed."""
     files = [f"tests/engine/test_{name}.py" for name in _FILES]
-    options = ["--verbose", f"--setups={setup}", f"--junitxml={RESULTS / setup}.xml"]
+    results = RESULTS / f"{setup}.xml"
+    results.unlink(missing_ok=True)
+    options = ["--verbose", f"--setups={setup}", f"--junitxml={results}"]
     subprocess.run([sys.executable, "-m", "pytest", *files, *options], cwd=CHECKOUT, check=False)
+    return {
+        f"{case.get('classname')}.{case.get('name')}": not any(
+            child.tag in ("failure", "error", "skipped") for child in case
+        )
+        for case in ElementTree.parse(results).iter("testcase")
+    }
 
 
-def column(setup):
-    """Row -> whether all its tests passed. A row with no test on this lab is absent."""
+def row(setup, results):
     passed = {}
-    for case in ElementTree.parse(RESULTS / f"{setup}.xml").iter("testcase"):
-        name = f"{case.get('classname')}.{case.get('name')}"
-        row = next(row for row, parts in ROWS.items() if any(part in name for part in parts))
-        spoilt = any(child.tag in ("failure", "error", "skipped") for child in case)
-        passed[row] = passed.get(row, True) and not spoilt
-    return passed
+    for name, has_passed in results.items():
+        shown = next(shown for shown, parts in _SHOWN.items() if any(p in name for p in parts))
+        passed[shown] = passed.get(shown, True) and has_passed
+    words = {True: "yes", False: "**FAILED**", None: "-"}
+    findings = [
+        kind if passed[kind] else f"{kind} **FAILED**"
+        for kind in _SHOWN
+        if kind in passed and kind not in _COLUMNS
+    ]
+    return [setup, *(words[passed.get(column)] for column in _COLUMNS), ", ".join(findings)]
+
+
+def publish(new_row):
+    before, table, after = re.split(r"(?<=<!-- matrix -->\n)|(?=<!-- end -->)", PAGE.read_text())
+    old_rows = [line[2:-2].split(" | ") for line in table.splitlines()[2:]]
+    rows = {cells[0]: cells for cells in (*old_rows, new_row)}
+    header = ["Lab", *_COLUMNS, "Faults found"]
+    table = tables.markdown(header, [rows[setup] for setup in SETUPS if setup in rows])
+    PAGE.write_text(f"{before}{table}\n{after}")
 
 
 def main(setups):
     if unknown := set(setups) - set(SETUPS):
         sys.exit(f"no such setups: {', '.join(sorted(unknown))}")
+    failed = []
     for setup in setups or SETUPS:
-        run(setup)
-    columns = {setup: column(setup) for setup in SETUPS if (RESULTS / f"{setup}.xml").exists()}
-    words = {True: "yes", False: "**FAILED**", None: "-"}
-    rows = [[row, *(words[found.get(row)] for found in columns.values())] for row in ROWS]
-    table = tables.markdown(["", *columns], rows) + "\n"
-    print(table)
-    if len(columns) == len(SETUPS):
-        page = re.sub(
-            r"(?s)(?<=<!-- matrix -->\n).*(?=<!-- end -->)", lambda _: table, PAGE.read_text()
-        )
-        PAGE.write_text(page)
-    sys.exit(not all(found and all(found.values()) for found in columns.values()))
+        results = run(setup)
+        publish(row(setup, results))
+        if not (results and all(results.values())):
+            failed.append(setup)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else None)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,8 @@ SETUPS = {
     ),
     "tp2-to-1": replace(_SPLIT, ranks=Ranks(tp=2), decode_ranks=Ranks()),
     "tp1-to-2": replace(_SPLIT, decode_ranks=Ranks(tp=2), transport="nixl"),
-    "unknown": replace(_PLAIN, claimed_version="1.1.0.dev7"),
+    # The version is claimed as SGLang is imported, which a forked engine is too late for.
+    "unknown": replace(_PLAIN, claimed_version="1.1.0.dev7", saves_cpu=False),
 }
 # Every other setup installs its hooks and agents from a built wheel.
 FROM_GIT = "1.0.1"

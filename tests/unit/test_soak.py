@@ -54,6 +54,9 @@ def test_a_good_leg_has_no_shortfall():
         ({"megabytes": {"agent": (100, 103)}}, "agent grew"),
         ({"retractions": 0}, "no retraction"),
         ({"mid_transfer_aborts": 0}, "no abort"),
+        ({"tokens": GOOD.tokens - Counter(rejected=4)}, "no rejected draft"),
+        ({"tokens": GOOD.tokens - Counter(storage=16)}, "no hit from storage"),
+        ({"loads": Counter(stored_without_seal=11)}, "only 98.90% verified"),
         ({"rounds": {}}, "no canary round"),
     ],
 )

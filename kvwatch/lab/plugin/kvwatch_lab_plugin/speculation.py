@@ -87,6 +87,8 @@ def _draft_steps(factory: Any) -> Any:
 
 def _echo(_result: None, worker: Any) -> None:
     """Random weights would never guess right. These pass the target's last hidden state on."""
-    mixer = getattr(worker.draft_runner.model.model, "fc", None)
-    if mixer is not None and mixer.in_features == 2 * (width := mixer.out_features):
-        mixer.weight.data.copy_(torch.eye(2 * width)[width:])
+    draft = worker.draft_runner.model.model
+    for name, half in (("fc", 1), ("input_proj", 0)):  # EAGLE's and MTP's
+        mixer = getattr(draft, name, None)
+        if mixer is not None and mixer.in_features == 2 * mixer.out_features:
+            mixer.weight.data.copy_(torch.eye(mixer.in_features).chunk(2)[half])
