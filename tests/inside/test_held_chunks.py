@@ -30,6 +30,8 @@ def test_a_chunk_that_another_thread_queues_keeps_its_checksum(monkeypatch):
         is_mla_backend=False,
         is_hybrid_mla_backend=False,
         attn_tp_size=1,
+        attn_cp_size=1,
+        pp_size=1,
         kv_args=Thing(kv_data_ptrs=[1]),
     )
 
