@@ -66,7 +66,8 @@ LEGS = {
     "0.5.19": (_PAIR, 10_000, 10),
     "1.0.1": (_NEWEST, 10_000, 10),
     "single": (_SINGLE, 3_000, 10),
-    "together": (_TOGETHER, 10_000, 40),
+    # Each restart fails a request of every client.
+    "together": (_TOGETHER, 10_000, 24),
 }
 _AGENT_CONFIG = """
 canary: {interval_s: 20, long_interval_s: 120, capacity_share: 0.2}

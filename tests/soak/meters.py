@@ -26,19 +26,20 @@ class Counters:
         self._lives = {}
 
     def read(self):
-        reader, started = self._lab.roles[-1], []
+        reader, lives = self._lab.roles[-1], []
         for rank in (rank for rank in self._agent.status()["engines"] if rank["counters"]):
-            counters = rank["counters"]
+            # Ranks that are forked from one process have its start.
+            counters, life = rank["counters"], (rank["started"], rank["role"], rank["rank"])
             groups = {name: counters["checks"].get(name, {}) for name in _OF_TIERS}
             if rank["role"] == reader:
                 groups |= {"total": counters["totals"], "handoff": counters["handoffs"]}
                 groups["ownership"] = counters["checks"]["ownership"]
-                started.append(rank["started"])
-            self._lives[rank["started"]] = collections.Counter(
+                lives.append(life)
+            self._lives[life] = collections.Counter(
                 {(group, key): n for group, counts in groups.items() for key, n in counts.items()}
             )
         retracted = scrape(self._lab.url(reader), "sglang:num_retracted_requests_total")
-        self._lives[max(started)]["total", "retractions"] = int(sum(s.value for s in retracted))
+        self._lives[max(lives)]["total", "retractions"] = int(sum(s.value for s in retracted))
 
     def of(self, group):
         summed = sum(self._lives.values(), collections.Counter())

@@ -3,9 +3,11 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
+from tests.soak import meters
 from tests.soak.moments import Moments
 from tests.soak.results import Result
 
@@ -64,6 +66,17 @@ def test_each_shortfall_is_named(change, words):
     (shortfall,) = replace(GOOD, **change).shortfalls()
 
     assert words in shortfall
+
+
+def test_ranks_with_one_start_are_each_counted(monkeypatch):
+    counters = {"checks": {"ownership": {}}, "totals": {}, "handoffs": {"verified": 5}}
+    ranks = [{"role": "decode", "rank": n, "started": 1.0, "counters": counters} for n in (0, 3)]
+    monkeypatch.setattr(meters, "scrape", lambda *_: [])
+    summed = meters.Counters(Mock(roles=["decode"]), Mock(status=lambda: {"engines": ranks}))
+
+    summed.read()
+
+    assert summed.of("handoff") == {"verified": 10}
 
 
 @pytest.mark.parametrize("request_s", [0.45, 1.5, 4])
