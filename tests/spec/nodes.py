@@ -64,7 +64,8 @@ def _filled(memory, customer):
 class Prefill:
     """It has one request, and is its own transport manager, with Mooncake's names."""
 
-    is_mla_backend, is_hybrid_mla_backend, attn_tp_size = False, False, 1
+    is_mla_backend = is_hybrid_mla_backend = False
+    attn_tp_size = attn_cp_size = pp_size = 1
     kv_args = SimpleNamespace(kv_data_ptrs=[1])
 
     def __init__(self, customer, *, hooked, checksum):
@@ -100,12 +101,13 @@ class Prefill:
         count = -(-len(req.origin_input_ids) // PAGE_SIZE)
         req.disagg_kv_sender = SimpleNamespace(aux_index=0, bootstrap_room=room, curr_idx=count)
         chunk = SimpleNamespace(room=room, index_slice=slice(0, count), state_indices=None)
+        chunk.prefill_kv_indices = [1, 2][:count]
         self.rows[0, 0] = room
         self._hook("create_sender", None, req)
         self._hook("prepare_chunk", req.disagg_kv_sender, result=(None, None, True, False))
         self._hook("queue_chunk", chunk)
         self._hook("take_chunk", None, result=chunk)
-        self._hook("send_pages", self, _SESSION, [1, 2][:count], destination[:count])
+        self._hook("send_pages", self, _SESSION, chunk.prefill_kv_indices, destination[:count])
         self._hook("send_row", self, peer, 0)
 
     def _sender(self):

@@ -34,7 +34,7 @@ def _scale_weights(_result: None, model: torch.nn.Module, *_: Any, **__: Any) ->
     """SGLang's dummy weights are so small that every answer is the same."""
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
-            weight.data.fill_(1)
+            weight.data.fill_(not name.endswith("qkv_proj.bias"))
         else:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             weight.data.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
