@@ -5,7 +5,7 @@ import pytest
 from kvwatch.lab.faults import Fault
 from tests.engine import scenarios
 from tests.engine.scenarios import Stream
-from tests.engine.setups import EAGLE, IN_PARTS, SPECULATIVE, STATE, VERSIONS
+from tests.engine.setups import EAGLE, IN_PARTS, SPECULATIVE, VERSIONS
 
 pytestmark = [
     pytest.mark.hooks(prefill=False, decode=False),
@@ -69,7 +69,7 @@ def test_a_fake_transfer_reads_what_earlier_requests_left(deployment):
     assert one.differs_from(other)
 
 
-@pytest.mark.setups(*STATE)
+@pytest.mark.setups("window", "recurrent")
 def test_a_victim_whose_state_is_freed_is_served_a_wrong_answer(deployment):
     right = scenarios.before_a_newcomer(deployment, None)
 
