@@ -1,6 +1,6 @@
 """Real processes, on gloo and shared memory."""
 
-import multiprocessing
+import functools
 import os
 import signal
 
@@ -9,13 +9,12 @@ import torch
 
 from kvwatch.detectors.ledger import rank_vote
 from tests.unit.hooks.test_ledger import admit, slots_of, start, steps
+from tests.unit.ranks import reports_of
 
 pytestmark = pytest.mark.usefixtures("without_sglang")
 
 
-def _rank(rank, dying, store_path, results):
-    store = torch.distributed.FileStore(store_path, 3)
-    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=3)
+def _rank(dying, rank, results):
     ranks = rank_vote.GroupVote(torch.distributed.group.WORLD)
     assert ranks.all_ready(True)
     engine = start(ranks=ranks)
@@ -34,21 +33,10 @@ def _rank(rank, dying, store_path, results):
 def test_ranks_stop_waiting_for_a_dead_one_and_keep_their_own_verdicts(
     tmp_path, monkeypatch, dying
 ):
-    monkeypatch.setattr(rank_vote, "_SHARED_MEMORY", tmp_path)
     # Every wait looks for the dead, so a live rank that was taken for one would show.
     monkeypatch.setattr(rank_vote, "_SPIN_S", 0, raising=False)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    context = multiprocessing.get_context("fork")
-    results = context.Queue()
-    arguments = (dying, str(tmp_path / "store"), results)
-    ranks = [context.Process(target=_rank, args=(rank, *arguments)) for rank in range(3)]
-    try:
-        for process in ranks:
-            process.start()
-        reported = [results.get(timeout=30) for _ in range(2)]
-    finally:
-        for process in ranks:
-            process.kill()
-            process.join()
+
+    work = functools.partial(_rank, dying)
+    reported = reports_of(work, tmp_path, monkeypatch, ranks=3, reports=2)
 
     assert reported == [(True, set(), True)] * 2
