@@ -25,9 +25,7 @@ class Fault(str, Enum):
     KEY_COLLISION = "key-collision"  # only a token's low 8 bits count
     # A cache tier's copies go wrong, and are counted as done.
     SKIP_LOAD = "skip-load"  # nothing is copied from the host
-    WRONG_HOST_PAGE = (
-        "wrong-host-page"  # the host's last pages are copied in place of the right ones
-    )
+    WRONG_HOST_PAGE = "wrong-host-page"  # the host's last pages are copied in their place
     FREED_IN_COPY = "freed-in-copy"  # a copy to the host runs only when its pages have been reused
     WRONG_ENTRY = "wrong-entry"  # storage answers with the entries that were stored last
     # Below the allocator, where no hook looks.

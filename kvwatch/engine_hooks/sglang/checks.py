@@ -105,9 +105,8 @@ class Checks:
         except Exception as error:
             reporter.hook_failed("ledger", error)
             self._lose_ledger(HOOK_ERROR)
-        ranks: GroupVote | None = (
-            GroupVote()
-        )  # a provisional ledger fails nothing, so needs no vote
+        # A provisional ledger fails nothing, so it needs no vote.
+        ranks: GroupVote | None = GroupVote()
         if self._launch.release and not reporter.is_provisional:
             ranks = self._agreed(kv is not None)
         if not (pool and kv):
