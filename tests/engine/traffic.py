@@ -42,8 +42,10 @@ def frames(response):
 def flush_caches(lab, *, storage=True):
     # A pipeline's decode node never answers this, with or without hooks. The lab's has no cache.
     roles = [role for role in lab.roles if role != "decode" or lab.spec.ranks_of(role).pp == 1]
+    # Each rank waits for an idle moment of its own, which a canary's round leaves few of.
+    flush = "/flush_cache?timeout=20"
     for url in map(lab.url, roles):
-        wait_until(lambda url=url: post(url, "/flush_cache", {}).is_success, "a flush", 60)
+        wait_until(lambda url=url: post(url, flush, {}).is_success, "a flush", 90)
     if storage and {Tier.FILE, Tier.MOONCAKE}.intersection(lab.spec.tiers):
         post(lab.url(lab.roles[0]), "/hicache/storage-backend/clear", {}).raise_for_status()
 
