@@ -1,18 +1,16 @@
 """Says what an audit found, and what it cannot know."""
 
-import csv
 import dataclasses
 import json
 from typing import Any, TextIO
 
-from kvwatch.audit import fields
+from kvwatch.audit import fields, spreadsheet
 from kvwatch.audit.exposure import Exposure, Problem, Response
 
 LIMITS = (
     "Logs cannot show whose data was read, or whether an answer revealed any. Nor do they show"
     " requests that were never logged, or leaks from other causes, which need no long prompt."
 )
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def _counted(count: int, noun: str) -> str:
@@ -132,12 +130,5 @@ def write_json(exposure: Exposure, out: TextIO) -> None:
 
 
 def write_csv(exposure: Exposure, out: TextIO) -> None:
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(field.name for field in dataclasses.fields(Response))
-    for response in exposure.responses():
-        writer.writerow(map(_as_text, vars(response).values()))
-
-
-def _as_text(cell: object) -> object:
-    """Keeps a spreadsheet from running a tenant's name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+    columns = (field.name for field in dataclasses.fields(Response))
+    spreadsheet.write(out, columns, (vars(response).values() for response in exposure.responses()))

@@ -1,7 +1,6 @@
 """`kvwatch audit`."""
 
 import contextlib
-import io
 import itertools
 import sys
 import time
@@ -60,7 +59,7 @@ def audit(
         ),
     ] = None,
     as_json: output.AsJson = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_csv: output.AsCsv = False,
 ) -> None:
     """List past responses with prompts over a limit. Exits 0 if none, 1 if some, 3 if unsure."""
     if as_json and as_csv:
@@ -80,9 +79,7 @@ def audit(
         if as_json:
             report.write_json(exposure, sys.stdout)
         elif as_csv:
-            if isinstance(sys.stdout, io.TextIOWrapper):  # a file for others, whatever the locale
-                sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-            report.write_csv(exposure, sys.stdout)
+            report.write_csv(exposure, output.in_utf8())
             output.note(report.in_words(exposure))
         else:
             _show(exposure)

@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvwatch.agent.status import markdown, text
-from kvwatch.cli import output
+from kvwatch.agent.status import markdown, text, victims
+from kvwatch.cli import output, victims_csv
 from kvwatch.cli.agent_client import AgentClient, Command
 from kvwatch.core.findings import Kind
+from kvwatch.core.messages import InputError
 
 
 def status(client: AgentClient, as_json: output.AsJson = False) -> None:
@@ -63,15 +64,17 @@ def _finding_row(finding: dict[str, Any]) -> list[object]:
     if action != finding["action_if_enforced"]:
         action += f" (enforce: {finding['action_if_enforced']})"
     incident = finding["incident"] or "not stored"
+    tenant = f" (tenant {finding['tenant']})" if finding.get("tenant") else ""
+    read = victims.summary(finding)
     return [
         text.moment(finding["time"]),
         f"{incident} on {finding['agent']}" if "agent" in finding else incident,
         finding["kind"],
         finding["model"],
-        finding["request_id"] or "",
+        f"{finding['request_id'] or ''}{tenant}",
         "yes" if finding["blocked"] else "no",
         action,
-        finding["detail"],
+        finding["detail"] + (f"\nVictims: {read}" if read else ""),
     ]
 
 
@@ -81,14 +84,19 @@ def report(
     incident: Annotated[
         int | None, typer.Option(help="Its number at this agent. Default: the latest.")
     ] = None,
+    as_csv: output.AsCsv = False,
     as_json: output.AsJson = False,
 ) -> None:
-    """Write up an incident from every node's records, as Markdown."""
+    """Write up an incident from every node's records as Markdown, or its victims as CSV."""
+    if as_json and as_csv:
+        raise InputError("choose one of --json and --csv")
     # The Markdown counts the findings, and lists none.
     asked = {"model": model, "incident": incident, "findings": None if as_json else 0}
     found = client.read("/v1/report", **asked)
     if as_json:
-        output.as_json(found)
+        output.as_json(victims.up_to_date(found))
+    elif as_csv:
+        victims_csv.show(found)
     else:
         output.say(markdown.markdown(found))
 

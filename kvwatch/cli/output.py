@@ -1,15 +1,17 @@
 """Terminal output. Every value is shown as text, never as markup or escape codes."""
 
+import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
 from kvwatch.core.messages import one_line
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 Encoding = Annotated[
     str, typer.Option(help="Of files without a byte-order mark, such as windows-1252.")
 ]
@@ -30,6 +32,13 @@ def note(text: str) -> None:
 
 def as_json(document: Any) -> None:
     print(json.dumps(document, indent=2), flush=True)
+
+
+def in_utf8() -> TextIO:
+    """Standard output, where it is a file for others, whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    return sys.stdout
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

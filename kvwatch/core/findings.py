@@ -63,6 +63,25 @@ class PageMap:
         return cls(total, tuple((runs[start][0], runs[end - 1][1]) for start, end in pairs))
 
 
+@dataclass(frozen=True)
+class Victim:
+    """A request whose KV another has read, or was about to."""
+
+    request_id: str
+    tokens: int
+    tenant: str | None = None
+
+
+@dataclass(frozen=True)
+class Exposure:
+    # Those with the most tokens come first.
+    victims: tuple[Victim, ...] = ()
+    # Tokens that were read too, and may be those of requests that are not listed.
+    unnamed_tokens: int = 0
+    # The reader may have read more than was seen, before the finding or after it.
+    is_partial: bool = False
+
+
 class Kind(str, Enum):
     UNWRITTEN_PAGES = "unwritten_pages"
     FOREIGN_PAGE = "foreign_page"
@@ -78,6 +97,8 @@ class Kind(str, Enum):
     BLIND = "blind"
     # A bad handoff that a caller can bring about on a healthy deployment.
     MISPAIRED_REQUEST = "mispaired_request"
+    # A leak that a caller can bring about at will, and that therefore disables nothing.
+    MEDIA_COLLISION = "media_collision"
 
 
 # One request's data reached another, or was about to. The order is on the wire, in the stamp.
@@ -89,6 +110,8 @@ CROSS_REQUEST = (
     Kind.CACHE_IDENTITY,
     Kind.CANARY_LEAK,
 )
+# All that the ledger can fail a request for.
+FAULTS = (*CROSS_REQUEST, Kind.MEDIA_COLLISION)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,11 +131,15 @@ class Finding:
     # The mode that the reporting engine was in.
     mode: Mode | None = None
     request_id: str | None = None
+    # Of that request, where the operator has named a header or a field for it.
+    tenant: str | None = None
     # Equal for retries of one prompt on one rank. Keyed with a secret that stays in the engine.
     prompt_key: str | None = None
     blocked: bool = False
     counts: dict[str, int] = field(default_factory=dict)
     previous_owner: str | None = None
+    # None where nobody could tell: from the canary, from older hooks, or without a ledger.
+    exposure: Exposure | None = None
     pages: PageMap | None = None
     # Of the reporting rank, as the agent last read it.
     gpu: GpuHealth | None = None

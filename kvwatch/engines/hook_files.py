@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from kvwatch.core import documents, records
+from kvwatch.core.findings import Exposure, Finding
 from kvwatch.core.folder import Folder, read_bounded
 from kvwatch.core.messages import FormatError, printable
 from kvwatch.core.reports import SILENT_AFTER_S, EngineReport, Shutdown
@@ -20,6 +21,8 @@ from kvwatch.engines.model import Engine, RankSize
 MAX_RECORD_BYTES = 1 << 20
 _TIMES = ("time", "started")
 _YEAR_10000 = 253_402_300_800
+# Far above any context, and low enough that sums of them fit in 64 bits.
+_MAX_TOKENS = 1 << 40
 Record = TypeVar("Record")
 _adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)
 
@@ -36,9 +39,13 @@ def parse(content: bytes, kind: type[Record]) -> Record:
 
 def decode(content: bytes, kind: type[Record]) -> Record:
     """Any record in the versioned envelope, of any size."""
-    adapter = _adapter(kind)
+    adapter, fields = _adapter(kind), records.decode(content)
+    if kind is Finding:  # it must latch, whatever is wrong with these
+        tenant = fields.get("tenant")
+        fields["tenant"] = tenant if isinstance(tenant, str) else None
+        fields["exposure"] = _sound_exposure(fields.get("exposure"))
     try:
-        record: Record = adapter.validate_python(records.decode(content))
+        record: Record = adapter.validate_python(fields)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         place = printable(".".join(map(str, problem["loc"])))
@@ -48,6 +55,16 @@ def decode(content: bytes, kind: type[Record]) -> Record:
         if documents.sanitize(value) != value or (name in _TIMES and not 0 <= value < _YEAR_10000):
             raise FormatError(f"{name}: a number is out of range")
     return record
+
+
+def _sound_exposure(fields: object) -> Exposure | None:
+    if isinstance(fields, dict) and "victims" in fields:
+        with contextlib.suppress(pydantic.ValidationError):
+            exposure: Exposure = _adapter(Exposure).validate_python(fields)
+            counts = (exposure.unnamed_tokens, *(victim.tokens for victim in exposure.victims))
+            if all(0 <= count < _MAX_TOKENS for count in counts):
+                return exposure
+    return None
 
 
 def shutdown_of(folder: Folder, engine: str) -> Shutdown | None:

@@ -87,7 +87,7 @@ class AlertManager:
                 Response.REMOVE_NODE: f"{self._node.name} is out of service",
             }.get(decision.action, "nothing was disabled")
             evidence = database.describe(finding, decision)
-            del evidence["prompt_key"]
+            del evidence["prompt_key"], evidence["tenant"]
             summary = f"{effect}. {finding.kind.value}: {finding.detail}"
             problem = self.alert(name, finding.model, summary, evidence)
             self.open(problem, is_news=is_news, node=self._node_of(finding.engine))

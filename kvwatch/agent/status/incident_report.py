@@ -12,16 +12,18 @@ from kvwatch.agent.model.history import Event
 from kvwatch.agent.model.members import LOST
 from kvwatch.agent.model.policy import LEAK
 from kvwatch.agent.process.urgency import giving_way
+from kvwatch.agent.status import victims
 from kvwatch.agent.status.findings import ASK_S, FindingLists, tagged
 from kvwatch.agent.status.report_rows import Rows
 from kvwatch.agent.storage.database import Database
 from kvwatch.core import records
 from kvwatch.core.folder import Folder
-from kvwatch.core.messages import KvwatchError
+from kvwatch.core.markers import CanaryKey
+from kvwatch.core.messages import FormatError, KvwatchError
 
-# One answer must fit in an etcd value.
+# One answer must fit in an etcd value. An agent gives fewer where they are large.
 _FINDINGS_AT_ONCE = 1000
-# The earliest are listed. Readers and exposed requests are taken from all, and have no limit.
+# The earliest are listed. Readers and victims are taken from all, and have no limit.
 MAX_REPORTED_FINDINGS = 50_000
 _ADDED_AT_ONCE = 100
 _HISTORY = 2000
@@ -56,7 +58,10 @@ class IncidentReports:
 
         Its long lists are iterators.
         """
-        with contextlib.closing(Rows(self.folder.private, findings)) as rows:
+        key = None
+        with contextlib.suppress(OSError, FormatError):  # probes then count as customers
+            key = CanaryKey.decode(self.folder.canary_key.read_bytes())
+        with contextlib.closing(Rows(self.folder.private, findings, key)) as rows:
             yield self._gather(model, number, rows) | {"is_cut_short": rows.count > findings}
 
     def _gather(self, model: str | None, number: int | None, rows: Rows) -> Message:
@@ -91,6 +96,7 @@ class IncidentReports:
             for event in events
             if event.node and event.node not in answered
         } | {node["node"]: node for node in (*answers.missing, *missing)}
+        gaps = rows.reads.settle() | {"unanswered": len(unanswered), "waiting": waiting}
         return {
             "format": records.FORMAT_VERSION,
             "deployment": self.deployment,
@@ -100,8 +106,10 @@ class IncidentReports:
             "start": start,
             "end": None if end == math.inf else end,
             "timeline": _timeline(events, rows),
-            "readers": rows.readers(),
-            "exposed": rows.exposed(),
+            "readers": rows.reads.readers(),
+            "victims": rows.reads.victims(),
+            **victims.verdict(gaps),
+            "exposed": rows.reads.exposed(),
             "incidents": incidents,
             "findings": rows.findings(),
             "finding_count": rows.count,
@@ -114,7 +122,7 @@ class IncidentReports:
         self, rows: Rows, model: str, start: float, end: float
     ) -> tuple[list[dict[str, str]], int]:
         """Returns the nodes that did not answer, and how many findings others have yet to store."""
-        question = {"limit": _FINDINGS_AT_ONCE, "model": model, "since": start}
+        question = {"limit": _FINDINGS_AT_ONCE, "model": model, "since": start, "whole": True}
         question["until"] = None if end == math.inf else end
         waiting = 0
         missing: list[dict[str, str]] = []
@@ -126,12 +134,16 @@ class IncidentReports:
                 rows.add(findings[first : first + _ADDED_AT_ONCE])
             waiting += sum(answer.get("waiting", 0) for answer in answers.given)
             missing += answers.missing
-            cursors = {
-                answer["node_id"]: answer["findings"][-1]["sequence"]
-                for answer in answers.given
-                if len(answer["findings"]) == _FINDINGS_AT_ONCE
-            }
+            cursors = {a["node_id"]: after for a in answers.given if (after := _next(a))}
         return missing, waiting
+
+
+def _next(answer: Message) -> int | None:
+    """An older agent pages by count alone."""
+    found = answer["findings"]
+    by_count = found[-1]["sequence"] if len(found) == _FINDINGS_AT_ONCE else None
+    after: int | None = answer.get("next", by_count)
+    return after
 
 
 def _span(incident: Message) -> Span:

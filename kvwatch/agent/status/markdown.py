@@ -5,12 +5,23 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from kvwatch.agent.status import victims
 from kvwatch.core.messages import printable
+
+_OUTCOMES = {
+    victims.SERVED: "**may have reached a client**",
+    victims.PROBE_ONLY: "read only by kvwatch's probes",
+    victims.BLOCKED: "blocked",
+}
+_PROBES = "A probe's answer is judged in memory and dropped."
 
 
 def markdown(report: dict[str, Any]) -> str:
+    report = victims.up_to_date(report)
     end = _moment(report["end"]) if report["end"] else "still open"
-    readers, exposed = report["readers"], report["exposed"]
+    readers, reading_probes = _apart(report["readers"])
+    exposed, exposed_probes = _apart(report["victims"])
+    reached = sum(victim["outcome"] == victims.SERVED for victim in exposed)
     served = sum(reader["served"] for reader in readers)
     lines = [
         f"# Incident report: {report['class']} on {_code(report['model'])}",
@@ -20,6 +31,9 @@ def markdown(report: dict[str, Any]) -> str:
         f"- End: {end}",
         f"- Findings: {report.get('finding_count', len(report['findings']))}",
         f"- Requests that read others' pages, or were about to: {len(readers)}, {served} served",
+        f"- Requests that were exposed: {len(exposed)}, {reached} to a client",
+        f"- kvwatch's own probes, apart from those: {len(reading_probes)} that read,"
+        f" {len(exposed_probes)} exposed",
         f"- Nodes that answered: {', '.join(map(_code, report['answered']))}",
         f"- Written: {_moment(report['written'])}",
     ]
@@ -31,6 +45,11 @@ def markdown(report: dict[str, Any]) -> str:
     }
     if why := "; ".join(why for why, is_so in gaps.items() if is_so):
         lines += ["", f"**This report is incomplete: {why}.**"]
+    if report["victims_complete"]:
+        lines += ["", "The list of victims is complete: every read that was found was seen whole."]
+    else:
+        lines += ["", "**The list of victims is incomplete.** The reasons:", ""]
+        lines += [f"- {gap['why']}" for gap in report["victim_gaps"]]
     lines += _section(
         "Timeline",
         ("Time", "What", "Node", "Who", "Detail"),
@@ -43,37 +62,62 @@ def markdown(report: dict[str, Any]) -> str:
             for e in report["timeline"]
         ),
     )
-    lines += _section(
-        "Requests that read",
-        ("Time", "Request", "Node", "Kind", "Outcome"),
-        (
-            (
-                _moment(r["time"]),
-                *map(_cell, (r["request_id"], r["node"], r["kind"])),
-                "**served**" if r["served"] else "blocked",
-            )
-            for r in readers
-        ),
-    )
-    lines += _section(
-        "Requests that were exposed",
-        ("Request", "Read by", "Outcome"),
-        (
-            (
-                _cell(r["request_id"]),
-                ", ".join(map(_cell, r["read_by"])),
-                "**may have reached a client**" if r["served"] else "blocked",
-            )
-            for r in exposed
-        ),
-        "A finding names one earlier owner of its pages, where that is known. There may be others.",
-    )
+    lines += _readers("Requests that read", readers)
+    lines += _victims("Requests that were exposed", exposed)
+    if reading_probes:
+        lines += _readers("kvwatch's probes that read", reading_probes, _PROBES)
+    if exposed_probes:
+        lines += _victims("kvwatch's probes that were exposed", exposed_probes)
     lines += _section(
         "Nodes that did not answer",
         ("Node", "Why"),
         ((_cell(node["node"]), _cell(node["why"])) for node in report["unanswered"]),
     )
     return "\n".join(lines)
+
+
+def _apart(requests: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Those of customers, and the probes."""
+    return [r for r in requests if not r["is_probe"]], [r for r in requests if r["is_probe"]]
+
+
+def _readers(title: str, readers: list[dict[str, Any]], note: str = "") -> list[str]:
+    rows = (
+        (
+            _moment(r["time"]),
+            *map(_cell, (r["request_id"], r["tenant"] or "", r["node"], r["kind"])),
+            _fate(r),
+            "all listed" if r["victims_complete"] else "**may be missing**",
+        )
+        for r in readers
+    )
+    columns = ("Time", "Request", "Tenant", "Node", "Kind", "Outcome", "Its victims")
+    return _section(title, columns, rows, note)
+
+
+def _victims(title: str, exposed: list[dict[str, Any]]) -> list[str]:
+    rows = (
+        (
+            *map(_cell, (v["request_id"] or "", v["tenant"] or "")),
+            "unknown" if v["tokens"] is None else f"{v['tokens']:,}",
+            ", ".join(map(_read, v["reads"])),
+            _OUTCOMES[v["outcome"]],
+        )
+        for v in exposed
+    )
+    return _section(title, ("Request", "Tenant", "Tokens", "Read by", "Outcome"), rows)
+
+
+def _read(read: dict[str, Any]) -> str:
+    name = _cell(read["request_id"]) if read["request_id"] else "an unknown request"
+    tenant = f" of {_cell(read['tenant'])}" if read["tenant"] else ""
+    return f"{name}{tenant} ({'a probe, ' * read['is_probe']}{_fate(read)})"
+
+
+def _fate(reader: dict[str, Any]) -> str:
+    if not reader["served"]:
+        return "blocked"
+    return "answer dropped" if reader["is_probe"] else "**served**"
 
 
 def _section(

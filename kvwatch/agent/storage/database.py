@@ -26,6 +26,8 @@ STORAGE_ERRORS = (OSError, sqlite3.Error)
 EVIDENCE_FINDINGS = 20
 _PRUNED_AT_ONCE = 2000
 _LAST = 2**63 - 1
+# The shelf of each finding's victims, by its id. They lie apart, so that listings stay light.
+_VICTIMS = "victims"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE incidents (
@@ -79,7 +81,19 @@ ALL = Filter()
 
 
 def describe(finding: Finding, decision: Decision) -> dict[str, Any]:
-    return dataclasses.asdict(finding) | dataclasses.asdict(decision)
+    """Its victims are counted and left out, as there may be thousands."""
+    fields = dataclasses.asdict(dataclasses.replace(finding, exposure=None))
+    if exposure := finding.exposure:
+        fields["exposure"] = vars(exposure) | {
+            "victims": [],
+            "victim_count": len(exposure.victims),
+            "victim_tokens": sum(victim.tokens for victim in exposure.victims),
+        }
+    return fields | dataclasses.asdict(decision)
+
+
+def victims_of(finding: Finding) -> list[dict[str, Any]]:
+    return [dict(vars(victim)) for victim in finding.exposure.victims] if finding.exposure else []
 
 
 class _Reader:
@@ -190,6 +204,9 @@ class Database:
                 " VALUES (?, ?, ?, ?, ?, ?, ?)",
                 (finding.id, kind, finding.model, finding.time, incident, evidence, record),
             )
+            if victims := victims_of(finding):
+                row = (_VICTIMS, finding.id, json.dumps(victims).encode())
+                self._db.execute("REPLACE INTO records VALUES (?, ?, ?)", row)
             self._db.execute(
                 "INSERT INTO totals VALUES (?, 1)"
                 " ON CONFLICT (kind) DO UPDATE SET findings = findings + 1",
@@ -200,7 +217,7 @@ class Database:
     def findings(
         self, limit: int, before: int | None = None, only: Filter = ALL
     ) -> list[dict[str, Any]]:
-        """Newest first."""
+        """Newest first, as `describe` has them."""
         rows = self._query(
             "SELECT sequence, incident, record FROM findings WHERE sequence < ?"
             + (" AND ? IS NULL" if only.model is None else " AND model = ?")
@@ -211,6 +228,11 @@ class Database:
         )
         return [json.loads(row.pop("record")) | row for row in giving_way(rows, 100)]
 
+    def victims(self, finding_id: str) -> list[dict[str, Any]]:
+        sql = "SELECT record FROM records WHERE shelf = ? AND key = ?"
+        rows = self._query(sql, _VICTIMS, finding_id)
+        return json.loads(rows[0]["record"]) if rows else []
+
     def finding_counts(self) -> dict[str, int]:
         return {row["kind"]: row["findings"] for row in self._query("SELECT * FROM totals")}
 
@@ -220,14 +242,17 @@ class Database:
     def prune(self, keep: int, up_to_sequence: int) -> bool:
         """Delete a batch of findings that are not evidence. Returns whether there may be more."""
         with self.transaction():
-            deleted = self._db.execute(
-                "DELETE FROM findings WHERE sequence IN ("
-                " SELECT sequence FROM findings WHERE NOT evidence AND sequence <= max(?, ifnull(("
-                "  SELECT sequence FROM findings WHERE NOT evidence"
-                "  ORDER BY sequence DESC LIMIT 1 OFFSET ?), 0)) LIMIT ?)",
+            ids = self._db.execute(
+                "SELECT id FROM findings WHERE NOT evidence AND sequence <= max(?, ifnull(("
+                " SELECT sequence FROM findings WHERE NOT evidence"
+                " ORDER BY sequence DESC LIMIT 1 OFFSET ?), 0)) LIMIT ?",
                 (up_to_sequence, keep, _PRUNED_AT_ONCE),
+            ).fetchall()
+            self._db.executemany("DELETE FROM findings WHERE id = ?", ids)
+            self._db.executemany(
+                "DELETE FROM records WHERE shelf = ? AND key = ?", ((_VICTIMS, *row) for row in ids)
             )
-        return deleted.rowcount == _PRUNED_AT_ONCE
+        return len(ids) == _PRUNED_AT_ONCE
 
     def incidents(self, limit: int, model: str | None = None) -> list[dict[str, Any]]:
         return self._query(

@@ -144,7 +144,7 @@ def test_a_long_report_lists_the_earliest_findings_and_every_request(agent, api,
     ]
     assert report["timeline"][0]["time"] == 0
     assert "- Findings: 60" in markdown.markdown(report)
-    assert "incomplete" not in markdown.markdown(report)
+    assert "report is incomplete" not in markdown.markdown(report)
     assert not list(agent.folder.private.glob(".report*"))
 
 

@@ -71,7 +71,7 @@ class Offenders:
                 self._known[model] = (state, moment, None)
                 if model in own:
                     only = Filter(None, model, incident["opened"], incident["last_seen"])
-                    listed = self.db.findings(_SEARCHED, None, only)
+                    listed = self.lists.own_findings(_SEARCHED, None, only)
                     self._known[model] = (state, moment, _telling(listed))
                 else:
                     self._ask_the_fleet(model, state, incident["opened"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from kvwatch.agent.status import document, text
+from kvwatch.agent.status import document, text, victims
 from kvwatch.agent.status.reader import StatusReader
 from kvwatch.agent.status.web import cards, timeline
 from kvwatch.agent.status.web.offenders import Offenders
@@ -31,7 +31,11 @@ class StatusPage:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.filters |= {"moment": text.moment, "number": "{:,}".format}
+        self._templates.filters |= {
+            "moment": text.moment,
+            "number": "{:,}".format,
+            "victims": victims.summary,
+        }
         self._style, self._script = (
             (_HERE / name).read_text(encoding="utf-8") for name in ("page.css", "page.js")
         )
