@@ -19,9 +19,8 @@ class EngineApi(Protocol):
     def describe(self, client: Client, url: str, name: str) -> Engine | None:
         """None if another kind of server answers there."""
 
-    def flush_cache(
-        self, http: httpx.Client, engine: Engine, key: str | None
-    ) -> httpx.Response: ...
+    def flush_cache(self, http: httpx.Client, engine: Engine, key: str | None) -> str | None:
+        """Why it may still have cached prefixes, if it may."""
 
     def flush_delay_s(self, engine: Engine) -> float:
         """For how long after a request was aborted a flush is unsafe."""

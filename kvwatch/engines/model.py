@@ -33,6 +33,7 @@ class DirectAccess:
     # 0 if prompts are not prefilled in chunks.
     chunk_tokens: int = 0
     keeps_prefixes: bool = True
+    pipeline_stages: int = 1
     # What a decode node wants free beyond a prompt before it takes it.
     reserved_tokens: int = 0
 

@@ -5,6 +5,7 @@ from kvwatch.lab import customers
 from kvwatch.lab.cluster import MODEL, ROLES
 from kvwatch.lab.process import wait_until
 from tests.engine import traffic
+from tests.engine.setups import DISAGGREGATED
 
 
 def disable(deployment, role):
@@ -12,6 +13,7 @@ def disable(deployment, role):
     deployment.agents[role].wait_for_ranks(disabled=True)
 
 
+@pytest.mark.setups(*DISAGGREGATED, "pp2")
 @pytest.mark.parametrize("role", ROLES)
 def test_a_disabled_node_refuses_with_503_stays_healthy_and_comes_back(deployment, role):
     url = deployment.lab.url(role)

@@ -48,9 +48,8 @@ ROWS = [
     Row("recurrent", "Recurrent state", Fault.SKIP_STATE_COPY, scenarios.after_its_prefix),
     Row("dsa", "Sparse index", Fault.WRONG_STATE, scenarios.with_a_bad_transfer),
     Row("dp2", "DP attention", *_FREED),
-    Row("pp2", "Pipeline", *_BYTES),
-    # Last, as a decode pipeline may not come back from a disable.
     Row("pp2", "Pipeline", *_FREED),
+    Row("pp2", "Pipeline", *_BYTES),
     Row("cp2-to-1", "Context parallelism", *_BYTES),
     Row("tp2-to-1", "Unequal TP", *_BYTES),
     Row("unknown", "Unknown version", *_BYTES),

@@ -245,11 +245,9 @@ class EnableWorkflow:
 
         def flush(engine: Engine) -> str | None:
             try:
-                response = APIS[engine.kind].flush_cache(self.http, engine, key)
+                return APIS[engine.kind].flush_cache(self.http, engine, key)
             except httpx.HTTPError as error:
                 return type(error).__name__
-            advice = "; set admin_api_key" if response.status_code in (401, 403) else ""
-            return None if response.is_success else f"HTTP {response.status_code}{advice}"
 
         with concurrent.futures.ThreadPoolExecutor(16) as pool:
             causes = zip(engines, pool.map(flush, engines), strict=True)

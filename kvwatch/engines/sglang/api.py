@@ -146,9 +146,15 @@ def _context_length(client: Client, url: str) -> int | None:
     return None
 
 
-def flush_cache(http: httpx.Client, engine: Engine, key: str | None) -> httpx.Response:
+def flush_cache(http: httpx.Client, engine: Engine, key: str | None) -> str | None:
+    """A flush deadlocks the stages of a decode pipeline on 1.0.1, so none is sent one."""
+    if engine.role == DECODE and engine.direct and engine.direct.pipeline_stages > 1:
+        advice = "a flush would hang a decode pipeline; restart it, and enable with --force"
+        return advice if engine.direct.keeps_prefixes else None
     url, headers = f"{engine.source}/flush_cache", {"Authorization": f"Bearer {key}"} if key else {}
-    return http.post(url, params={"timeout": _FLUSH_S}, headers=headers, timeout=2 * _FLUSH_S)
+    response = http.post(url, params={"timeout": _FLUSH_S}, headers=headers, timeout=2 * _FLUSH_S)
+    advice = "; set admin_api_key" if response.status_code in (401, 403) else ""
+    return None if response.is_success else f"HTTP {response.status_code}{advice}"
 
 
 def flush_delay_s(engine: Engine) -> float:

@@ -40,6 +40,7 @@ def direct_access(options: Mapping[str, Any]) -> DirectAccess:
         dp_ranks=max(1, len(options.get("internal_states") or [])),
         chunk_tokens=max(0, whole(options.get("chunked_prefill_size") or 0, _ANY)),
         keeps_prefixes=keeps,
+        pipeline_stages=whole(options.get("pp_size") or 1),
         reserved_tokens=reserved,
     )
 

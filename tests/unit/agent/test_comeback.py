@@ -70,6 +70,16 @@ def test_an_old_decode_node_is_not_flushed_while_its_releases_may_be_deferred(
     assert (slept, set(site.flushed)) == (pytest.approx(waits), BOTH)
 
 
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_decode_pipeline_is_never_flushed_and_is_named_if_it_has_a_cache(agent, site, has_cache):
+    site.info["decode"] |= {"pp_size": 2, "disaggregation_decode_enable_radix_cache": has_cache}
+
+    result = enable(agent, forced=True)
+
+    assert site.flushed == [ENGINES["prefill"]]
+    assert any("restart it" in warning for warning in result.warnings) is has_cache
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
