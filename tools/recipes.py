@@ -39,6 +39,7 @@ COLUMNS = {
     "Checksum": Check.CHECKSUM,
     "Ledger": Check.OWNERSHIP,
     "Seals": Check.SEALS,
+    "Inputs": Check.INPUTS,
     "State's checksum": Check.STATE_CHECKSUM,
     "State's ledger": Check.STATE_OWNERSHIP,
 }

@@ -24,9 +24,12 @@ class Check(str, Enum):
     # Whether decode can fail the request of a handoff that it finds bad.
     HANDOFF_BLOCKING = "handoff_blocking"
     STATE_CHECKSUM = "state_checksum"
+    # The handoff's first token, and what else comes with it.
+    METADATA = "metadata"
     FAKE_TRANSFER = "fake_transfer"
     OWNERSHIP = "ownership"
     STATE_OWNERSHIP = "state_ownership"
+    INPUTS = "inputs"
     SEALS = "seals"
     HOST_SEALS = "host_seals"
     STORAGE_SEALS = "storage_seals"
@@ -70,6 +73,8 @@ PASSED = "verified"
 FAILED = "failed"
 # A stored page had no seal; or it fitted none of several, and was dropped without a finding.
 UNSEALED, RACED = "stored_without_seal", "stored_by_several"
+# Prefill's hooks are of a release that hashes otherwise, or the roles hold their bytes differently.
+OLDER_PEER, LAYOUT_DIFFERS = "peer_with_older_hooks", "layout_differs"
 # Check -> outcome -> requests.
 Outcomes = dict[str, dict[str, int]]
 # A check's coverage is this, or else the reason why it cannot run.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from kvwatch.core.findings import CROSS_REQUEST, Kind
+from kvwatch.core.findings import FAULTS, Kind
 
 WORDS = 7
 CHECKSUM_BITS = 48
@@ -19,7 +19,7 @@ _BODY = struct.Struct("<2sBBB5I" + "I6s" * 2)
 _SEAL = struct.Struct("<I")
 _FULL, _SHARED_ID, _REFUSED, _TRUNCATES = 1, 2, 4, 8
 # The flags' top four bits number a fault among these.
-_FAULTS = (None, *CROSS_REQUEST)
+_FAULTS = (None, *FAULTS)
 
 
 class Unhashed(Enum):

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from kvwatch.core.findings import Kind, PageMap
+from kvwatch.core.findings import Exposure, Kind, PageMap
 from kvwatch.core.reports import Check, Handoff, Total
 
 # A transport's "done" can overtake the row and the bytes. Only a read that began this long after
@@ -23,6 +23,20 @@ Ids = Sequence[int] | Int64s
 
 
 @dataclass(frozen=True)
+class Read:
+    """What a request read that may not be its own."""
+
+    # In the engine's table: the request's own row, unless another is named.
+    positions: Ids = ()
+    row: int | None = None
+    # Tokens that came by another way, and the serial of their request if that is known.
+    stray_tokens: int = 0
+    stray_from: int = 0
+    # The positions may be only some of them, or hold something else by now.
+    is_partial: bool = False
+
+
+@dataclass(frozen=True)
 class Violation:
     kind: Kind
     detail: str
@@ -30,13 +44,16 @@ class Violation:
     # The serial number of the request whose data was at risk.
     other: int = 0
     pages: PageMap | None = None
+    # None where that cannot be told.
+    read: Read | None = field(default=None, compare=False)
 
 
 class Seq(Protocol):
     """One request, as it is now. It is the same object for as long as the request lasts."""
 
     id: str
-    # All but its tokens that decides who may share its KV, such as a salt or an adapter.
+    tenant: str | None
+    # All but its tokens that shapes its KV or decides who may share it, such as a salt.
     identity: tuple[object, ...]
 
     @property
@@ -61,11 +78,45 @@ class Seq(Protocol):
     def is_running(self) -> bool:
         """False once it has ended or been preempted, when nobody reads its steps."""
 
-    def token_ids(self) -> Int64s | None:
-        """Prompt and output. None where they do not say what the KV holds, as with media."""
+    @property
+    def media(self) -> Sequence[tuple[range, int]] | None:
+        """The positions that each image or the like takes, and its hash. None if not known."""
+
+    def token_ids(self, first: int = 0, end: int | None = None) -> Int64s:
+        """Of its prompt and output."""
 
     def fail(self, message: str) -> None:
         """End it with an error, before the result of the step in hand reaches its client."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Given:
+    """The tensors that a forward pass really gets: contiguous, in 64 bits, perhaps padded."""
+
+    # For each request.
+    rows: torch.Tensor
+    lengths: torch.Tensor
+    # For each token.
+    token_ids: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+    # How many tokens each request has beyond its length: its last, and then its drafts.
+    drafts: int = 0
+    # In a tree of drafts, several share a position.
+    is_tree: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class Due:
+    """What each request of a pass has, before it is given that pass's result."""
+
+    # -1 once it has none.
+    rows: list[int]
+    # Of its prompt and output together.
+    lengths: list[int]
+    last_tokens: list[int]
+    # What the result is about to give it, where the adapter can tell.
+    sampled: list[int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +130,8 @@ class PoolSpec:
     slots_per_page: int
     # Without one, no request may read another's page.
     has_prefix_cache: bool
+    # Whether each buffer holds a page as one token after another.
+    is_by_token: bool = True
 
 
 class Pool(Protocol):
@@ -176,7 +229,9 @@ class Sink(Protocol):
         *,
         request_id: str | None,
         counts: dict[str, int],
+        tenant: str | None = ...,
         previous_owner: str | None = ...,
+        exposure: Exposure | None = ...,
         peer: str = ...,
         prompt_key: str = ...,
         blocked: bool = ...,

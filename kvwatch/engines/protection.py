@@ -29,6 +29,7 @@ class Fault(str, Enum):
     FOREIGN_PAGE = "foreign_page"
     WRONG_PREFIX = "wrong_prefix"
     LATE_WRITE = "late_write"
+    WRONG_INPUT = "wrong_input"
 
 
 MEANINGS = {
@@ -37,15 +38,17 @@ MEANINGS = {
     Fault.FOREIGN_PAGE: "a page that is freed or given away while in use",
     Fault.WRONG_PREFIX: "a prefix hit on another prompt or tenant",
     Fault.LATE_WRITE: "a finished page that is overwritten",
+    Fault.WRONG_INPUT: "a forward pass that gets another request's row, tokens or slots",
 }
 # The check that finds each fault, then the one that counts its requests, then any that only some
 # models have.
 _CHECKS = {
     Fault.SHORT_HANDOFF: (Check.LENGTH, Check.LENGTH),
-    Fault.CORRUPT_HANDOFF: (Check.CHECKSUM, Check.CHECKSUM, Check.STATE_CHECKSUM),
+    Fault.CORRUPT_HANDOFF: (Check.CHECKSUM, Check.CHECKSUM, Check.STATE_CHECKSUM, Check.METADATA),
     Fault.FOREIGN_PAGE: (Check.OWNERSHIP, Check.OWNERSHIP, Check.STATE_OWNERSHIP),
     Fault.WRONG_PREFIX: (Check.OWNERSHIP, Check.OWNERSHIP, Check.HOST_SEALS, Check.STORAGE_SEALS),
     Fault.LATE_WRITE: (Check.SEALS, Check.OWNERSHIP),
+    Fault.WRONG_INPUT: (Check.INPUTS, Check.INPUTS),
 }
 # The canary finds these two in any round that they strike. It finds the others only by luck.
 _OF_A_HANDOFF = (Fault.SHORT_HANDOFF, Fault.CORRUPT_HANDOFF)

@@ -13,6 +13,10 @@ class Fault(str, Enum):
     WRONG_BYTES = "wrong-bytes"  # the transport copies a chunk's first page into all its pages
     WRONG_STATE = "wrong-state"  # the same for a sparse index or a window alone
     LATE_WRITE = "late-write"  # the transport writes to the pages again, half a second later
+    WRONG_SOURCE = "wrong-source"  # the transport is given the pages before the request's own
+    EARLY_RELEASE = "early-release"  # a victim is released while its last chunk waits for 3 s
+    WRONG_FIRST_TOKEN = "wrong-first-token"  # the metadata row has another, and the right room
+    WRONG_ROW_READ = "wrong-row-read"  # decode takes another first token than its row has
     # The allocator is misused.
     FREE_LIVE_PAGES = "free-live-pages"  # a running victim's first 32 slots are freed
     DOUBLE_FREE = "double-free"  # as a victim ends, four free pages are freed again
@@ -28,8 +32,20 @@ class Fault(str, Enum):
     WRONG_HOST_PAGE = "wrong-host-page"  # the host's last pages are copied in their place
     FREED_IN_COPY = "freed-in-copy"  # a copy to the host runs only when its pages have been reused
     WRONG_ENTRY = "wrong-entry"  # storage answers with the entries that were stored last
-    # Below the allocator, where no hook looks.
+    # A forward pass goes wrong, though every page has its right owner.
     WRONG_ROW = "wrong-row"  # each decode step attends over another request's pages
+    STALE_PROMPT = "stale-prompt"  # a victim's prompt is computed from other tokens
+    # The same in one step, in which a victim gets what is another request's.
+    STALE_TOKEN = "stale-token"
+    WRONG_POOL_INDEX = "wrong-pool-index"
+    WRONG_POSITION = "wrong-position"
+    WRONG_SLOT = "wrong-slot"
+    WRONG_TABLE_ENTRY = "wrong-table-entry"  # 16 entries of its row
+    WRONG_SAMPLE = "wrong-sample"
+    LATE_TOKEN = (
+        "late-token"  # the KV of one token is written over: the N-th, given `-atN-` in its id
+    )
     # No faults, but what a busy deployment does.
     STALL = "stall"  # requests stay in the waiting queue
+    LOG_SLOTS = "log-slots"  # each request's row of the page table is logged as it ends
     SLOW_PEERS = "slow-peers"  # Mooncake's worker takes 3 s to get to this peer, with each chunk

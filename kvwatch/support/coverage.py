@@ -28,6 +28,8 @@ _SPECULATION = {
     *("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP", "STANDALONE", "NGRAM"),
     *("DFLASH", "DFLY", "DSPARK", "UNO"),
 }
+# The layout of their passes is known.
+_CHECKED_SPECULATION = {"EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"}
 # Under these options, pages are laid out, filled, moved or freed in ways that have no hook.
 _OTHER_POOLS = ("enable_hisparse", "enable_unified_memory", "enable_page_major_kv_layout")
 _OTHER_DTYPES = ("fp4_e2m1", "fp4_mx_block16", "fp4_e4m3_block16", "nvfp4", "mxfp8")
@@ -42,7 +44,7 @@ _OTHER_MODELS = ("dllm_algorithm", "enable_mis", "prefill_only_disable_kv_cache"
 SWITCHES = (
     *(*_OTHER_POOLS, *_OTHER_TIERS, *_SHARDING, *_OTHER_MODELS[1:]),
     *("enable_hierarchical_cache", "disaggregation_decode_enable_offload_kvcache"),
-    *("enable_prefill_cp", "enable_pdmux"),
+    *("enable_prefill_cp", "enable_pdmux", "enable_encoder_swa_bounded_replay"),
 )
 
 # Whether each applies, and its name. The first that does is the reason.
@@ -93,6 +95,14 @@ class Launch:
         return self.splits("pp_size", "attn_cp_size", "dcp_size") or self.has("enable_prefill_cp")
 
     @property
+    def speculation(self) -> str:
+        return str(self.options.get("speculative_algorithm") or "").upper()
+
+    @property
+    def drafts_trees(self) -> bool:
+        return self.speculation == "NGRAM" or self.splits("speculative_eagle_topk")
+
+    @property
     def transport(self) -> str:
         return str(self.options.get("disaggregation_transfer_backend", TRANSPORTS[0]))
 
@@ -138,6 +148,7 @@ class Coverage:
         is_sharded = launch.has(*_SHARDING) or (launch.is_split and not launch.adds_parts)
         obstacles: dict[Check, _Obstacles] = {
             Check.LENGTH: length,
+            Check.METADATA: [*length, self._unhooked(Check.METADATA)],
             Check.CHECKSUM: [
                 *length,
                 (launch.transport not in TRANSPORTS, "unsupported_transport"),
@@ -158,12 +169,12 @@ class Coverage:
         return obstacles
 
     def _of_ledger(self, length: _Obstacles) -> dict[Check, _Obstacles]:
-        launch, algorithm = self.launch, self.launch.options.get("speculative_algorithm")
+        launch, algorithm = self.launch, self.launch.speculation
         is_sharded = launch.has(*_SHARDING, "enable_pdmux") or (launch.is_split and launch.is_old)
         ledger: _Obstacles = [
             (not self.ledger, "ledger_off"),
             (launch.release is None, UNKNOWN_VERSION),
-            (algorithm and algorithm.upper() not in _SPECULATION, "speculative_decoding"),
+            (algorithm and algorithm not in _SPECULATION, "speculative_decoding"),
             (launch.has(*_OTHER_TIERS) or (launch.has_host_cache and launch.is_old), "hicache"),
             ((launch.offloads or launch.receives_on_host) and launch.is_old, "offload"),
             (is_sharded, UNSUPPORTED_PARALLELISM),
@@ -175,7 +186,17 @@ class Coverage:
             *(length if launch.role == "decode" else ()),
         ]
         seals = [*ledger, (not self.checksum, CHECKSUM_OFF)]
-        obstacles = {Check.OWNERSHIP: ledger, Check.SEALS: seals}
+        is_known = algorithm in _CHECKED_SPECULATION and not (
+            launch.is_old or launch.splits("pp_size")
+        )
+        inputs: _Obstacles = [
+            *ledger,
+            (algorithm and not is_known, "speculative_decoding"),
+            (launch.splits("dcp_size"), UNSUPPORTED_PARALLELISM),
+            (launch.has("enable_encoder_swa_bounded_replay"), "unsupported_model"),
+            self._unhooked(Check.INPUTS),
+        ]
+        obstacles = {Check.OWNERSHIP: ledger, Check.SEALS: seals, Check.INPUTS: inputs}
         if self.scrub:
             obstacles[Check.SCRUB] = [*ledger, (self.is_provisional, UNKNOWN_VERSION)]
         if launch.pool in _WITH_STATE:

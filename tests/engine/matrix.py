@@ -14,7 +14,7 @@ from tests.engine.setups import SETUPS
 
 RESULTS = CHECKOUT / "build" / "matrix"
 PAGE = CHECKOUT / "docs" / "evidence" / "versions.md"
-_FILES = ("healthy", "bad_transfers", "harm", "ledger", "tiers", "inside")
+_FILES = ("healthy", "bad_transfers", "harm", "ledger", "mix_ups", "tiers", "inside")
 # What is shown -> what the names of its tests contain. A test counts for the first that it fits.
 _SHOWN = {
     "Harm without hooks": ("test_harm",),
@@ -25,6 +25,7 @@ _SHOWN = {
     ),
     "`foreign_page`": ("freeing_a_running", "pages_freed_on", "freed_state"),
     "`late_write`": ("a_late_write",),
+    "Mix-ups": ("a_wrong_input", "a_mixed_up"),
     "`double_free`": ("a_double_free",),
     "`unsafe_release`": ("pages_released_before",),
     "`cache_identity`": ("cache_identity", "a_salt"),

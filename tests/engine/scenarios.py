@@ -97,7 +97,7 @@ def unharmed(deployment):
     return deployment.unharmed
 
 
-def beside_a_bystander(deployment, fault, role=None, rank=None):
+def beside_a_bystander(deployment, fault, role=None, rank=None, name=VICTIM):
     """The fault begins once the bystander is decoding. Returns both streams."""
     traffic.flush_caches(deployment.lab)
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -105,7 +105,7 @@ def beside_a_bystander(deployment, fault, role=None, rank=None):
 
         def strike():
             deployment.lab.inject(fault, role, rank)
-            victims.append(pool.submit(victim, deployment))
+            victims.append(pool.submit(victim, deployment, name))
 
         spared = bystander(deployment, strike)
         struck = victims[0].result()

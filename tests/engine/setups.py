@@ -16,7 +16,7 @@ _SHORT_POOL = LabSpec(
     # These tests fail many requests in a row, and the breaker would then stay open for a minute.
     router_args=("--disable-circuit-breaker",),
     # The whole pool in each sweep.
-    engine_env={"KVWATCH_SWEEP_PAGES": "80"},
+    engine_env={"KVWATCH_SWEEP_PAGES": "80", "KVWATCH_TENANT": "field:user"},
 )
 _PAGED = replace(
     _SHORT_POOL,
@@ -48,6 +48,7 @@ SETUPS = {
     "0.5.23": replace(_PAGED, sglang="0.5.23", checksum="full"),
     "1.0.1": _PAGED,
     "single": _SINGLE,
+    "single-0.5.19": replace(_PLAIN, sglang="0.5.19", single_node=True, engine_env={}),
     "tp3": replace(_SHORT_POOL, ranks=Ranks(tp=3), saves_cpu=False, model=Model.SHALLOW),
     "mla-nixl": replace(_PAGED, model=Model.TINY_MLA, transport="nixl"),
     "eagle": replace(_PAGED, speculation=Speculation.EAGLE, decode_args=()),
@@ -95,7 +96,7 @@ IN_CI = ("0.5.19", "1.0.1", "single")
 SHORT_POOL = ("0.5.19", "tp3")
 PAGED = tuple(name for name, spec in SETUPS.items() if name == spec.sglang and spec.page_size > 1)
 VERSIONS = ("0.5.19", *PAGED)
-SINGLE = ("single",)
+SINGLE, OLD_SINGLE = ("single",), ("single-0.5.19",)
 EAGLE = ("eagle", "eagle-on-decode")
 SPECULATIVE = (*EAGLE, "eagle3", "mtp", "standalone", "ngram")
 HOST = ("host", "host-single", "window-host")

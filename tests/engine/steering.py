@@ -37,6 +37,12 @@ class SteeredLab(Lab):
             self._routed = engines
             self.start()
 
+    def restart_with_hooks(self, role, source):
+        """The other engines keep those that they have imported."""
+        self.processes[role].terminate()
+        run(self.python(), "-m", "pip", "install", "--no-deps", "--force-reinstall", source)
+        self.start(role)
+
     def python(self, hooks=None):
         hooks = self.spec.hooks if hooks is None else hooks
         if hooks and self._hooks_source and hooks not in self._overlays:

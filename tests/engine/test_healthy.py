@@ -93,7 +93,7 @@ def test_a_single_node_server_is_silent_and_verified_under_mixed_traffic(deploym
     assert not counters.hook_errors
     assert {
         check for check, state in deployment.ranks()[0]["coverage"].items() if state == "active"
-    } == {"latch", "ownership", "seals", "scrub", "tripwire"}
+    } == {"latch", "ownership", "seals", "inputs", "scrub", "tripwire"}
 
 
 @pytest.mark.setups(*DISAGGREGATED, *EAGLE)

@@ -21,9 +21,9 @@ def test_checks_that_verify_nothing_leave_faults_unseen_until_they_recover(deplo
         assert checked["protection"] == {MODEL: protection}
         return [fault["level"] for fault in protection["faults"]]
 
-    assert serve_until("partly_watched") == ["unseen"] * 2 + ["stopped"] * 3
+    assert serve_until("partly_watched") == ["unseen"] * 2 + ["stopped"] * 4
     assert deployment.ranks()[0]["coverage"]["checksum"] == "peer_without_hooks"
 
     deployment.restart("prefill")
 
-    assert serve_until("watched") == ["stopped"] * 5
+    assert serve_until("watched") == ["stopped"] * 6

@@ -98,7 +98,7 @@ def test_a_wrong_variable_is_refused_by_name(load, variables):
 _HOOK_VARIABLES = ["DIR", "MODE", "CHECKSUM", "LEDGER", "SCRUB", "SWEEP_PAGES", "ASSUME_VERSION"]
 
 
-@fuzz(name=st.sampled_from(_HOOK_VARIABLES), value=_from_a_shell)
+@fuzz(name=st.sampled_from([*_HOOK_VARIABLES, "TENANT"]), value=_from_a_shell)
 @example(name="DIR", value="~no-such-user/kvwatch")
 @example(name="ASSUME_VERSION", value="9" * 5000 + ".0.0")
 def test_no_variable_stops_an_engine_or_switches_the_hooks_off_by_accident(name, value):

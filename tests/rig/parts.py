@@ -51,6 +51,38 @@ class Mode:
     def is_extend(self):
         return self._name == "extend"
 
+    def is_target_verify(self):
+        return self._name == "verify"
+
+
+class Sampler:
+    def forward(self, token_ids):
+        return token_ids
+
+
+class Model:
+    def forward(self, _token_ids, _positions, _batch):
+        pass
+
+
+class Runner:
+    decode_cuda_graph_runner = prefill_cuda_graph_runner = None
+
+    def __init__(self):
+        self.model, self.sampler = Model(), Sampler()
+
+    def _forward_raw(self, batch):
+        self.model.forward(batch.input_ids, batch.positions, batch)
+
+
+class Worker:
+    def __init__(self):
+        self.model_runner = Runner()
+
+    def forward_batch_generation(self, batch, compute):
+        self.model_runner._forward_raw(batch)
+        return compute()
+
 
 class Pool:
     """One word for each slot, in each of two layers."""

@@ -17,14 +17,21 @@ from kvwatch.engine_hooks.sglang import memory, plugin
 from kvwatch.engine_hooks.sglang.checks import Checks
 from kvwatch.support.coverage import Launch
 from kvwatch.support.releases import NEWEST
-from tests.rig.parts import Mode, PrefixCache
+from tests.rig.parts import Mode, PrefixCache, Worker
 from tests.unit.samples import facts
 
-_DECODE, _EXTEND = Mode("decode"), Mode("extend")
+_DECODE, _EXTEND, _VERIFY = Mode("decode"), Mode("extend"), Mode("verify")
 
 
 def _nothing(*_arguments, **_named):
     return SimpleNamespace()
+
+
+def _token(req, position):
+    place = position - len(req.origin_input_ids)
+    if place < 0:
+        return int(req.origin_input_ids[position])
+    return req.answer[place] if place < len(req.answer) else 0
 
 
 class Recorder(Reporter):
@@ -43,7 +50,7 @@ class _Checks(Checks):
     """The ledger alone, among the `ranks` that it is given."""
 
     def _attach(self, check):
-        if check is Check.OWNERSHIP:
+        if check in (Check.OWNERSHIP, Check.INPUTS):
             super()._attach(check)
 
     def _agreed(self, is_ready):
@@ -52,7 +59,7 @@ class _Checks(Checks):
 
 class Scheduler:
     enable_hierarchical_cache = enable_decode_hicache = False
-    pp_group = SimpleNamespace(world_size=1)
+    pp_group = attn_cp_group = SimpleNamespace(world_size=1)
 
     def __init__(
         self,
@@ -66,6 +73,7 @@ class Scheduler:
         role="null",
         ranks=None,
         computes=True,
+        inputs=True,
         **settings,
     ):
         """Unless it `computes`, it leaves the pool alone and never waits for the device."""
@@ -75,6 +83,9 @@ class Scheduler:
         self.tree_cache = PrefixCache(allocator, self.rows, disable=not sharing)
         self.disaggregation_mode = SimpleNamespace(value=role)
         self.spec_algorithm = SimpleNamespace(is_none=lambda: not drafts)
+        self.tp_worker = self.model_worker = Worker()
+        # A test may change what a pass is given, or its result.
+        self.spoil_inputs = self.spoil_result = _nothing
         self.device_module = torch.cuda
         self.forward_stream = torch.cuda.Stream() if self.rows.is_cuda else None
         self.running, self.in_flight = [], collections.deque()
@@ -92,6 +103,8 @@ class Scheduler:
         launch = Launch(role="unified" if role == "null" else role, release=NEWEST, options={})
         self.checks = _Checks(self, launch, settings, self.reporter, self.rank.dispatcher)
         assert all(self.reporter.hooks.values())
+        if not inputs:
+            self.checks.states[Check.INPUTS] = "unsupported_model"
         self.checks.ranks = ranks or GroupVote()
         self.checks.open_ledger()
         self.ledger, self.kv = self.checks.ledger, self.checks.ledger.pools[memory.KV]
@@ -220,14 +233,41 @@ class Scheduler:
         """Each request's span has the positions that the pass writes for good."""
         drafts = self._drafts * batch.forward_mode.is_decode()
 
-        def forward(*_arguments):
-            pairs = list(zip(batch.reqs, spans, strict=True))
+        pairs = list(zip(batch.reqs, spans, strict=True))
+
+        def compute():
             wrong = [self._forward(req, span, drafts) for req, span in pairs]
-            return SimpleNamespace(wrong=wrong, accepted=dict(pairs) if drafts else {})
+            result = SimpleNamespace(wrong=wrong, accepted=dict(pairs) if drafts else {})
+            if not drafts:
+                drawn = self._upload(torch.tensor([_token(req, span.stop) for req, span in pairs]))
+                result.next_token_ids = self.tp_worker.model_runner.sampler.forward(drawn)
+            self.spoil_result(result)
+            return result
+
+        def forward(*_arguments):
+            given = self._inputs(batch, pairs, drafts)
+            self.spoil_inputs(given)
+            return self.model_worker.forward_batch_generation(given, compute)
 
         self.in_flight.append((batch, self.hooks["launch"](forward, self, batch)))
         while len(self.in_flight) > self._overlap:
             self.hooks["result"](Scheduler._take_result, self, *self.in_flight.popleft())
+
+    def _inputs(self, batch, pairs, drafts):
+        spans = [(req, range(s.start, s.start + 1 + drafts) if drafts else s) for req, s in pairs]
+        tokens = [(req.kv.req_pool_idx, at, _token(req, at)) for req, span in spans for at in span]
+        requests = [(req.kv.req_pool_idx, s.start if drafts else s.stop) for req, s in spans]
+        rows, positions, token_ids = self._upload(torch.tensor(tokens).T.contiguous())
+        own_rows, lengths = self._upload(torch.tensor(requests).T.contiguous())
+        return SimpleNamespace(
+            forward_mode=_VERIFY if drafts else batch.forward_mode,
+            spec_info=SimpleNamespace(draft_token_num=1 + drafts),
+            req_pool_indices=own_rows,
+            seq_lens=lengths,
+            input_ids=token_ids,
+            positions=positions,
+            out_cache_loc=self.rows[rows, positions].long(),
+        )
 
     def _forward(self, req, span, drafts=0):
         """Returns whether it read anything but the request's own KV."""

@@ -15,8 +15,9 @@ from tests.unit.preflight.engines import BUSY, engine, hookless, report
 from tests.unit.samples import MODEL, Clock, facts
 
 P, D = "prefill", "decode"
-HANDOFF, LEDGER = "short_handoff corrupt_handoff", "foreign_page wrong_prefix late_write"
-SPECULATING = dict.fromkeys(["ownership", "seals"], "speculative_decoding")
+HANDOFF = "short_handoff corrupt_handoff"
+LEDGER = "foreign_page wrong_prefix late_write wrong_input"
+SPECULATING = dict.fromkeys(["ownership", "seals", "inputs"], "speculative_decoding")
 
 
 def rank(role=D, coverage=None, checks=None, mode=Mode.ENFORCE, is_old=False, **changes):
@@ -75,10 +76,16 @@ def each(faults, level):
             {"corrupt_handoff": "unseen"},
         ),
         (
-            {"checks": {"ownership": {"beam_search": 7, "verified": 7}}},
+            {"checks": {c: {"beam_search": 7, "verified": 7} for c in ("ownership", "inputs")}},
             {},
             "partly_watched",
             each(LEDGER, "unseen"),
+        ),
+        (
+            {},
+            {"checks": {"inputs": {"pass_not_seen": 7, "verified": 7}}},
+            "partly_watched",
+            {"wrong_input": "unseen"},
         ),
         ({}, {"mode": Mode.OBSERVE}, "watched", each(f"{HANDOFF} {LEDGER}", "reported")),
         ({"mode": Mode.OBSERVE}, {}, "watched", each(LEDGER, "reported")),
@@ -90,7 +97,7 @@ def each(faults, level):
         ),
         (
             {},
-            {"coverage": {"ownership": "unsupported_parallelism"}, "is_old": True},
+            {"coverage": dict.fromkeys(SPECULATING, "unsupported_parallelism"), "is_old": True},
             "partly_watched",
             each(HANDOFF, "reported") | each(LEDGER, "unseen"),
         ),
@@ -144,7 +151,7 @@ def test_the_canary_reports_only_bad_handoffs_and_makes_nothing_watched():
     found = protection.of_model(engines, is_probed=True)
 
     assert short_of_stopped(found) == each(HANDOFF, "reported") | each(LEDGER, "unseen")
-    assert (found.watch.value, len(found.missed)) == ("unwatched", 5)
+    assert (found.watch.value, len(found.missed)) == ("unwatched", 6)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +170,7 @@ def test_preflight_says_safe_only_while_no_fault_goes_unseen(engines, words):
     assert suite.in_words(suite.verdict(results, strict=False), models.values()) == words
     _, cases = ElementTree.fromstring(junit.render(results, strict=False, protections=models))
     unseen = [c for c in cases.iter("skipped") if c.get("message").startswith("unseen: ")]
-    assert (len(cases), len(unseen)) == (5, len(models[MODEL].missed))
+    assert (len(cases), len(unseen)) == (6, len(models[MODEL].missed))
 
 
 def test_a_report_follows_a_check_that_stops_verifying_idles_and_recovers(folder):

@@ -9,7 +9,14 @@ from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.node import blind_finding, new_id
 from kvwatch.core.findings import Finding
 from kvwatch.core.messages import log, printable
-from kvwatch.core.reports import CLOCK_JUMP_S, PASSED, UNSEALED, EngineReport
+from kvwatch.core.reports import (
+    CLOCK_JUMP_S,
+    LAYOUT_DIFFERS,
+    OLDER_PEER,
+    PASSED,
+    UNSEALED,
+    EngineReport,
+)
 from kvwatch.core.stamp import NoStamp, Unhashed
 from kvwatch.engines import protection
 from kvwatch.support.coverage import UNSUPPORTED_STORAGE
@@ -28,7 +35,7 @@ PATIENCE_S = 120.0
 _EXPECTED = {
     *(reason.name.lower() for reason in Unhashed if reason is not Unhashed.HOOK_ERROR),
     *("unknown_state", "beam_search", "streaming_session", "not_zeroed", "no_canary_key"),
-    *(UNSEALED, UNSUPPORTED_STORAGE),
+    *(UNSEALED, UNSUPPORTED_STORAGE, OLDER_PEER),
 }
 
 
@@ -107,7 +114,9 @@ class SkippingChecks:
             for check, reason in protection.skipping(report).items():
                 # A rollout brings the hooks to one node after another, in observe mode.
                 is_rollout = reason == NoStamp.ABSENT.value and not report.mode.blocks
-                if reason in _EXPECTED or is_rollout:
+                # Older hooks have only this word for a peer that has been upgraded.
+                is_upgrade = reason == LAYOUT_DIFFERS and report.recent is None
+                if reason in _EXPECTED or is_rollout or is_upgrade:
                     continue
                 key = (facts.engine, facts.rank, check)
                 spells[key] = self._spells.get(key) or _Spell(now)

@@ -18,7 +18,7 @@ from kvwatch.detectors.device.streams import Pending, Stream, Upload
 from kvwatch.detectors.interface import Int64s
 
 # Part of every layout. Raise it when the value changes, and mixed fleets will compare counts only.
-ALGORITHM = 1
+ALGORITHM = 2
 # Bounds the memory that one block needs on the device: 8 bytes a page and buffer, a few times over.
 BLOCK_PAGES = 1024
 # Bounds the launches per poll: a full device queue would block the scheduler.
@@ -42,7 +42,7 @@ def finish(layout: int, total: int) -> Checksum:
 
 
 class ChecksumJob:
-    """Sampled, it reads each page's first word, its last, and one that the prompt picks."""
+    """Sampled, it reads each page's ends, and the word of each token that the prompt picks."""
 
     def __init__(
         self, stream: Stream, spans: Sequence[Span], prompt: PromptId, *, full: bool

@@ -6,16 +6,14 @@ faults, not against an adversary who can write to the pool.
 """
 
 import functools
-import operator
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from kvwatch.detectors.device.buffers import PagedBuffers
-from kvwatch.detectors.device.layout import Layout, fold
-from kvwatch.detectors.interface import Int64s
+from kvwatch.detectors.device.layout import Array, Layout, Sample, fold
 
 # What the torch path gathers at a time stays in a core's cache.
 _GATHER_WORDS = 48 << 10
@@ -23,31 +21,35 @@ _GATHER_WORDS = 48 << 10
 _IN_PLACE_WORDS = 4 << 10
 
 
-# Gives each page's sum in each buffer. It reads all words, or the given one and perhaps both ends.
-Sums = Callable[[Layout, torch.Tensor, int | None, bool], torch.Tensor]
-# A transfer writes whole pages, so one word of each in every buffer will show it.
-_SAMPLE = 0x9E3779B1
+# Gives each page's digest, of all its words or of a sample, and keyed by buffer or not.
+Digests = Callable[[Layout, torch.Tensor, Sample | None, bool], torch.Tensor]
+# One word of a token is as good as another to show that it was written.
+_SEALED_WORD = 0x9E3779B1
 
 
-def torch_sums(layout: Layout, pages: torch.Tensor, middle: int | None, ends: bool) -> torch.Tensor:
-    if middle is None:
-        return torch.stack([_whole(m, pages, layout.word_keys) for m in layout.matrices], dim=1)
-    read = (0, middle, layout.page_words - 1) if ends else (middle,)
-    tensors = (layout.words, layout.word_keys, layout.first_words, pages)
+def torch_digests(
+    layout: Layout, pages: torch.Tensor, sample: Sample | None, keyed: bool
+) -> torch.Tensor:
+    if sample is None:
+        sums = [_whole(matrix, pages, layout.word_keys) for matrix in layout.matrices]
+        return layout.combine(torch.stack(sums, dim=1), keyed=keyed)
+    read, width = _words(sample, len(layout.matrices), layout.page_words), layout.page_words
+    tensors = (layout.words, layout.word_keys, layout.first_words, layout.buffer_keys, pages)
     if not pages.is_cpu:
-        return _sampled(read, layout.page_words, *tensors)
+        return _sampled(width, keyed, torch.from_numpy(read).to(pages.device), *tensors)
     # On a CPU numpy's calls cost less, and its loop has many cache misses under way at once.
-    return torch.from_numpy(_sampled(read, layout.page_words, *(t.numpy() for t in tensors)))
+    return torch.from_numpy(_sampled(width, keyed, read, *(t.numpy() for t in tensors)))
 
 
-_Array = TypeVar("_Array", torch.Tensor, Int64s)
+_words = functools.lru_cache(64)(Sample.words)
 
 
-def _sampled(read: tuple[int, ...], page_words: int, *arrays: _Array) -> _Array:
-    words, weights, first_words, pages = arrays
-    firsts = first_words + pages[:, None] * page_words
-    terms = (words[word:].take(firsts) * weights[word : word + 1] for word in read)
-    return functools.reduce(operator.add, terms)
+def _sampled(page_words: int, keyed: bool, *arrays: Array) -> Array:
+    read, words, word_keys, first_words, buffer_keys, pages = arrays
+    places = (first_words[:, None] + read) + pages[:, None, None] * page_words
+    folded = fold((words.take(places) * word_keys[read]).sum(2))
+    digests: Array = (folded * buffer_keys if keyed else folded).sum(1)
+    return digests
 
 
 def _whole(matrix: torch.Tensor, pages: torch.Tensor, word_keys: torch.Tensor) -> torch.Tensor:
@@ -67,54 +69,87 @@ def _whole(matrix: torch.Tensor, pages: torch.Tensor, word_keys: torch.Tensor) -
 
 
 @functools.cache
-def best_sums(device: torch.device) -> Sums:
+def best_digests(device: torch.device) -> Digests:
     if device.type != "cuda":
-        return torch_sums
-    from kvwatch.detectors.device.kernels import triton_sums
+        return torch_digests
+    from kvwatch.detectors.device.kernels import triton_digests
 
-    return triton_sums
+    return triton_digests
 
 
 class Digester:
-    def __init__(self, buffers: PagedBuffers, component: int = 0, sums: Sums | None = None) -> None:
-        """`component` tells apart the sets of buffers of one model."""
+    def __init__(
+        self,
+        buffers: PagedBuffers,
+        component: int = 0,
+        *,
+        tokens: int = 1,
+        digests: Digests | None = None,
+    ) -> None:
+        """`component` tells apart the sets of buffers of one model. A page has so many `tokens`."""
         self.buffers = buffers
         self._layouts = [Layout.of(buffers, group, component) for group in buffers.groups]
-        self._sums = sums or best_sums(buffers.words.device)
+        self._tokens = tokens
+        self._digests = digests or best_digests(buffers.words.device)
 
     def __call__(
         self, pages: torch.Tensor, sample: int | None, *, ends: bool = True, keyed: bool = True
     ) -> torch.Tensor:
         """`pages` must be inside the pool, and not empty.
 
-        Given a `sample`, it reads the one word that this picks, and with `ends` the first and last.
-        Unless `keyed`, the digests of several ranks' buffers add up to that of all of them.
+        A `sample` picks one word of a token. The buffers share the page's tokens out between them,
+        so that a write to any one token is seen. With `ends` each adds its first word and its last.
+        Unless `keyed`, the digests of several ranks' buffers add up to that of all of them. A rank
+        cannot know which tokens the others read, so then every buffer reads them all.
         """
-        digests = []
-        for layout in self._layouts:
-            inner = layout.page_words - 2
-            middle = None if sample is None or inner < 1 else 1 + sample % inner
-            sums = self._sums(layout, pages, middle, ends)
-            digests.append((fold(sums).mul_(layout.buffer_keys) if keyed else fold(sums)).sum(1))
-        return functools.reduce(torch.add, digests) if digests else torch.zeros_like(pages)
+
+        def words(layout: Layout) -> Sample | None:
+            sharing = len(layout.matrices) if keyed else 1
+            return None if sample is None else self._sample(layout, sample, sharing, ends=ends)
+
+        return self._sum(pages, words, keyed=keyed)
+
+    def first_tokens(self, pages: torch.Tensor) -> torch.Tensor:
+        """Of each page's first token alone, which stays as it is while the page fills."""
+
+        def words(layout: Layout) -> Sample:
+            return replace(self._sample(layout, _SEALED_WORD, 1, ends=False), count=1, hop=0)
+
+        return self._sum(pages, words, keyed=True)
 
     def warm_up(self) -> None:
         """Load every kernel now: a load in mid-service can run out of memory."""
         page = torch.zeros(1, dtype=torch.int64, device=self.buffers.words.device)
         for sample, ends in ((0, True), (0, False), (None, True)):
             self(page, sample, ends=ends)
+        self.first_tokens(page)
+
+    def _sample(self, layout: Layout, word: int, sharing: int, *, ends: bool) -> Sample:
+        tokens = min(self._tokens, layout.page_words)
+        width, count = layout.page_words // tokens, -(-tokens // sharing)
+        return Sample(
+            tokens=tokens, token_words=width, word=word % width, count=count, hop=count, ends=ends
+        )
+
+    def _sum(
+        self, pages: torch.Tensor, words: Callable[[Layout], Sample | None], *, keyed: bool
+    ) -> torch.Tensor:
+        digests = [self._digests(layout, pages, words(layout), keyed) for layout in self._layouts]
+        return functools.reduce(torch.add, digests) if digests else torch.zeros_like(pages)
 
 
 def sealing_digest(digester: Digester, pages: torch.Tensor) -> torch.Tensor:
-    return digester(pages, _SAMPLE, ends=False)
+    return digester(pages, _SEALED_WORD, ends=False)
 
 
 class LocalBytes:
     is_remote = False
 
-    def __init__(self, buffers: PagedBuffers, after_forward: Callable[[], None]) -> None:
+    def __init__(
+        self, buffers: PagedBuffers, page_size: int, after_forward: Callable[[], None]
+    ) -> None:
         """`after_forward` orders the current stream behind the forward pass in flight."""
-        self.digester = Digester(buffers)
+        self.digester = Digester(buffers, tokens=page_size)
         self._after_forward = after_forward
 
     def digest(self, pages: torch.Tensor, then: Callable[[torch.Tensor], None]) -> None:

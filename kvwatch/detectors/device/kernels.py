@@ -1,10 +1,10 @@
-"""The Triton form of `digest.torch_sums`. The two agree bit for bit."""
+"""The Triton form of `digest.torch_digests`. The two agree bit for bit."""
 
 import torch
 import triton
 import triton.language as tl
 
-from kvwatch.detectors.device.layout import WORD_MULTIPLIER, Layout
+from kvwatch.detectors.device.layout import WORD_MULTIPLIER, Layout, Sample
 
 _MULTIPLIER = tl.constexpr(WORD_MULTIPLIER)
 _BLOCK_WORDS = 2048
@@ -38,43 +38,57 @@ def _whole(
     tl.store(sums + item * tl.num_programs(1) + buffer, tl.sum(total))
 
 
-@triton.jit(do_not_specialize=["pages", "sums", "middle"])
+@triton.jit(do_not_specialize=["pages", "digests", "token_word"])
 def _sampled(
     words: tl.tensor,
     first_words: tl.tensor,
+    buffer_keys: tl.tensor,
     pages: tl.tensor,
-    sums: tl.tensor,
-    middle: tl.tensor,
-    lanes: tl.constexpr,
+    digests: tl.tensor,
+    token_word: tl.tensor,
+    tokens: tl.constexpr,
+    count: tl.constexpr,
+    hop: tl.constexpr,
+    ends: tl.constexpr,
+    keyed: tl.constexpr,
     page_words: tl.constexpr,
     buffers: tl.constexpr,
     block: tl.constexpr,
+    lanes: tl.constexpr,
 ) -> None:
-    item, buffer, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block), tl.arange(0, 4)
-    present = buffer < buffers
+    item, buffer = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    lane, present = tl.arange(0, lanes)[None, :], buffer < buffers
     firsts = tl.load(first_words + buffer, mask=present, other=0)
     firsts += tl.load(pages + item) * page_words
-    word = tl.where(lane == 0, middle, tl.where(lane == 1, 0, page_words - 1))
-    wanted = present[:, None] & (lane < lanes)[None, :]
-    values = tl.load(words + firsts[:, None] + word[None, :], mask=wanted, other=0)
-    total = tl.sum(values.to(tl.int64) * _key(word)[None, :], axis=1)
-    tl.store(sums + item * buffers + buffer, total, mask=present)
+    word = (buffer[:, None] * hop + lane) % tokens * (page_words // tokens) + token_word
+    word = tl.where(lane < count, word, tl.where(lane == count, 0, page_words - 1))
+    wanted = present[:, None] & (lane < count + 2 * ends)
+    values = tl.load(words + firsts[:, None] + word, mask=wanted, other=0)
+    sums = tl.sum(values.to(tl.int64) * _key(word), axis=1)
+    folded = sums ^ ((sums >> 32) & 0xFFFFFFFF)
+    if keyed:
+        folded *= tl.load(buffer_keys + buffer, mask=present, other=0)
+    tl.store(digests + item, tl.sum(folded))
 
 
-def triton_sums(
-    layout: Layout, pages: torch.Tensor, middle: int | None, ends: bool
+def triton_digests(
+    layout: Layout, pages: torch.Tensor, sample: Sample | None, keyed: bool
 ) -> torch.Tensor:
-    buffers, width = len(layout.matrices), layout.page_words
-    sums = torch.empty((len(pages), buffers), dtype=torch.int64, device=pages.device)
-    shared = (layout.words, layout.first_words, pages.contiguous(), sums)
+    buffers, width, pages = len(layout.matrices), layout.page_words, pages.contiguous()
     # Triton launches on the current device, wherever its arguments are.
-    with torch.cuda.device_of(sums):  # type: ignore[no-untyped-call]
-        if middle is None:
+    with torch.cuda.device_of(pages):  # type: ignore[no-untyped-call]
+        if sample is None:
+            sums = pages.new_empty((len(pages), buffers))
             alignment = 16 // layout.words.element_size() if layout.aligned else 1
             block = min(_BLOCK_WORDS, triton.next_power_of_2(width))
-            _whole[len(pages), buffers](*shared, width, alignment, block)
-        else:
-            _sampled[(len(pages),)](
-                *shared, middle, 3 if ends else 1, width, buffers, triton.next_power_of_2(buffers)
-            )
-    return sums
+            given = (layout.words, layout.first_words, pages, sums)
+            _whole[len(pages), buffers](*given, width, alignment, block)
+            return layout.combine(sums, keyed=keyed)
+        digests = torch.empty_like(pages)
+        _sampled[(len(pages),)](
+            *(layout.words, layout.first_words, layout.buffer_keys, pages, digests, sample.word),
+            *(sample.tokens, sample.count, sample.hop, int(sample.ends), keyed, width, buffers),
+            triton.next_power_of_2(buffers),
+            triton.next_power_of_2(sample.count + 2 * sample.ends),
+        )
+        return digests

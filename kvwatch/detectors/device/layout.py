@@ -1,6 +1,7 @@
 """The constants with which a digest weighs each word and each buffer."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from kvwatch.detectors.device.buffers import Group, PagedBuffers
 from kvwatch.detectors.interface import Int64s
 
 WORD_MULTIPLIER = 0x2545F4914F6CDD1D
+Array = TypeVar("Array", torch.Tensor, Int64s)
 
 
 def keys(numbers: Int64s, seed: int) -> Int64s:
@@ -19,9 +21,30 @@ def keys(numbers: Int64s, seed: int) -> Int64s:
     return (x ^ (x >> np.uint64(31))).view(np.int64) | 1
 
 
-def fold(x: torch.Tensor) -> torch.Tensor:
+def fold(x: Array) -> Array:
     """Carries the high bits down, where a later product spreads them."""
-    return (x >> 32).bitwise_and_(0xFFFFFFFF).bitwise_xor_(x)
+    return (x >> 32) & 0xFFFFFFFF ^ x
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """The words of a page that a sampled digest reads: in each buffer, one of some tokens."""
+
+    tokens: int
+    token_words: int
+    # Which of a token's words.
+    word: int
+    # So many tokens in each buffer. Each buffer begins `hop` tokens after the last.
+    count: int
+    hop: int
+    # Whether the page's first word and its last are read too.
+    ends: bool
+
+    def words(self, buffers: int, page_words: int) -> Int64s:
+        """A row for each buffer."""
+        tokens = (np.arange(buffers)[:, None] * self.hop + np.arange(self.count)) % self.tokens
+        ends = np.tile(np.array([0, page_words - 1][: 2 * self.ends], np.int64), (buffers, 1))
+        return np.hstack([tokens * self.token_words + self.word, ends])
 
 
 @dataclass(frozen=True)
@@ -52,3 +75,7 @@ class Layout:
             fold(places) | 1,
             aligned=not (starts % 16).any(),
         )
+
+    def combine(self, sums: torch.Tensor, *, keyed: bool) -> torch.Tensor:
+        """Each page's digest, from its sum in each buffer."""
+        return (fold(sums).mul_(self.buffer_keys) if keyed else fold(sums)).sum(1)

@@ -7,7 +7,7 @@ another rank's memory. So all that such a thread may call selects the device fir
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Protocol, SupportsInt
 
 import numpy as np
 import numpy.typing as npt
@@ -56,6 +56,9 @@ class Bridge:
         """Their copy on the host, which is good once the other is ready."""
         return values, _Done(0)
 
+    def follow(self, pending: Pending) -> None:
+        """Order the current stream behind it. The host does not wait."""
+
 
 class InlineStream:
     """A CPU has no queue: the work is done when `submit` returns."""
@@ -66,19 +69,19 @@ class InlineStream:
 
 
 class _CudaPending:
-    def __init__(self, event: torch.cuda.Event, host: torch.Tensor, device: torch.device) -> None:
+    def __init__(self, event: torch.cuda.Event, host: SupportsInt, device: torch.device) -> None:
         self._device = device
-        self._event = event
+        self.event = event
         self._host = host
 
     def ready(self) -> bool:
         with torch.cuda.device(self._device):
-            return bool(self._event.query())  # type: ignore[no-untyped-call]
+            return bool(self.event.query())  # type: ignore[no-untyped-call]
 
     def result(self) -> int:
         if not self.ready():
             with torch.cuda.device(self._device):
-                self._event.synchronize()
+                self.event.synchronize()
         return int(self._host)
 
 
@@ -99,7 +102,13 @@ class CudaBridge(Bridge):
 
     def download(self, values: torch.Tensor) -> tuple[torch.Tensor, Pending]:
         host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
-        return host.copy_(values, non_blocking=True), self.fetch(values.new_zeros(()))
+        host.copy_(values, non_blocking=True)
+        event = torch.cuda.current_stream(self._device).record_event()
+        return host, _CudaPending(event, 0, self._device)
+
+    def follow(self, pending: Pending) -> None:
+        assert isinstance(pending, _CudaPending)
+        torch.cuda.current_stream(self._device).wait_event(pending.event)
 
 
 class CudaStream:

@@ -1,5 +1,6 @@
 """What one rank hands over: the attention buffers, and the state that some models send too."""
 
+import dataclasses
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class HandoffBuffers:
         self.kv_layout = layout_of(kv.shape, layers, page_size)
         self.has_state = bool(states) or has_unknown_state
         self.has_unknown_state = has_unknown_state
-        self.kv = Digester(kv)
+        self.kv = Digester(kv, tokens=page_size)
         by_head = kv.divided(page_size * heads) if heads else None
         self.by_head = Digester(by_head) if by_head else None
         self.states = {Digester(state.buffers, n): state for n, state in enumerate(states, 1)}
@@ -52,6 +53,7 @@ class HandoffBuffers:
         """Load every kernel now: a load in mid-service can run out of memory."""
         digesters = filter(None, (self.kv, self.by_head, *self.states))
         spans = [_span(digester, [0]) for digester in digesters]
+        spans += [dataclasses.replace(span, is_part=True) for span in spans]
         for full in (False, True):
             self.checksum(spans, PromptId(0, 0), full=full).wait()
 

@@ -14,6 +14,7 @@ from kvwatch.core.messages import printable
 from kvwatch.core.reports import PASSED, Check, Handoff, Total
 from kvwatch.core.stamp import NoStamp
 from kvwatch.detectors.handoff.buffers import HandoffBuffers
+from kvwatch.detectors.handoff.metadata import OTHER_TOKEN, Metadata
 from kvwatch.detectors.handoff.parts import Whole
 from kvwatch.detectors.handoff.prompts import Prompt
 from kvwatch.detectors.handoff.rules import Reservation
@@ -25,6 +26,7 @@ from kvwatch.detectors.handoff.verification import (
     VerificationResult,
 )
 from kvwatch.detectors.interface import GRACE_S, Seq, Sink, Violation
+from kvwatch.detectors.ledger import victims
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
 
 # Reaches the client, so it says nothing of the cause.
@@ -81,6 +83,7 @@ class HandoffReceiver:
             start=reserved.start,
             tokens=len(reserved),
             page_size=self.page_size,
+            senders=senders,
             begins_with=prompt.begins_with,
         )
         source: tuple[HandoffBuffers, Destinations] | str = "no_destinations"
@@ -99,12 +102,14 @@ class HandoffReceiver:
         )
         return Inbound(seq, prompt, peer, verification)
 
-    def poll(self, inbound: Inbound, row: Sequence[int]) -> VerificationResult | None:
+    def poll(
+        self, inbound: Inbound, row: Sequence[int], metadata: Metadata | None = None
+    ) -> VerificationResult | None:
         """The adapter fails the request if this `fails` it."""
         verification = inbound.verification
         if inbound.prompt.shared_id:
             verification.reservation = dataclasses.replace(verification.reservation, shared_id=True)
-        if (result := verification.advance(row, self.clock())) is None:
+        if (result := verification.advance(row, self.clock(), metadata)) is None:
             return None
         self._account(result, inbound.peer)
         if violation := result.violation:
@@ -124,12 +129,29 @@ class HandoffReceiver:
         """Call it last, for every handoff. An error here leaves the ledger incomplete."""
         if self.ledger:
             is_verified = bool(result and result.outcomes.get(Check.CHECKSUM) == PASSED)
-            self.ledger.filled(seq, result.missing_tokens if result else 0, is_settled=is_verified)
+            missing = result.missing_tokens if result else 0
+            violation = result.violation if result else None
+            is_sound = not violation or bool(
+                missing and violation.read and not violation.read.is_partial
+            )
+            self.ledger.filled(seq, missing, is_settled=is_verified, is_sound=is_sound)
             if is_verified and offered and offered.is_on_host and self.host_buffers:
                 complete = offered.kv[: seq.prompt_tokens // self.page_size]
                 self.ledger.copies.keep_from(seq, self.host_buffers.kv, complete)
             elif is_verified:
                 self.ledger.verified(seq)
+
+    def took_other_token(self, seq: Seq) -> None:
+        """The engine has given it another first token than the one that was verified."""
+        if not (self.ledger and self.ledger.accuse(seq, OTHER_TOKEN)):
+            self.sink.report(
+                OTHER_TOKEN.kind,
+                OTHER_TOKEN.detail,
+                request_id=printable(seq.id),
+                tenant=seq.tenant,
+                counts={},
+                blocked=self.blocks,
+            )
 
     def _account(self, result: VerificationResult, peer: str) -> None:
         outcomes = result.outcomes
@@ -157,16 +179,20 @@ class HandoffReceiver:
         seq, is_mispaired = inbound.seq, violation.kind is Kind.MISPAIRED_REQUEST
         if is_mispaired and not self.sink.is_due(violation.kind.value, _MISPAIRED_REPEAT_S):
             return
-        ledger = self.ledger if result.missing_tokens else None
+        exposure = None
+        if self.ledger and violation.read:
+            exposure = self.ledger.exposure(seq, violation.read)
         self.sink.report(
             violation.kind,
             violation.detail,
             peer=inbound.peer,
             request_id=printable(seq.id),
+            tenant=seq.tenant,
             prompt_key=self.sink.prompt_key(result.stamp.prompt if result.stamp else seq.id),
             blocked=self.fails(result),
             is_provisional=result.is_provisional,
             counts=result.counts,
-            previous_owner=ledger.previous_owner(seq, seq.committed_tokens - 1) if ledger else None,
+            previous_owner=victims.first_of(exposure),
+            exposure=exposure,
             pages=violation.pages,
         )

@@ -8,9 +8,11 @@ evidence against the deployment. Nor is a request that is aborted on prefill alo
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from kvwatch.core.findings import Kind, PageMap
 from kvwatch.core.stamp import Checksum, PromptId, Stamp, Unhashed
-from kvwatch.detectors.interface import Violation
+from kvwatch.detectors.interface import Read, Violation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,8 @@ class Reservation:
     page_size: int
     # Decode saw this id on another request too.
     shared_id: bool = False
+    # How many ranks of prefill write to it.
+    senders: int = 1
     # Whether decode's prompt starts with the given one.
     begins_with: Callable[[PromptId], bool] = lambda _prompt: False
 
@@ -61,7 +65,21 @@ def unwritten(reservation: Reservation, stamp: Stamp) -> Violation | None:
     total, intact = reservation.pages, _written(reservation, stamp)[1]
     gaps = [(0, intact.start), (intact.stop, total)] if intact else [(0, total)]
     pages = PageMap(total, tuple((first, end) for first, end in gaps if first < end))
-    return Violation(Kind.UNWRITTEN_PAGES, detail, counts, pages=pages)
+    return Violation(
+        Kind.UNWRITTEN_PAGES, detail, counts, pages=pages, read=_read(reservation, stamp)
+    )
+
+
+def _read(reservation: Reservation, stamp: Stamp) -> Read:
+    """A count does not say where the gaps are, unless one page or a truncated prompt was sent."""
+    start, size = reservation.start, reservation.page_size
+    first, end = stamp.start, stamp.start + stamp.tokens
+    # The last page that was sent holds, past its tokens, whatever prefill had there.
+    stray = min(end + -end % size, start + reservation.tokens) - end if stamp.tokens else 0
+    positions = np.arange(start, start + reservation.tokens)
+    gaps = positions[(positions < first) | (positions >= end + stray)]
+    is_placed = stamp.truncates or stamp.tokens <= 1
+    return Read(gaps, stray_tokens=max(0, stray), is_partial=not is_placed)
 
 
 def faulty_on_prefill(_reservation: Reservation, stamp: Stamp) -> Violation | None:
@@ -86,10 +104,8 @@ def other_bytes(sent: Checksum, received: Checksum) -> Violation | None:
     return Violation(Kind.CHECKSUM_MISMATCH, "the KV bytes received differ from the bytes sent")
 
 
-def unsafe_release(*, is_aborted: bool, is_acknowledged: bool, pages: int) -> Violation | None:
-    """For a request whose pages were offered to prefill, and whose transfer never completed."""
-    if is_acknowledged or not is_aborted:
-        return None
+def unsafe_release(pages: int) -> Violation:
+    """For an aborted request whose pages were offered to prefill."""
     detail = "pages were released before prefill had acknowledged the abort"
     return Violation(Kind.UNSAFE_RELEASE, detail, {"pages": pages})
 

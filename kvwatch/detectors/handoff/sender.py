@@ -9,6 +9,8 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
+from kvwatch.core.findings import Kind
+from kvwatch.core.messages import printable
 from kvwatch.core.reports import Total
 from kvwatch.core.stamp import PromptId, Stamp, Unhashed
 from kvwatch.detectors.device import checksum
@@ -17,6 +19,7 @@ from kvwatch.detectors.handoff.parts import Part, Share, hash_part
 from kvwatch.detectors.handoff.prompts import Prompt
 from kvwatch.detectors.interface import Ids, Seq, Sink
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
+from kvwatch.detectors.ledger.sequences import Binding
 
 # A decode rank, and the place there that the handoff is for. That is None after an abort.
 Peer = tuple[str, Hashable]
@@ -36,6 +39,13 @@ class Outbound:
     totals: collections.Counter[Peer] = field(default_factory=collections.Counter)
     # The pages that the worker has taken, by the place of each chunk's first.
     chunks: dict[int, Ids] = field(default_factory=dict)
+    # By the same: the request's binding as each was queued, and those not yet read to their end.
+    bindings: dict[int, Binding] = field(default_factory=dict)
+    unread: set[int] = field(default_factory=set)
+    # Its pages were released while some were unread, and whether it had been aborted by then.
+    was_released: bool = False
+    was_aborted: bool = False
+    is_reported: bool = False
 
 
 @dataclass(kw_only=True)
@@ -54,6 +64,17 @@ class HandoffSender:
 
     def begin(self, seq: Seq, prompt: Prompt) -> Outbound:
         return Outbound(seq, prompt, prompt.identify(seq.prompt_tokens), self.failures)
+
+    def queuing(self, outbound: Outbound, position: int) -> None:
+        """For each chunk. The adapter takes it off `unread` once the worker is done with it."""
+        outbound.unread.add(position)
+        if self.ledger and (binding := self.ledger.binding_of(outbound.seq)):
+            outbound.bindings[position] = binding
+
+    def releasing(self, outbound: Outbound, *, is_aborted: bool) -> None:
+        """Its pages are about to be freed. An abort tells the transport, which may still send."""
+        if outbound.unread and not outbound.was_released:
+            outbound.was_aborted, outbound.was_released = is_aborted, True
 
     def queued(self, outbound: Outbound, start: int, pages: int) -> Stamp:
         seq, prompt = outbound.seq, outbound.prompt
@@ -91,9 +112,6 @@ class HandoffSender:
         """`apart` says why this peer's pages did not pass through `sending`, if they did not."""
         if outbound.failures != self.failures:
             return stamp
-        if self.ledger:
-            fault = stamp.fault or self.ledger.fault_after_sending(outbound.seq)
-            stamp = dataclasses.replace(stamp, fault=fault)
         buffers = None if isinstance(self.buffers, Unhashed) else self.buffers
         if buffers and apart is not Unhashed.UNSUPPORTED_PARALLELISM:
             stamp = dataclasses.replace(stamp, full=self.full)
@@ -101,6 +119,7 @@ class HandoffSender:
                 total = buffers.checksum(spans, stamp.prompt, full=self.full).wait()
                 hashed = checksum.finish(buffers.state_layout(spans), total)
                 stamp = dataclasses.replace(stamp, state=hashed)
+        stamp = dataclasses.replace(stamp, fault=stamp.fault or self._fault_after_sending(outbound))
         if apart:
             return dataclasses.replace(stamp, unhashed=apart)
         pages = outbound.pages[peer] + outbound.pages[peer[0], None]
@@ -120,9 +139,26 @@ class HandoffSender:
         buffers = None if isinstance(self.buffers, Unhashed) else self.buffers
         stamp = dataclasses.replace(outbound.stamp, full=self.full)
         hashed = {s: hash_part(buffers, s, stamp, outbound.chunks, state) for s in set(shares)}
-        found = self.ledger.fault_after_sending(outbound.seq) if self.ledger else None
-        fault = kind.value if (kind := stamp.fault or found) else None
+        fault = kind.value if (kind := stamp.fault or self._fault_after_sending(outbound)) else None
         return [dataclasses.replace(hashed[share], fault=fault) for share in shares]
+
+    def _fault_after_sending(self, outbound: Outbound) -> Kind | None:
+        """Asked after the last read, and perhaps once for each peer."""
+        if outbound.was_released and not outbound.was_aborted:
+            if not outbound.is_reported:
+                outbound.is_reported, seq = True, outbound.seq
+                self.sink.report(
+                    Kind.FOREIGN_PAGE,
+                    "its pages were released before the transport had read them",
+                    request_id=printable(seq.id),
+                    tenant=seq.tenant,
+                    counts={},
+                    blocked=self.sink.blocks,
+                )
+            return Kind.FOREIGN_PAGE
+        chunks, bindings = outbound.chunks, outbound.bindings
+        sent = [(chunks[at], bindings[at]) for at in chunks if at in bindings]
+        return self.ledger.fault_after_sending(outbound.seq, sent) if self.ledger else None
 
 
 def aborted(outbound: Outbound, queued: Stamp, sent: Stamp) -> Stamp:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from kvwatch.core import stamp as wire
 from kvwatch.core.findings import Kind
-from kvwatch.core.reports import FAILED, PASSED, Check
+from kvwatch.core.reports import FAILED, LAYOUT_DIFFERS, OLDER_PEER, PASSED, Check
 from kvwatch.core.stamp import Checksum, NoStamp, Stamp, Unhashed
 from kvwatch.detectors.device import checksum
 from kvwatch.detectors.device.checksum import Span
 from kvwatch.detectors.handoff import rules
 from kvwatch.detectors.handoff.buffers import HandoffBuffers, StateIds
+from kvwatch.detectors.handoff.metadata import Metadata
 from kvwatch.detectors.handoff.parts import Part, Whole
 from kvwatch.detectors.handoff.rules import Reservation
 from kvwatch.detectors.interface import GRACE_S, Ids, Violation
@@ -87,11 +88,24 @@ class Verification:
         self._outcomes: dict[Check, str] = {}
         self._comparisons: dict[Check, _Comparison] = {}
 
-    def advance(self, row: Sequence[int], now: float) -> VerificationResult | None:
+    def advance(
+        self, row: Sequence[int], now: float, metadata: Metadata | None = None
+    ) -> VerificationResult | None:
         """`row` is the handoff's id as received, then the stamp. None means: ask again."""
         if self._stamp is None and (verdict := self._read(row, now)):
             return verdict
-        return self._compare(self._stamp, now) if self._stamp else None
+        if self._stamp is None:
+            return None
+        if metadata and not metadata.is_bound:
+            self._outcomes = {
+                check: OLDER_PEER if outcome == LAYOUT_DIFFERS else outcome
+                for check, outcome in self._outcomes.items()
+            } | {Check.METADATA: OLDER_PEER}
+        elif metadata:
+            if found := metadata.violation(self.reservation.handoff_id, self.reservation.senders):
+                return None if now < self._settled else self._fail(Check.METADATA, found)
+            self._outcomes[Check.METADATA] = PASSED
+        return self._compare(self._stamp, now)
 
     def _read(self, row: Sequence[int], now: float) -> VerificationResult | None:
         patient = now < self._settled
@@ -147,7 +161,7 @@ class Verification:
         if sent.layout == layout:
             self._comparisons[check] = _Comparison(sent, spans)
         else:
-            self._outcomes[check] = "layout_differs"
+            self._outcomes[check] = LAYOUT_DIFFERS
 
     def _compare(self, stamp: Stamp, now: float) -> VerificationResult | None:
         for check, comparison in list(self._comparisons.items()):

@@ -149,6 +149,10 @@ class Copies:
         # A page that has been freed since may have been read after its next owner wrote to it.
         is_current = page.generation == load.generations
         table.columns[SEAL].index_copy_(0, load.pages, started.found.where(is_current, page.seal))
+        authors = load.labels[:, LABEL_OWNER].masked_fill(
+            load.labels[:, LABEL_OWNER] == 0, STRANGER
+        )
+        has_arrived = is_current
         if may_be_wrong:
             event = rules.Load(
                 page, load.pages, load.labels[:, LABEL_SEAL] * is_current, started.found
@@ -158,9 +162,10 @@ class Copies:
             # For those who have yet to be bound to them.
             table.columns[OWNER].index_fill_(0, load.pages[wrong], STRANGER)
             table.columns[WRITTEN].index_fill_(0, load.pages[wrong], 0)
-            is_wrong = bool(wrong.any())
+            is_wrong, has_arrived = bool(wrong.any()), is_current & ~wrong
             if self._sink.blocks:
                 load.host.discard(load.host_pages[np.flatnonzero(wrong.cpu())])
+        self._tracker.authors.enter(load.pages, (authors * has_arrived)[:, None])
         if self._seals:
             outcome = FAILED if is_wrong else PASSED if load.is_sealed else UNSEALED
             self._sink.count_checks({Check.HOST_SEALS: outcome})

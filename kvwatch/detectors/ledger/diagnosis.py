@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from kvwatch.core.findings import PageMap
-from kvwatch.detectors.interface import Violation
+from kvwatch.detectors.interface import Read, Violation
 from kvwatch.detectors.ledger import rules
 from kvwatch.detectors.ledger.ownership import Evidence, OwnershipTracker
 from kvwatch.detectors.ledger.page_table import GENERATION, READERS, Entries
@@ -24,7 +24,7 @@ class Diagnosis:
         self.double_frees: list[Violation] = []
         # An overwritten page's owner, the request that ended on it, and the violation.
         self.overwritten: list[tuple[int, SequenceState | None, Violation]] = []
-        self._tracker = tracker
+        self._tracker, self._page_size = tracker, tracker.spec.page_size
         tracker.flush_pending()
         for state in list(tracker.states.values()):
             if state.row != tracker.pool.row(state.seq):
@@ -38,7 +38,7 @@ class Diagnosis:
                 continue
             if not isinstance(event, rules.PageEvent):
                 event()
-            elif (violation := rules.judge(event)) is None:
+            elif (violation := rules.judge(event, self._page_size)) is None:
                 continue
             elif isinstance(event, rules.PrefixHit | rules.Holding):
                 self._tracker.mark_violation(event.reader, violation)
@@ -46,7 +46,8 @@ class Diagnosis:
                 counts = {"pages": len(set(event.ids[mask].tolist()))}
                 self.double_frees.append(dataclasses.replace(violation, counts=counts, pages=None))
             elif isinstance(event, rules.SealCheck):
-                found = dataclasses.replace(violation, pages=None)
+                stray = Read(stray_tokens=violation.counts["pages"] * self._page_size)
+                found = dataclasses.replace(violation, pages=None, read=stray)
                 if not self._mark_readers(event, mask, found) or event.ending:
                     self.overwritten.append((int(event.page.owner[mask][0]), event.ending, found))
             elif isinstance(event, rules.Load):
@@ -72,7 +73,12 @@ class Diagnosis:
         for state, held in self._pages.items():
             if places := torch.isin(held, current).nonzero().flatten().tolist():
                 has_readers, where = True, PageMap.of(len(held), places)
-                placed = dataclasses.replace(found, counts={"pages": len(places)}, pages=where)
+                # A load that copied nothing leaves what was there. Other writers are unknown.
+                read = Read(stray_tokens=len(places) * self._page_size)
+                if isinstance(check, rules.Load):
+                    read = Read(rules.positions_of(places, self._page_size), is_partial=True)
+                counts = {"pages": len(places)}
+                placed = dataclasses.replace(found, counts=counts, pages=where, read=read)
                 self._tracker.mark_violation(state, placed)
         return has_readers
 
@@ -81,16 +87,16 @@ class Diagnosis:
             return
         tracker, pages = self._tracker, self._pages[state]
         holding = rules.Holding(Entries(self._cells[pages]), state, state.binding.generations.cpu())
-        tracker.mark_violation(state, rules.judge(holding))
+        tracker.mark_violation(state, rules.judge(holding, self._page_size))
         if state.violation:
             self._find_those_it_writes_to(holding)
         listed = tracker.listed(state, state.awaited_pages, state.page_count).cpu()
         is_repeated = listed.bincount()[listed] > 1
         listing = rules.Listing(Entries(self._cells[listed]), listed, pages, is_repeated)
-        tracker.mark_violation(state, rules.judge(listing))
+        tracker.mark_violation(state, rules.judge(listing, self._page_size))
 
     def _find_those_it_writes_to(self, holding: rules.Holding) -> None:
-        size, writer = self._tracker.spec.page_size, holding.reader
+        size, writer = self._page_size, holding.reader
         # A page that another request has rightly lent it is whole.
         disputed = holding.is_lost | (holding.page.written < size)
         disputed[: writer.landed_tokens() // size] = False

@@ -10,9 +10,9 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 
-from kvwatch.core.findings import CROSS_REQUEST, Kind
+from kvwatch.core.findings import FAULTS, Kind
 from kvwatch.core.reports import FAILED, PASSED, Check, Gauge
-from kvwatch.detectors.interface import RankVote, Seq, Sink
+from kvwatch.detectors.interface import Due, RankVote, Seq, Sink
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
 
 # Reaches the client, so it says nothing of the cause.
@@ -21,7 +21,7 @@ _TIMED_STEPS = 64
 
 
 def _vote_for(fault: Kind | None) -> int:
-    return 1 + CROSS_REQUEST.index(fault) if fault else 0
+    return 1 + FAULTS.index(fault) if fault else 0
 
 
 class Ledger:
@@ -60,24 +60,30 @@ class Ledger:
         """In a mixed batch, the requests beyond the last prefix decode."""
         for pool in self._all:
             pool.extend(seqs, prefixes, counts)
-        self._begin_step()
+        self._begin_step(len(seqs), prefixes, counts)
 
     def decode(self, seqs: Sequence[Seq], allocated: Sequence[int]) -> None:
         """Each request has slots for so many tokens, the last of them new in this step."""
         for pool in self._all:
             pool.decode(seqs, allocated)
-        self._begin_step()
+        self._begin_step(len(seqs), (), ())
 
     def speculate(self, seqs: Sequence[Seq]) -> None:
         """A decode step for which each request has got any number of new slots."""
         self.extend(seqs, (), ())
 
-    def end_step(self, step: int, seqs: Sequence[Seq]) -> None:
-        """`step` is what `self.step` was once the pass had begun."""
-        self.poll(step, seqs, self.enact)
+    def end_step(
+        self, step: int, seqs: Sequence[Seq], due: Callable[[], Due] | None = None
+    ) -> None:
+        """`step` is what `self.step` was once the pass had begun. The inputs are held to `due`."""
+        self.poll(step, seqs, self.enact, due)
 
     def poll(
-        self, step: int, seqs: Sequence[Seq], then: Callable[[Sequence[Seq], Sequence[int]], None]
+        self,
+        step: int,
+        seqs: Sequence[Seq],
+        then: Callable[[Sequence[Seq], Sequence[int]], None],
+        due: Callable[[], Due] | None = None,
     ) -> None:
         """Gives `then` the group's vote on each request, and last on a purge, if any is cast.
 
@@ -88,6 +94,8 @@ class Ledger:
         try:
             for pool in () if self.is_broken else self._all:
                 pool.collect_flags(step)
+                if due and pool.inputs:
+                    pool.judge_pass(step, seqs, due())
                 if pool.tracker.violators or pool.wants_purge:
                     self._vote(pool, seqs, own)
         finally:
@@ -102,7 +110,7 @@ class Ledger:
             pool.is_containing |= bool(votes[-1])
         for seq, vote in zip(seqs, votes, strict=False):
             if vote:
-                self._fail(seq, CROSS_REQUEST[vote - 1])
+                self._fail(seq, FAULTS[vote - 1])
 
     def idle(self) -> None:
         """With no step to carry them, flags are fetched here, before the engine's own audit."""
@@ -122,7 +130,7 @@ class Ledger:
             if vote and is_one_stage:
                 self._all[0].wants_purge = True
             elif vote:
-                self._fail(seq, CROSS_REQUEST[vote - 1])
+                self._fail(seq, FAULTS[vote - 1])
 
     def releasing(self, seq: Seq, *, may_resume: bool = False) -> None:
         """The engine is about to free the request's pages, or cache them."""
@@ -135,13 +143,18 @@ class Ledger:
             pool.release(state, may_resume=may_resume)
         outcome = FAILED if any(state.reported for _, state in held) else PASSED
         if counted := outcome if held else seq.exemption:
-            self._sink.count_checks({Check.OWNERSHIP: counted})
+            outcomes = {Check.OWNERSHIP: counted}
+            if any(pool.inputs for pool in self._all):
+                outcomes[Check.INPUTS] = next(
+                    (s.unchecked for _, s in held if s.unchecked), counted
+                )
+            self._sink.count_checks(outcomes)
 
     def settle(self) -> None:
         for pool in self._all:
             pool.settle()
 
-    def _begin_step(self) -> None:
+    def _begin_step(self, rows: int, prefixes: Sequence[int], counts: Sequence[int]) -> None:
         self.step += 1
         if self.step % _TIMED_STEPS == 0 and self._delay_steps:
             since, self._timed_since = self._timed_since, self._clock()
@@ -149,6 +162,7 @@ class Ledger:
                 delay_s = self._delay_steps * (self._timed_since - since) / _TIMED_STEPS
                 self._sink.gauges[Gauge.LATE_WRITE_DELAY_SECONDS.value] = delay_s
         for pool in self._all:
+            pool.plan(self.step, rows, prefixes, counts)
             pool.submit_flags(self.step)
 
     def _vote(self, pool: PoolLedger, seqs: Sequence[Seq], votes: bytearray) -> None:

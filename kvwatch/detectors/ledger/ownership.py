@@ -1,6 +1,5 @@
 """Enters the engine's allocations, frees and steps in the table. It never waits for the device."""
 
-import collections
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -8,10 +7,12 @@ import numpy as np
 import torch
 
 from kvwatch.detectors.device.streams import Bridge
-from kvwatch.detectors.interface import Pool, Seq, Violation
+from kvwatch.detectors.interface import Ids, Pool, Seq, Violation
 from kvwatch.detectors.ledger import rules, sequences
+from kvwatch.detectors.ledger.authors import Authors
 from kvwatch.detectors.ledger.page_table import (
     IDENTITY,
+    OWNER,
     PREFIX_HASH,
     READERS,
     STRANGER,
@@ -21,9 +22,6 @@ from kvwatch.detectors.ledger.page_table import (
 )
 from kvwatch.detectors.ledger.sequences import Binding, SequenceState
 
-# A finding can name the owner of a page among this many of the latest requests.
-REMEMBERED_REQUESTS = 32_768
-_LONGEST_NAME = 200
 _MOST_WAITING_STEPS = 32
 # A mask on the device, and the event to judge or the function to call if it is set.
 Evidence = tuple[torch.Tensor, rules.PageEvent | Callable[[], None] | None]
@@ -41,7 +39,9 @@ class OwnershipTracker:
         self.states: dict[Seq, SequenceState] = {}
         # Those with a violation, until they are released.
         self.violators: set[Seq] = set()
-        self.names = collections.OrderedDict[int, str]()
+        self.authors = Authors(spec)
+        # Those whose pages have been bound anew, for whoever follows the engine's table.
+        self.on_bind: Callable[[SequenceState], None] = lambda _state: None
         # A page that is in use is on the free list, so new pages are entered at once.
         self.free_list_corrupt = False
         self._slots, self._row_slots = spec.slots.view(-1), spec.slots.shape[1]
@@ -59,6 +59,11 @@ class OwnershipTracker:
         # Pages that are cached already count as written by nobody known.
         self.table.set_held(torch.arange(1, spec.pages + 1, device=spec.slots.device), 1)
         self.table.set_held(pool.free_pages(), 0)
+
+    @property
+    def step_slots(self) -> torch.Tensor | None:
+        """What the allocator gave for the last decode step, while its pages are not yet claimed."""
+        return self._step_slots[-1] if self._step_slots else None
 
     def check(self, event: rules.PageEvent) -> None:
         self.evidence.append((rules.mask(event), event))
@@ -113,9 +118,7 @@ class OwnershipTracker:
             identity, serial = sequences.identity_of(seq), next(self._serials)
             state = self.states[seq] = SequenceState(seq, serial, row, identity, seq.output_tokens)
             self._not_decoding.add(seq)
-            self.names[serial] = seq.id[:_LONGEST_NAME]
-            if len(self.names) > REMEMBERED_REQUESTS:
-                self.names.popitem(last=False)
+            self.authors.meet(serial, seq)
         state.allocated, state.written = tokens, tokens if written else prefix
         state.page_count = self._pages_in(tokens)
         state.awaited_pages = self._pages_in(prefix) if awaits_prefix else 0
@@ -145,6 +148,8 @@ class OwnershipTracker:
         """The same where each may have any number of new slots."""
         for state in filter(None, map(self.states.get, seqs)):
             self._grow(state, state.seq.allocated_tokens)
+        if self._grown or self._step_slots:
+            self.flush_pending()
         return self._begin_decoding(seqs)
 
     def _grow(self, state: SequenceState, tokens: int) -> None:
@@ -221,6 +226,7 @@ class OwnershipTracker:
             hashes = self._prefix_hashes(state, len(old)) if is_shared else None
             self.check(rules.PrefixHit(hit, state, hashes, self.spec.page_size))
         state.binding = Binding(pages.int(), entries.generation.clone())
+        self.on_bind(state)
         if state.allocated >= state.seq.prompt_tokens:
             state.prefix_hashes = None
 
@@ -236,9 +242,22 @@ class OwnershipTracker:
         pages = self.held_pages(state)
         state.binding = None
         self.table.add(READERS, pages, -1)
+        self.sign(state, pages)
         if self.spec.has_prefix_cache:
             self.describe(state, pages)
         return pages
+
+    def sign(self, state: SequenceState, pages: torch.Tensor) -> None:
+        if len(pages) and not state.awaited_pages:
+            owners = self.table.columns[OWNER].index_select(0, pages)
+            self.authors.sign(state, pages, owners == state.serial)
+
+    def readers_of(self, pages: Ids) -> dict[SequenceState, list[int]]:
+        """Each with the places of those pages among its own. It waits for the device."""
+        self.flush_pending()
+        held = {state: self.held_pages(state).cpu().numpy() for state in self.states.values()}
+        places = {s: np.flatnonzero(np.isin(own, pages)).tolist() for s, own in held.items()}
+        return {state: found for state, found in places.items() if found}
 
     def describe(self, state: SequenceState, pages: torch.Tensor) -> None:
         """Enter what they hold, for those of the request's `held_pages` that are its own."""
@@ -248,6 +267,8 @@ class OwnershipTracker:
         # A request that began with a gap never fills it.
         is_whole = state.decoding and state.written >= state.allocated
         written = state.seq.committed_tokens if is_whole else state.written
+        if state.spoilt_from is not None:
+            written = min(written, state.spoilt_from)
         filled = np.clip(written - np.arange(len(pages)) * size, 0, size).astype(np.int32)
         content = entries.cells.clone()
         content[:, WRITTEN] = self.bridge.upload(filled)
@@ -261,7 +282,7 @@ class OwnershipTracker:
         if state.decoding or state.prefix_hashes is None or len(state.prefix_hashes) < pages:
             seq = state.seq
             count = max(pages, self._pages_in(seq.prompt_tokens + seq.output_tokens))
-            hashes = sequences.prefix_hashes(seq.token_ids(), count, self.spec.page_size)
+            hashes = sequences.prefix_hashes(seq, count, self.spec.page_size)
             state.prefix_hashes = self.bridge.upload(hashes)
         return state.prefix_hashes[:pages]
 

@@ -6,24 +6,38 @@ around whatever may swap its pages for equal ones.
 """
 
 import collections
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from kvwatch.core.findings import Kind
+from kvwatch.core.findings import Exposure, Kind
 from kvwatch.core.messages import printable
 from kvwatch.detectors.device import streams
-from kvwatch.detectors.interface import GRACE_S, PageBytes, Pool, Seq, Sink, Violation
-from kvwatch.detectors.ledger import rules
+from kvwatch.detectors.interface import (
+    GRACE_S,
+    Due,
+    Ids,
+    PageBytes,
+    Pool,
+    Read,
+    Seq,
+    Sink,
+    Violation,
+)
+from kvwatch.detectors.ledger import victims
 from kvwatch.detectors.ledger.copies import Copies
 from kvwatch.detectors.ledger.diagnosis import Diagnosis
+from kvwatch.detectors.ledger.inputs import Inputs
 from kvwatch.detectors.ledger.ownership import Evidence, OwnershipTracker
 from kvwatch.detectors.ledger.page_table import HELD, SEAL
 from kvwatch.detectors.ledger.seals import Seals
-from kvwatch.detectors.ledger.sequences import SequenceState
+from kvwatch.detectors.ledger.sending import Sending, Sent
+from kvwatch.detectors.ledger.sequences import Binding, SequenceState
 from kvwatch.detectors.ledger.state_pools import StatePool
+from kvwatch.detectors.ledger.unacknowledged import Unacknowledged
 
 _REPEAT_S = 60.0
 
@@ -54,6 +68,11 @@ class PoolLedger:
         )
         self.copies = Copies(tracker, self.seals, sink)
         self.state_pools: list[StatePool] = []
+        # The adapter sets these where it can show what each forward pass is given.
+        self.inputs: Inputs | None = None
+        self.unacknowledged: Unacknowledged | None = None
+        self._step_number = 0
+        self._last_released: SequenceState | None = None
         # After an error an entry may be missing, so nothing more is concluded.
         self.is_broken = False
         self.wants_purge = False
@@ -63,7 +82,7 @@ class PoolLedger:
         self._scrubbed = content if scrubs else None
         self._sink = sink
         self._clock = clock
-        self._side_stream = streams.side_stream(device)
+        self._sending = Sending(tracker)
         self._flags = collections.deque[_Flag]()
         self._last_read: streams.Pending | None = None
         self._is_mapped = True
@@ -110,6 +129,7 @@ class PoolLedger:
     def _scrub(self, pages: torch.Tensor | None) -> None:
         if self._is_mapped and self._scrubbed:
             self._scrubbed.zero(pages)
+            self.tracker.authors.wipe(pages)
             self._note_read()
 
     def _note_read(self) -> None:
@@ -121,6 +141,7 @@ class PoolLedger:
         """While its prefix `is_loading`, the engine's table has stale slots in that place."""
         state = self.tracker.take(seq, cached, allocated, written=False, awaits_prefix=is_loading)
         if state:
+            state.is_copied = state.is_in_doubt = True
             self._took(state, cached, is_new=not is_loading, is_computed=False)
 
     def _took(self, state: SequenceState, cached: int, *, is_new: bool, is_computed: bool) -> None:
@@ -137,10 +158,12 @@ class PoolLedger:
             if self.seals:
                 self.seals.adopted(state, pages)
 
-    def filled(self, seq: Seq, missing_tokens: int = 0, *, is_settled: bool = True) -> None:
+    def filled(
+        self, seq: Seq, missing_tokens: int = 0, *, is_settled: bool = True, is_sound: bool = True
+    ) -> None:
         """Its KV has been transferred or restored. Unless settled, some may still be landing."""
         if state := self._state(seq):
-            state.written = state.allocated - missing_tokens
+            state.written, state.is_in_doubt = state.allocated - missing_tokens, not is_sound
             state.reported = missing_tokens > 0  # by the handoff's receiver
             state.seal_after = 0 if is_settled else self._clock() + GRACE_S
 
@@ -160,6 +183,20 @@ class PoolLedger:
         """Its checksum has passed. It may now wait long for its first step."""
         if self.seals and (state := self._state(seq)):
             self.seals.verified(state)
+            if self.unacknowledged:
+                self.unacknowledged.verified(state, self._step_number)
+
+    def abandoned(self, seq: Seq, offered: Ids) -> None:
+        """It has just been released, and its transfer may still write to these pages."""
+        if self.unacknowledged and not self.is_broken:
+            last = self._last_released
+            self.unacknowledged.add(offered, last.serial if last and last.seq is seq else 0)
+
+    def accuse(self, seq: Seq, violation: Violation) -> bool:
+        """For a fault that was found elsewhere. Returns whether the request's next step fails."""
+        if state := self._state(seq):
+            self.tracker.mark_violation(state, violation)
+        return state is not None
 
     def rebinding(self, seq: Seq) -> None:
         if self._pool.spec.has_prefix_cache and (state := self._state(seq)):
@@ -180,6 +217,7 @@ class PoolLedger:
         for pool in self.state_pools:
             pool.release(state)
         self.tracker.forget(state)
+        self._last_released = state
         pages = self.tracker.unbind(state)
         self.is_containing |= state.failed is not None
         if self.seals and not state.reported:
@@ -188,13 +226,12 @@ class PoolLedger:
                 self.copies.keep(state.seq, self.tracker.table.columns[SEAL][complete])
             self._note_read()
 
-    def previous_owner(self, seq: Seq, position: int) -> str | None:
-        """Who last had the page at this position. For findings only, as it waits for the device."""
-        if (state := self._state(seq)) is None:
-            return None
-        number = position // self._pool.spec.page_size
-        previous = self.tracker.table.read(self.tracker.listed(state, number, number + 1)).previous
-        return self._name(int(previous[0])) if len(previous) else None
+    def exposure(self, seq: Seq, read: Read) -> Exposure:
+        """For findings only, as it waits for the device."""
+        return victims.exposure(self.tracker, self._state(seq), read)
+
+    def binding_of(self, seq: Seq) -> Binding | None:
+        return state.binding if (state := self._state(seq)) else None
 
     def fault_of(self, seq: Seq) -> Kind | None:
         """What a handoff's stamp must say. It does not wait."""
@@ -202,22 +239,12 @@ class PoolLedger:
             return None
         return state.failed or (state.violation.kind if state.violation else None)
 
-    def fault_after_sending(self, seq: Seq) -> Kind | None:
+    def fault_after_sending(self, seq: Seq, sent: Sequence[Sent] = ()) -> Kind | None:
         """The same for a transfer worker, which reads pages after the last step's flag."""
-        if (state := self._state(seq)) is None or (binding := state.binding) is None:
-            return self.fault_of(seq)
-        table = self.tracker.table
-
-        def holding() -> rules.Holding:
-            return rules.Holding(table.read(binding.pages), state, binding.generations)
-
-        if self._side_stream.submit(lambda _upload: rules.mask(holding()).any()).result():
-            with torch.cuda.device_of(table.cells):  # type: ignore[no-untyped-call]
-                violation = rules.judge(holding())
-            # The binding is dropped before the engine frees anything of its own accord.
-            if state.binding is binding and state.violation is None:
-                state.violation = violation
-        self.report(state)
+        if (state := self._state(seq)) and state.violation is None:
+            self._sending.check(state, sent)
+        if state:
+            self.report(state, is_on_worker=True)
         return self.fault_of(seq)
 
     def _state(self, seq: Seq) -> SequenceState | None:
@@ -245,6 +272,18 @@ class PoolLedger:
             pool.step(seqs)
         if self.seals:
             self.seals.step(seqs, has_newcomer=bool(newcomers))
+
+    def plan(self, step: int, rows: int, prefixes: Sequence[int], counts: Sequence[int]) -> None:
+        self._step_number = step
+        if self.unacknowledged and self.unacknowledged.offers:
+            self.unacknowledged.before_pass(step)
+        if self.inputs:
+            self.inputs.plan(step, rows, prefixes, counts)
+
+    def judge_pass(self, step: int, seqs: Sequence[Seq], due: Due) -> None:
+        written = self.inputs.judge(step, seqs, due) if self.inputs else None
+        if self.unacknowledged and self.unacknowledged.looks:
+            self.unacknowledged.judge(step, written)
 
     def submit_flags(self, step: int) -> None:
         tracker = self.tracker
@@ -281,11 +320,13 @@ class PoolLedger:
             for pool in self.state_pools:
                 pool.repair()
 
-    def report(self, state: SequenceState, *, blocked: bool = True) -> None:
+    def report(
+        self, state: SequenceState, *, blocked: bool = True, is_on_worker: bool = False
+    ) -> None:
         if state.violation and not state.reported:
             state.reported = True
             blocked &= self._sink.blocks
-            self._report(state.violation, printable(state.seq.id), blocked=blocked)
+            self._report(state.violation, state, blocked=blocked, is_on_worker=is_on_worker)
 
     def _diagnose(self, evidence: list[Evidence]) -> None:
         diagnosis, sink = Diagnosis(self.tracker), self._sink
@@ -296,9 +337,9 @@ class PoolLedger:
                 self.tracker.mark_violation(ended, violation)
                 self.report(ended, blocked=False)
             elif sink.is_due(Kind.LATE_WRITE.value, _REPEAT_S):  # each sweep finds it again
-                self._report(violation, self._name(owner), blocked=False)
+                self._report(violation, owner, blocked=False)
         for violation in diagnosis.double_frees[:1]:
-            self._report(violation, None, blocked=False)
+            self._report(dataclasses.replace(violation, read=None), 0, blocked=False)
             self.tracker.free_list_corrupt = True
             if sink.blocks:
                 self._repair()
@@ -315,16 +356,29 @@ class PoolLedger:
         self.freed(free[table.columns[HELD][free] > 0])
         self.tracker.free_list_corrupt = False
 
-    def _name(self, serial: int) -> str | None:
-        name = self.tracker.names.get(serial)
-        return None if name is None else printable(name)
-
-    def _report(self, violation: Violation, request_id: str | None, *, blocked: bool) -> None:
+    def _report(
+        self,
+        violation: Violation,
+        reader: SequenceState | int,
+        *,
+        blocked: bool,
+        is_on_worker: bool = False,
+    ) -> None:
+        """Takes the request, or its serial. Only the scheduler's thread may look for victims."""
+        authors, exposure = self.tracker.authors, None
+        state = None if isinstance(reader, int) else reader
+        if violation.read and not is_on_worker:
+            goes_on = violation.kind is Kind.FOREIGN_PAGE and not blocked
+            exposure = victims.exposure(self.tracker, state, violation.read, goes_on=goes_on)
         self._sink.report(
             violation.kind,
             violation.detail,
-            request_id=request_id,
-            previous_owner=self._name(violation.other),
+            request_id=authors.name(reader)
+            if isinstance(reader, int)
+            else printable(reader.seq.id),
+            tenant=state.seq.tenant if state else None,
+            previous_owner=authors.name(violation.other) or victims.first_of(exposure),
+            exposure=exposure,
             blocked=blocked,
             counts=violation.counts,
             pages=violation.pages,

@@ -7,16 +7,17 @@ same functions to say what is wrong. Where a page breaks several rules, the firs
 import collections
 import functools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from kvwatch.core.findings import Kind, PageMap
-from kvwatch.detectors.interface import Violation
+from kvwatch.detectors.interface import Int64s, Read, Violation
 from kvwatch.detectors.ledger.page_table import Entries
-from kvwatch.detectors.ledger.sequences import SequenceState
+from kvwatch.detectors.ledger.sequences import HAS_MEDIA, SequenceState
 
 
 @dataclass
@@ -38,6 +39,13 @@ class PrefixHit(PageEvent):
         """A page with no owner was written by a request that the ledger does not follow."""
         owner = self.page.owner
         return (owner != self.reader.serial) & (owner != 0)
+
+    @functools.cached_property
+    def is_other_prompt(self) -> torch.Tensor:
+        found, wanted = self.page.prefix_hash, self.prefix_hashes
+        if wanted is None:
+            return self.is_borrowed
+        return self.is_borrowed & (found != wanted) & (found != 0) & (wanted != 0)
 
 
 @dataclass
@@ -121,12 +129,17 @@ def hit_on_freed_page(hit: PrefixHit) -> torch.Tensor:
     return hit.page.held < 1
 
 
+# An engine knows an image by a few bits of its hash, which a caller can match.
+@rule(Kind.MEDIA_COLLISION, "the prefix cache gave it the KV of other media", "owner")
+def hit_on_other_media(hit: PrefixHit) -> torch.Tensor:
+    found, wanted = hit.page.prefix_hash, hit.prefix_hashes
+    either = torch.zeros_like(found) if wanted is None else found | wanted
+    return hit.is_other_prompt.logical_and(either & HAS_MEDIA)
+
+
 @rule(Kind.REQUEST_MISMATCH, "the prefix cache gave it the KV of another prompt", "owner")
 def hit_on_other_prompt(hit: PrefixHit) -> torch.Tensor:
-    found, wanted = hit.page.prefix_hash, hit.prefix_hashes
-    if wanted is None:
-        return hit.is_borrowed
-    return hit.is_borrowed & (found != wanted) & (found != 0) & (wanted != 0)
+    return hit.is_other_prompt
 
 
 @rule(
@@ -138,7 +151,7 @@ def hit_on_unwritten_page(hit: PrefixHit) -> torch.Tensor:
 
 @rule(
     Kind.CACHE_IDENTITY,
-    "the prefix cache gave it pages written under another salt or adapter",
+    "the prefix cache gave it pages written under another salt, adapter or set of weights",
     "owner",
 )
 def hit_on_other_identity(hit: PrefixHit) -> torch.Tensor:
@@ -187,7 +200,7 @@ def mask(event: PageEvent) -> torch.Tensor:
     return functools.reduce(torch.bitwise_or, [r.breaks(event) for r in RULES[type(event)]])
 
 
-def judge(event: PageEvent) -> Violation | None:
+def judge(event: PageEvent, page_size: int) -> Violation | None:
     """What is wrong with the first faulty page, and where all of them lie. It waits."""
     places = mask(event).nonzero().flatten().tolist()
     if not places:
@@ -195,7 +208,13 @@ def judge(event: PageEvent) -> Violation | None:
     broken = next(r for r in RULES[type(event)] if r.breaks(event)[places[0]])
     other = int(getattr(event.page, broken.other)[places[0]])
     pages = PageMap.of(len(event.page.cells), places)
-    return Violation(broken.kind, broken.detail, {"pages": len(places)}, other, pages)
+    read = Read(positions_of(places, page_size))
+    return Violation(broken.kind, broken.detail, {"pages": len(places)}, other, pages, read)
+
+
+def positions_of(places: Sequence[int], page_size: int) -> Int64s:
+    firsts = np.array(places, dtype=np.int64) * page_size
+    return (firsts[:, None] + np.arange(page_size)).flatten()
 
 
 def starts_unwritten(state: SequenceState) -> Violation | None:
@@ -204,9 +223,10 @@ def starts_unwritten(state: SequenceState) -> Violation | None:
         return None
     detail = f"it began to decode with {written} of its {reserved} tokens written"
     counts = {"reserved_tokens": reserved, "written_tokens": written}
-    return Violation(Kind.UNWRITTEN_PAGES, detail, counts)
+    return Violation(Kind.UNWRITTEN_PAGES, detail, counts, read=Read(range(written, reserved)))
 
 
 def shares_with(writer: SequenceState) -> Violation:
     detail = "it was given a page that another request still writes to"
-    return Violation(Kind.FOREIGN_PAGE, detail, other=writer.serial)
+    read = Read(stray_from=writer.serial, is_partial=True)
+    return Violation(Kind.FOREIGN_PAGE, detail, other=writer.serial, read=read)

@@ -13,8 +13,10 @@ from kvwatch.detectors.ledger.ownership import OwnershipTracker
 from kvwatch.detectors.ledger.page_table import SEAL, Entries
 from kvwatch.detectors.ledger.sequences import SequenceState
 
-# Pages checked again for each step. A GPU reads them all at once, where a CPU takes each in turn.
-SWEEP_PAGES = {"cpu": 4, "cuda": 64}
+# Checked again for each step. A GPU reads them all at once, where a CPU takes each page in turn.
+_CPU_SWEEP_PAGES, _GPU_SWEEP_TOKENS = 4, 32_768
+# A GPU makes a page's digest in one kernel, and needs some 100 bytes for each page of a block.
+_GPU_BLOCK_PAGES = 1 << 18
 # The budgets of this many steps are spent at once, which saves as many launches.
 SWEEP_EVERY_STEPS = 32
 _ROW_PAGES_PER_SWEEP = 1024
@@ -26,6 +28,10 @@ _UNREAD = Entries(torch.empty(0, SEAL + 1, device="cpu"))
 def seal_of(digests: torch.Tensor) -> torch.Tensor:
     """Never 0."""
     return (digests >> 33).int() | 1
+
+
+def default_sweep_pages(device: torch.device, page_size: int) -> int:
+    return -(-_GPU_SWEEP_TOKENS // page_size) if device.type == "cuda" else _CPU_SWEEP_PAGES
 
 
 class Seals:
@@ -44,6 +50,7 @@ class Seals:
         self._content = content
         self._clock = clock
         self._sweep_pages = min(pages_per_step * SWEEP_EVERY_STEPS, tracker.table.pages)
+        self._block = _GPU_BLOCK_PAGES if self._table.cells.is_cuda else BLOCK_PAGES
         self._cursor = 1
         self._steps = 0
         # Whose page table is to be read next, and from which page on.
@@ -93,7 +100,7 @@ class Seals:
     def now(self, pages: torch.Tensor) -> torch.Tensor:
         """The seals that they would get, read on the current stream. 0 if the bytes are remote."""
         digests: list[torch.Tensor] = []
-        for block in () if self._content.is_remote else torch.split(pages, BLOCK_PAGES):
+        for block in () if self._content.is_remote else torch.split(pages, self._block):
             self._content.digest(block, digests.append)
         return seal_of(torch.cat(digests)) if digests else torch.zeros_like(pages).int()
 
@@ -117,8 +124,8 @@ class Seals:
         self, pages: torch.Tensor, sealers: torch.Tensor, state: SequenceState | None
     ) -> None:
         """Check the pages that have a seal. Seal those that have none, if the sealer owns them."""
-        for first in range(0, len(pages), BLOCK_PAGES):
-            block, own = pages[first : first + BLOCK_PAGES], sealers[first : first + BLOCK_PAGES]
+        for first in range(0, len(pages), self._block):
+            block, own = pages[first : first + self._block], sealers[first : first + self._block]
             compare = functools.partial(self._compare, block, self._table.read(block), own, state)
             self._content.digest(block, compare)
 

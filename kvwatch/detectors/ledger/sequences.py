@@ -13,6 +13,8 @@ from kvwatch.detectors.device.layout import keys
 from kvwatch.detectors.interface import Int64s, Seq, Violation
 
 _PREFIX_SEED = 0x6B76
+# Set in a page's prefix hash from the prompt's first image or the like on.
+HAS_MEDIA = 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class SequenceState:
     restored: tuple[torch.Tensor, torch.Tensor] | None = None
     prefix_hashes: torch.Tensor | None = None
     decoding: bool = False
+    # Its KV is copied in, by whole pages. While in doubt, any part of it may or may not be there.
+    is_copied: bool = False
+    is_in_doubt: bool = False
+    # From this position on, its KV was made from wrong inputs.
+    spoilt_from: int | None = None
+    # Why the inputs of one of its passes were not checked.
+    unchecked: str | None = None
     sealed_pages: int = 0
     seal_after: float = 0.0
     violation: Violation | None = None
@@ -69,13 +78,18 @@ def _place_keys(page_size: int) -> Int64s:
     return keys(np.arange(page_size), _PREFIX_SEED)
 
 
-def prefix_hashes(tokens: Int64s | None, pages: int, page_size: int) -> npt.NDArray[np.int32]:
-    """For each page, a hash of all tokens up to its end. 0 where they do not say what it holds."""
-    hashes = np.zeros(pages, dtype=np.int32)
-    if tokens is None:
+def prefix_hashes(seq: Seq, pages: int, page_size: int) -> npt.NDArray[np.int32]:
+    """For each page, a hash of all tokens and media up to its end, or 0 if there is none."""
+    hashes, tokens, media = np.zeros(pages, dtype=np.int32), seq.token_ids(), seq.media
+    if media is None:
         return hashes
+    for span, number in media:
+        tokens[span.start : span.stop] ^= number % 2**63
     whole = min(pages, len(tokens) // page_size)
     matrix = tokens[: whole * page_size].reshape(whole, page_size)
     own = np.einsum("ij,j", matrix, _place_keys(page_size)) + 1
-    hashes[:whole] = np.cumsum(own * keys(np.arange(whole), ~_PREFIX_SEED % 2**64)) >> 33 | 1
+    sums = np.cumsum(own * keys(np.arange(whole), ~_PREFIX_SEED % 2**64))
+    hashes[:whole] = sums >> 33 & ~HAS_MEDIA | 1
+    if media:
+        hashes[min(span.start for span, _ in media) // page_size : whole] |= HAS_MEDIA
     return hashes

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvwatch.core.control import DEFAULT_MODE, Mode
 from kvwatch.core.folder import Folder
 from kvwatch.core.messages import printable
+from kvwatch.engine_hooks.runtime.tenants import TenantSource
 
 OFF = "off"
 FULL = "full"
@@ -25,6 +26,7 @@ class Settings:
     # None leaves it to the device's default.
     sweep_pages: int | None = None
     assumed_version: str | None = None
+    tenant: TenantSource | None = None
     # A typo must neither stop the engine nor switch protection off.
     problems: tuple[str, ...] = ()
 
@@ -54,6 +56,11 @@ class Settings:
         sweep_pages = int(sweep) if re.fullmatch(r"[1-9][0-9]{0,3}", sweep) else None
         if sweep and not sweep_pages:
             problems.append(f"KVWATCH_SWEEP_PAGES={printable(sweep)} is not from 1 to 9999")
+        tenant, named = None, os.environ.get("KVWATCH_TENANT", "").strip()
+        try:
+            tenant = TenantSource.parse(named) if named else None
+        except ValueError as error:
+            problems.append(f"KVWATCH_TENANT={printable(named)} {error}; naming no tenant")
         return cls(
             folder=Folder.from_environment(),
             mode=None if mode == OFF else Mode(mode),
@@ -63,5 +70,6 @@ class Settings:
             scrub=scrub,
             sweep_pages=sweep_pages,
             assumed_version=os.environ.get("KVWATCH_ASSUME_VERSION") or None,
+            tenant=tenant,
             problems=tuple(problems),
         )

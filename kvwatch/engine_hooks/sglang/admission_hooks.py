@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvwatch.core.control import Mode
+from kvwatch.engine_hooks.runtime import request_ids
 from kvwatch.engine_hooks.runtime.control_watcher import (
     REFUSAL,
     ControlWatcher,
@@ -46,7 +47,8 @@ class AdmissionHooks:
             requests.drop_order(message)
             batch = getattr(message, "batch", None)
             for req in batch if isinstance(batch, list) else [message]:
-                if self._auth.take(getattr(req, "rid", None), getattr(req, "input_ids", None)):
+                rid, _ = request_ids.split(str(getattr(req, "rid", "")))
+                if self._auth.take(rid, getattr(req, "input_ids", None)):
                     req.routing_key = ADMITTED
                 elif getattr(req, "routing_key", None) == ADMITTED:  # a client's own claim
                     req.routing_key = None

@@ -19,6 +19,7 @@ from kvwatch.engine_hooks.runtime.settings import FULL, OFF, Settings
 from kvwatch.engine_hooks.sglang import facts, memory, state_hooks, targets, transports
 from kvwatch.engine_hooks.sglang.decode_hooks import DecodeHooks
 from kvwatch.engine_hooks.sglang.fake_transfers import FakeTransfers
+from kvwatch.engine_hooks.sglang.input_hooks import InputHooks
 from kvwatch.engine_hooks.sglang.ledger_hooks import LedgerHooks, StageHooks, VoteHooks
 from kvwatch.engine_hooks.sglang.prefill_hooks import PrefillHooks
 from kvwatch.engine_hooks.sglang.request_hooks import PromptHooks
@@ -29,7 +30,7 @@ from kvwatch.support.coverage import CHECKSUM_OFF, HOOK_ERROR, UNKNOWN_POOL, Cov
 # Whatever stands in the checksum's way, these leave the transport's worker to count the pages.
 _WORKER_STILL_COUNTS = {ACTIVE, CHECKSUM_OFF, UNKNOWN_POOL, HOOK_ERROR}
 _OF_THE_LEDGER = (
-    *(Check.OWNERSHIP, Check.STATE_OWNERSHIP, Check.SCRUB),
+    *(Check.OWNERSHIP, Check.STATE_OWNERSHIP, Check.INPUTS, Check.SCRUB),
     *(Check.SEALS, Check.HOST_SEALS, Check.STORAGE_SEALS),
 )
 _RANKS_DIFFER = "ranks_differ"
@@ -124,6 +125,9 @@ class Checks:
             if self._launch.has_host_cache or self._launch.offloads:
                 self.add(TierVoteHooks(ledger, pool))
                 self._entering.append(TierHooks(scheduler, ledger, pool, reporter, self.end_ledger))
+            if self.states[Check.INPUTS] == ACTIVE:
+                trees = self._launch.drafts_trees
+                self._entering.append(InputHooks(scheduler, kv, self.end_ledger, has_trees=trees))
             if self.states.get(Check.STATE_OWNERSHIP) == ACTIVE:
                 part = state_hooks.hooks_for(scheduler)
                 self._entering.append(part(scheduler, ledger, reporter, self.end_ledger))
@@ -175,7 +179,7 @@ class Checks:
                 is_provisional=reporter.is_provisional,
             )
             counts = checksum in _WORKER_STILL_COUNTS
-            self.add(PrefillHooks(sender, metadata.bootstrap_room, follows_worker=counts))
+            self.add(PrefillHooks(sender, metadata, follows_worker=counts))
             return
         zeroed = with_draft if states[Check.FAKE_TRANSFER] == ACTIVE else None
         fakes = FakeTransfers(zeroed, metadata, lambda: memory.wait_for_forward(scheduler))

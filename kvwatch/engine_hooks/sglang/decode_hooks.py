@@ -18,6 +18,7 @@ from kvwatch.detectors.interface import RankVote
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.sglang import requests, transports
 from kvwatch.engine_hooks.sglang.fake_transfers import FakeTransfers
+from kvwatch.engine_hooks.sglang.metadata_rows import MetadataRows
 from kvwatch.engine_hooks.sglang.record import record_of
 from kvwatch.engine_hooks.sglang.transports import FAILED, SUCCESS, TRANSFERRING
 from kvwatch.support.coverage import HOOK_ERROR
@@ -55,6 +56,7 @@ class DecodeHooks:
     _offers: weakref.WeakValueDictionary[int, Destinations] = field(
         default_factory=weakref.WeakValueDictionary
     )
+    _rows: MetadataRows | None = None
 
     def failed(self, hook: str) -> None:
         # A handoff may have passed that the ledger did not hear of.
@@ -104,10 +106,11 @@ class DecodeHooks:
     ) -> None:
         for i, decode_req in enumerate(decode_reqs):
             progress = getattr(decode_req, "_kvwatch_vote", None)
-            if polls[i] == FAILED and not (progress and progress.inbound):
-                if _offered(decode_req.kv_receiver):
-                    record_of(decode_req.req).failed_receiver = decode_req.kv_receiver
-            elif polls[i] == SUCCESS:
+            if polls[i] != SUCCESS:
+                # Another rank's failure ends it here too.
+                if not (progress and progress.inbound) and _offered(decode_req.kv_receiver):
+                    record_of(decode_req.req).open_receiver = decode_req.kv_receiver
+            else:
                 vote = self._advance(decode_req, metadata_buffers)
                 if self.receiver.may_block:
                     polls[i] = vote
@@ -142,13 +145,22 @@ class DecodeHooks:
 
     def _advance(self, decode_req: Any, metadata: Any) -> int:
         progress = getattr(decode_req, "_kvwatch_vote", None) or _Progress()
-        decode_req._kvwatch_vote = progress
+        decode_req._kvwatch_vote, record_of(decode_req.req).open_receiver = progress, None
         if progress.vote == TRANSFERRING:
             progress.vote = self._vote(decode_req, progress, metadata)
             if progress.vote != TRANSFERRING:
                 offered = _offered(decode_req.kv_receiver)
                 self.receiver.ended(record_of(decode_req.req), progress.result, offered)
         return progress.vote
+
+    def after_take_row(self, _result: Any, _queue: Any, decode_req: Any) -> None:
+        """The first token is streamed before any step can fail the request, so it is put right."""
+        req, record = decode_req.req, record_of(decode_req.req)
+        token, record.first_token = record.first_token, None
+        if token is not None and req.output_ids and req.output_ids[-1] != token:
+            self.receiver.took_other_token(record)
+            if self.receiver.blocks:
+                req.output_ids[-1] = token
 
     def before_abort(self, scheduler: Any, recv_req: Any) -> None:
         """Counts the requests that a client or a proxy aborts while prefill may be writing."""
@@ -160,20 +172,21 @@ class DecodeHooks:
 
     def before_release(self, req: Any, *_: Any, **__: Any) -> None:
         record, reporter = record_of(req), self.reporter
-        receiver, record.failed_receiver = record.failed_receiver, None
-        found = receiver and rules.unsafe_release(
-            is_aborted=receiver.abort_notified,
-            is_acknowledged=transports.is_acknowledged(receiver),
-            pages=len(receiver._kvwatch.kv),
-        )
-        if not found:
+        receiver, record.open_receiver = record.open_receiver, None
+        if receiver is None or transports.is_acknowledged(receiver):
             return
+        offered = receiver._kvwatch
+        if self.receiver.ledger and not offered.is_on_host:
+            self.receiver.ledger.abandoned(record, offered.kv)
+        if not receiver.abort_notified:
+            return
+        found = rules.unsafe_release(len(offered.kv))
         reporter.add(Total.UNSAFE_RELEASES)
         # With deferred release off every such abort is one, and preflight has said so once.
         if reporter.setup.deferred_release and reporter.is_due(
             found.kind.value, _UNSAFE_RELEASE_REPEAT_S
         ):
-            named: dict[str, Any] = {"peer": _peer(req), "request_id": printable(req.rid)}
+            named: dict[str, Any] = {"peer": _peer(req), "request_id": printable(record.id)}
             reporter.report(found.kind, found.detail, counts=found.counts, **named)
 
     def _vote(self, decode_req: Any, progress: _Progress, metadata: Any) -> int:
@@ -213,9 +226,13 @@ class DecodeHooks:
             senders=transports.senders(decode_req.kv_receiver),
         )
         row = metadata.bootstrap_room[decode_req.metadata_buffer_index].tolist()
-        result = progress.result = self.receiver.poll(progress.inbound, row)
+        self._rows = self._rows or MetadataRows(metadata)
+        received = self._rows.read(decode_req.metadata_buffer_index)
+        result = progress.result = self.receiver.poll(progress.inbound, row, received)
         if result is None:
             return TRANSFERRING
+        if result.outcomes.get(Check.METADATA) == PASSED and not decode_req.is_rebootstrap:
+            record.first_token = None if result.is_provisional else received.first_token
         record.has_bad_handoff |= result.violation is not None
         if not self.receiver.fails(result):
             return SUCCESS

@@ -7,10 +7,8 @@ import torch
 
 from kvwatch.detectors.ledger.ledger import CLIENT_ERROR, Ledger
 from kvwatch.engine_hooks.sglang import memory, requests
+from kvwatch.engine_hooks.sglang.input_hooks import due
 from kvwatch.engine_hooks.sglang.record import Views, record_of
-
-_IDENTITY = ("cache_salt", "extra_key", "lora_id")
-
 
 # Among the tensors that a pipeline's stages pass on: the votes by request id, and on a purge.
 _VOTES = "__kvwatch_votes__"
@@ -38,7 +36,13 @@ class LedgerHooks(_Part):
 
     def after_arrive(self, _result: Any, req: Any, *_: Any, **given: Any) -> None:
         """From its constructor's arguments, before the engine can drop or merge any part."""
-        record_of(req).identity = tuple(given.get(name) or None for name in _IDENTITY)
+        record = record_of(req)
+        key = (given.get("extra_key") or "") + record.key_suffix
+        record.identity = (
+            given.get("cache_salt") or None,
+            key or None,
+            given.get("lora_id") or None,
+        )
 
     def after_allocate(self, slots: Any, *_: Any, **__: Any) -> None:
         if slots is not None:
@@ -117,7 +121,7 @@ class VoteHooks(_Part):
     def before_result(self, _scheduler: Any, batch: Any, result: Any) -> None:
         if not self._is_one_stage and _computes(batch):
             step = getattr(result, "_kvwatch", self._ledger.step)
-            self._ledger.end_step(step, Views(batch.reqs))
+            self._ledger.end_step(step, Views(batch.reqs), lambda: due(batch.reqs, result))
         elif agreed := getattr(result, _VOTES, None):
             votes = [agreed.get(req.rid, 0) for req in batch.reqs]
             self._ledger.enact(Views(batch.reqs), [*votes, agreed.get(None, 0)])
@@ -171,7 +175,7 @@ class StageHooks(_Part):
             cast.update((rid, vote) for rid, vote in zip(ids, votes, strict=True) if vote)
 
         try:
-            self._ledger.poll(self._ledger.step, Views(batch.reqs), add)
+            self._ledger.poll(self._ledger.step, Views(batch.reqs), add, lambda: due(batch.reqs))
         finally:
             if cast and scheduler.pp_group.is_last_rank:
                 outputs[-1][1].tensors[_VOTES] = cast

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,9 @@ from kvwatch.detectors.device.checksum import ALGORITHM
 from kvwatch.detectors.device.digest import LocalBytes
 from kvwatch.detectors.interface import PoolSpec, Sink
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
-from kvwatch.detectors.ledger.seals import SWEEP_PAGES
-from kvwatch.support.coverage import DSA_POOL, UNKNOWN_POOL
+from kvwatch.detectors.ledger.seals import default_sweep_pages
+from kvwatch.detectors.ledger.unacknowledged import Unacknowledged
+from kvwatch.support.coverage import DSA_POOL, UNKNOWN_POOL, V4_POOL
 
 KV = "kv"
 # By exact class: a subclass may keep its pages somewhere else.
@@ -110,6 +112,12 @@ def set_free_list(allocator: Any, pages: torch.Tensor) -> None:
         allocator.release_pages = pages[:0]
 
 
+def _is_by_token(kvcache: Any) -> bool:
+    """DeepSeek-V4 writes an entry only once it has several tokens for it."""
+    layout = getattr(getattr(kvcache, "full_kv_pool", kvcache), "kv_cache_layout", "nhd")
+    return layout == "nhd" and type(kvcache).__name__ != V4_POOL
+
+
 class KvPool:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -121,6 +129,7 @@ class KvPool:
             slots=scheduler.req_to_token_pool.req_to_token,
             slots_per_page=allocator.page_size,
             has_prefix_cache=not scheduler.tree_cache.disable,
+            is_by_token=_is_by_token(scheduler.token_to_kv_pool_allocator.get_kvcache()),
         )
         self.buffers = self._read_buffers()
         # Seals compare only where this is equal.
@@ -184,16 +193,19 @@ def open_ledger(
 ) -> PoolLedger:
     """Enters in `checks` those that the pool's layout rules out."""
     after_forward = functools.partial(wait_for_forward, scheduler)
-    content = LocalBytes(pool.buffers, after_forward) if pool.buffers else None
+    content = LocalBytes(pool.buffers, pool.spec.page_size, after_forward) if pool.buffers else None
     for check in () if content else (Check.SEALS, Check.HOST_SEALS, Check.SCRUB):
         if checks.get(check) == ACTIVE:
             checks[check] = UNKNOWN_POOL
     sweep = 0
     if content and checks[Check.SEALS] == ACTIVE:
         content.digester.warm_up()
-        sweep = sweep_pages or SWEEP_PAGES[pool.spec.slots.device.type]
+        sweep = sweep_pages or default_sweep_pages(pool.spec.slots.device, pool.spec.page_size)
     scrubs = checks.get(Check.SCRUB) == ACTIVE
-    return PoolLedger(pool, content, sink, sweep_pages=sweep, scrubs=scrubs)
+    ledger = PoolLedger(pool, content, sink, sweep_pages=sweep, scrubs=scrubs)
+    if content and sweep and checks[Check.INPUTS] == ACTIVE:
+        ledger.unacknowledged = Unacknowledged(ledger.tracker, content.digester, time.monotonic)
+    return ledger
 
 
 def wait_for_forward(scheduler: Any) -> None:

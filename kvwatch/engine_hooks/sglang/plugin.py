@@ -5,6 +5,7 @@ from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.runtime.settings import Settings
 from kvwatch.engine_hooks.sglang import targets
 from kvwatch.engine_hooks.sglang.front_ends import FrontEndHooks
+from kvwatch.engine_hooks.sglang.id_hooks import IdHooks
 from kvwatch.engine_hooks.sglang.native_checks import NativeCheckHooks
 from kvwatch.engine_hooks.sglang.rank import Rank
 
@@ -26,5 +27,6 @@ def build(settings: Settings, reporter: Reporter) -> Rank:
     dispatcher = Dispatcher(reporter.timer, failed)
     rank = Rank(settings, reporter, dispatcher)
     native = NativeCheckHooks(reporter, settings.assumed_version)
-    dispatcher.add(FrontEndHooks(settings, reporter), rank, native)
+    ids = IdHooks(settings.tenant, lambda: targets.follows_ids(settings.assumed_version))
+    dispatcher.add(FrontEndHooks(settings, reporter), ids, rank, native)
     return rank

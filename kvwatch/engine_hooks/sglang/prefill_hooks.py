@@ -10,7 +10,8 @@ import torch
 from kvwatch.core.stamp import Stamp
 from kvwatch.detectors.handoff.sender import HandoffSender, Outbound, aborted
 from kvwatch.engine_hooks.runtime.hooks import Instead
-from kvwatch.engine_hooks.sglang import transports
+from kvwatch.engine_hooks.sglang import requests, transports
+from kvwatch.engine_hooks.sglang.metadata_rows import MetadataRows
 from kvwatch.engine_hooks.sglang.record import record_of
 
 
@@ -25,19 +26,17 @@ class _Current(threading.local):
 
 
 class PrefillHooks:
-    def __init__(self, sender: HandoffSender, rows: torch.Tensor, *, follows_worker: bool) -> None:
-        """`rows` is the metadata buffer of room numbers, whose spare columns carry the stamp.
-
-        It `follows_worker` if that is hooked, and the hooks know how it shares a handoff out.
-        """
+    def __init__(self, sender: HandoffSender, metadata: Any, *, follows_worker: bool) -> None:
+        """It `follows_worker` if that is hooked, and the hooks know how it shares a handoff out."""
         self._sender = sender
-        self._rows = rows
+        # The spare columns beside each room's number carry the stamp.
+        self._rows, self._metadata = metadata.bootstrap_room, MetadataRows(metadata)
         self._follows_worker = follows_worker
         self._current = _Current()
 
     def failed(self, hook: str) -> None:
         """Which handoff it was called for is not known."""
-        if hook != "create_sender":
+        if hook not in ("create_sender", "fill_row"):
             self._sender.failures += 1
             self._current.outbound = self._current.finish = None
 
@@ -45,6 +44,21 @@ class PrefillHooks:
         sender, record = getattr(req, "disagg_kv_sender", None), record_of(req)
         if sender is not None and record.prompt:
             sender._kvwatch = self._sender.begin(record, record.prompt)
+
+    def before_fill_row(self, _buffers: Any, req: Any, *_: Any, **__: Any) -> None:
+        self._metadata.clear(req.metadata_buffer_index)
+
+    def after_fill_row(
+        self, _result: Any, _buffers: Any, req: Any, first_output_id: int | None = None
+    ) -> None:
+        token = req.output_ids[0] if first_output_id is None else first_output_id
+        self._metadata.bind(req.metadata_buffer_index, req.bootstrap_room or 0, int(token))
+
+    def before_release(self, req: Any, *_: Any, **__: Any) -> None:
+        sender = getattr(req, "disagg_kv_sender", None)
+        if (outbound := getattr(sender, "_kvwatch", None)) and outbound.unread:
+            is_over = requests.is_aborted(req) or transports.has_ended(sender)
+            self._sender.releasing(outbound, is_aborted=is_over)
 
     def after_prepare_chunk(self, prepared: Any, sender: Any, *_: Any, **__: Any) -> None:
         _pages, _positions, is_last, _skipped = prepared
@@ -55,12 +69,19 @@ class PrefillHooks:
 
     def after_queue_chunk(self, _result: Any, chunk: Any, *_: Any, **__: Any) -> None:
         if self._follows_worker:
-            chunk._kvwatch = self._current.outbound
+            outbound = chunk._kvwatch = self._current.outbound
+            if outbound:
+                self._sender.queuing(outbound, chunk.index_slice.start)
+
+    def before_take_chunk(self, _queue: Any) -> None:
+        if (outbound := self._current.outbound) and self._current.chunk:
+            outbound.unread.discard(self._current.chunk.index_slice.start)
 
     def after_take_chunk(self, chunk: Any, _queue: Any) -> None:
         self._current.chunk, self._current.outbound = chunk, getattr(chunk, "_kvwatch", None)
         if (outbound := self._current.outbound) and len(chunk.prefill_kv_indices):
             outbound.chunks[chunk.index_slice.start] = chunk.prefill_kv_indices
+            outbound.unread.add(chunk.index_slice.start)  # a worker may put a chunk back
 
     def before_send_pages(self, manager: Any, *args: Any, **kwargs: Any) -> None:
         """The worker has waited for the forward pass, so the pages are complete."""
@@ -98,7 +119,7 @@ class PrefillHooks:
         )
         # Asked last: until the room is cleared, the pages that were read are the request's own.
         is_open = transports.destination_row(manager, chunk.room, session) == their_row
-        if not is_open or (session, None) in outbound.pages:
+        if not is_open or outbound.was_aborted or (session, None) in outbound.pages:
             sent = aborted(outbound, queued, sent)
         self._write(row, chunk.room, sent)
 

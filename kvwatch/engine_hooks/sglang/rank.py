@@ -1,5 +1,6 @@
 """The life of the hooks in one scheduler process."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from kvwatch.core import records
@@ -14,7 +15,7 @@ from kvwatch.engine_hooks.runtime.settings import Settings
 from kvwatch.engine_hooks.sglang import compatibility, facts, memory, targets
 from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks
 from kvwatch.engine_hooks.sglang.checks import Checks
-from kvwatch.engine_hooks.sglang.request_hooks import TripwireHooks
+from kvwatch.engine_hooks.sglang.request_hooks import CacheKeyHooks, TripwireHooks
 from kvwatch.support import releases
 from kvwatch.support.coverage import HOOK_ERROR, MISSING_HOOK
 
@@ -27,7 +28,7 @@ class Rank:
         self._settings = settings
         self._reporter = reporter
         self._watcher: ControlWatcher | None = None
-        self._follows_latch = False
+        self._follows_latch = self._has_cache_keys = False
         self._checks: Checks | None = None
 
     def after_start(self, _result: Any, scheduler: Any, *_: Any, **__: Any) -> None:
@@ -74,6 +75,8 @@ class Rank:
             self._follow_latch(known)
         launch = facts.read_launch(scheduler, known.role, self._release(known.version))
         checks = self._checks = Checks(scheduler, launch, settings, reporter, self.dispatcher)
+        if launch.release and not reporter.is_provisional:
+            self._add_cache_keys(scheduler, launch.options)
         checks.open_ledger()
         checks.guard_handoffs(known, is_pool_used=is_pool_used)
         if self._watcher and known.role != "prefill":
@@ -104,6 +107,12 @@ class Rank:
             *(version, release),
         )
         return release
+
+    def _add_cache_keys(self, scheduler: Any, options: Mapping[str, Any]) -> None:
+        """Once, as the weights outlast a change of role. The ledger must come after them."""
+        if not self._has_cache_keys:
+            self.dispatcher.add(CacheKeyHooks(scheduler, options))
+            self._has_cache_keys = True
 
     def _follow_latch(self, known: EngineFacts) -> None:
         reporter, watcher = self._reporter, None

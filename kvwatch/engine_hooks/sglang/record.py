@@ -10,20 +10,33 @@ import numpy as np
 
 from kvwatch.detectors.handoff.prompts import Prompt
 from kvwatch.detectors.interface import Int64s
+from kvwatch.engine_hooks.runtime import request_ids
+
+_Media = Sequence[tuple[range, int]]
+
+
+def _hash_of(item: Any) -> int:
+    identity = getattr(item, "identity", None)  # 1.0
+    return int.from_bytes(identity, "big") if isinstance(identity, bytes) else item.hash
 
 
 class RequestView:
     identity: tuple[object, ...] = ()
+    # What the hooks have added to its key in the prefix cache.
+    key_suffix = ""
     prompt: Prompt | None = None
     # How many latches had cut all requests off when it was admitted.
     cuts: int | None = None
     # On decode: the positions that prefill is to fill, and what has become of that.
     reserved: range | None = None
-    failed_receiver: Any = None
+    # While prefill may be writing to them.
+    open_receiver: Any = None
+    first_token: int | None = None
     is_aborted = has_bad_handoff = False
+    _media: _Media | None = ()
 
     def __init__(self, req: Any) -> None:
-        self.id = str(req.rid)
+        self.id, self.tenant = request_ids.split(str(req.rid))
         # Weak, so that a long prompt is freed with its request and not by a later collection.
         self.req: Any = weakref.ref(req)
 
@@ -56,11 +69,23 @@ class RequestView:
     def is_running(self) -> bool:
         return not (self.req().finished() or self.req().is_retracted)
 
-    def token_ids(self) -> Int64s | None:
+    @property
+    def media(self) -> _Media | None:
+        """Kept, as the engine drops them before it releases the request."""
         req = self.req()
-        if req.multimodal_inputs is not None:  # the engine matches media by more than their tokens
-            return None
-        parts = (req.origin_input_ids, req.output_ids)
+        if req.multimodal_inputs is not None and self._media == ():
+            items = req.multimodal_inputs.mm_items
+            # A session moves them about in its prompt.
+            is_known = req.session is None and all(i.offsets and _hash_of(i) for i in items)
+            spans = ((range(a, b + 1), _hash_of(i)) for i in items for a, b in i.offsets)
+            self._media = [*spans] if is_known else None
+        return self._media
+
+    def token_ids(self, first: int = 0, end: int | None = None) -> Int64s:
+        prompt, output = self.req().origin_input_ids, self.req().output_ids
+        count = len(prompt)
+        rest = slice(max(0, first - count), None if end is None else max(0, end - count))
+        parts = (prompt[first:end], output[rest])
         return np.concatenate([np.asarray(ids, dtype=np.int64) for ids in parts])
 
     def fail(self, message: str) -> None:

@@ -1,12 +1,18 @@
 """The hooks on a request's prompt as it comes, and on its output as it ends."""
 
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kvwatch.detectors.handoff.prompts import PromptRegistry
 from kvwatch.detectors.tripwire import Tripwire
 from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher
+from kvwatch.engine_hooks.sglang import memory
 from kvwatch.engine_hooks.sglang.record import record_of
+
+_DEFAULT_WEIGHTS = "default"
+_EMBEDDINGS = ("input_embeds", "positional_embed_overrides")
 
 
 class PromptHooks:
@@ -23,6 +29,40 @@ class PromptHooks:
             prompt.rejecting(len(req.origin_input_ids), has_media=has_media)
 
 
+class CacheKeyHooks:
+    """Adds to a request's key in the prefix cache whatever else shapes its KV.
+
+    Other requests then miss its entries, and get the right answer. The ledger checks that they do.
+    """
+
+    def __init__(self, scheduler: Any, options: Mapping[str, Any]) -> None:
+        self._allocator = scheduler.token_to_kv_pool_allocator
+        self._has_adapters = bool(options.get("enable_lora"))
+        self._has_tiers = bool(options.get("enable_hierarchical_cache"))
+        self._updates = 0
+        # Engines with other weights may share the storage.
+        version = options.get("weight_version") or _DEFAULT_WEIGHTS
+        is_shared = options.get("hicache_storage_backend") and version != _DEFAULT_WEIGHTS
+        self._weights = f"|weights:{version}" if is_shared else ""
+
+    def after_new_weights(self, _result: Any, _updater: Any, weight_version: str | None) -> None:
+        """The engine has flushed its cache by now, if it was asked to."""
+        self._updates += 1
+        allocator = memory.page_allocator(self._allocator)
+        if self._has_tiers or self._weights or allocator.available_size() < allocator.size:
+            self._weights = f"|weights:{weight_version or ''}:{self._updates}"
+
+    def after_arrive(self, _result: Any, req: Any, *_: Any, **given: Any) -> None:
+        suffix = self._weights
+        if any(given.get(name) is not None for name in _EMBEDDINGS):
+            suffix += f"|embeddings:{secrets.token_hex(16)}"
+        if self._has_adapters and given.get("extra_key"):
+            # The engine joins the key and the adapter's id with nothing between them.
+            suffix += f"|{len(given['extra_key'])}"
+        if suffix:
+            req.extra_key, record_of(req).key_suffix = (req.extra_key or "") + suffix, suffix
+
+
 @dataclass(eq=False)
 class TripwireHooks:
     tripwire: Tripwire
@@ -31,4 +71,4 @@ class TripwireHooks:
     def before_release(self, req: Any, *_: Any, **__: Any) -> None:
         if req.finished():  # or it is retracted, and will be back
             key, since = self.watcher.key, self.watcher.serving_since
-            self.tripwire.check(req.rid, req.origin_input_ids, req.output_ids, key, since)
+            self.tripwire.check(record_of(req).id, req.origin_input_ids, req.output_ids, key, since)

@@ -24,6 +24,10 @@ def is_health_check(req: Any) -> bool:
     return is_trivial and is_fake_transfer(req)
 
 
+def is_aborted(req: Any) -> bool:
+    return "FINISH_ABORT" in {type(end).__name__ for end in (req.to_finish, req.finished_reason)}
+
+
 def receiving(scheduler: Any) -> list[Any]:
     """The requests whose pages have been offered to prefill, and may be being written."""
     queue = scheduler.disagg_decode_transfer_queue.queue

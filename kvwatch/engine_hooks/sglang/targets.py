@@ -7,12 +7,14 @@ from typing import Any
 
 from kvwatch.core.reports import Check
 from kvwatch.engine_hooks.runtime.hooks import ROLES, Hook
-from kvwatch.engine_hooks.sglang import memory, state_hooks, tier_hooks, transports
+from kvwatch.engine_hooks.sglang import input_hooks, memory, state_hooks, tier_hooks, transports
 from kvwatch.support import releases
 from kvwatch.support.coverage import FOLLOWS_ALL_SINCE
 
 _MANAGERS = "sglang.srt.managers"
 _SCHEDULER, _REQ = f"{_MANAGERS}.scheduler.Scheduler", f"{_MANAGERS}.schedule_batch.Req"
+_TOKENIZER = f"{_MANAGERS}.tokenizer_manager.TokenizerManager"
+_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _PARTS = f"{_MANAGERS}.scheduler_components"
 _CACHE, _PD = "sglang.srt.mem_cache.common", "sglang.srt.disaggregation"
 _HTTP = "sglang.srt.entrypoints.http_server"
@@ -20,6 +22,7 @@ _MEMORY_SAVER = "sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAd
 _LATCH, _LEDGER = (Check.LATCH,), (Check.OWNERSHIP,)
 _LENGTH, _CHECKSUM = (Check.LENGTH,), (Check.CHECKSUM,)
 _PREFILL, _DECODE = ("prefill",), ("decode",)
+_INPUTS, _METADATA = (Check.INPUTS,), (Check.METADATA,)
 _STATE, _BLOCKING = (Check.STATE_OWNERSHIP,), (Check.HANDOFF_BLOCKING,)
 _POOLS = "sglang.srt.mem_cache"
 _TOKENS = f"{_POOLS}.allocator.token.TokenToKVPoolAllocator"
@@ -64,6 +67,10 @@ _HOOKS = (
     Hook("named_warm_ups", "sglang.srt.entrypoints.warmup.execute_warmups"),
     Hook("rust", f"{_SCHEDULER}.maybe_init_rust_server"),
     Hook("grpc", "sglang.srt.entrypoints.grpc_server.serve_grpc", until=(1, 0, 0)),
+    Hook("open_request", f"{_TOKENIZER}._init_req_state"),
+    Hook("dispatch", f"{_TOKENIZER}._dispatch_to_scheduler"),
+    Hook("output", f"{_TOKENIZER}._handle_batch_output"),
+    Hook("hear_abort", f"{_TOKENIZER}._handle_abort_req"),
     Hook("kill", "sglang.srt.utils.kill_process_tree"),
     Hook("pull", f"{_PARTS}.request_receiver.SchedulerRequestReceiver._pull_raw_reqs", _LATCH),
     Hook("abort", f"{_SCHEDULER}.abort_request", _LATCH),
@@ -76,6 +83,14 @@ _HOOKS = (
     Hook("admit", f"{_SCHEDULER}._add_request_to_queue", _LATCH),
     Hook("arrive", f"{_REQ}.__init__", _LENGTH + _LEDGER),
     Hook("reject", f"{_REQ}.set_finish_with_abort", _LENGTH),
+    Hook(
+        "new_weights",
+        f"{_PARTS}.weight_updater.SchedulerWeightUpdaterManager.record_weight_version_after_update",
+    ),
+    Hook("fill_row", f"{_PD}.utils.MetadataBuffers.set_buf", _METADATA, _PREFILL),
+    Hook(
+        "take_row", f"{_PD}.decode.DecodeTransferQueue._commit_transfer_to_req", _METADATA, _DECODE
+    ),
     Hook("create_sender", f"{_PD}.prefill.PrefillBootstrapQueue.create_sender", _LENGTH, _PREFILL),
     Hook(
         "prepare_chunk",
@@ -148,6 +163,11 @@ _HOOKS = (
         _LEDGER,
         methods=(f"{_TREE}.checkpoint", f"{_TREE}.cache_unfinished_req"),
     ),
+    # What a forward pass gets, and gives
+    Hook("run_worker", input_hooks.workers, _INPUTS),
+    Hook("run_runner", input_hooks.runners, _INPUTS, methods=(f"{_RUNNER}._forward_raw",)),
+    Hook("run_model", input_hooks.models, _INPUTS),
+    Hook("draw", input_hooks.samplers, _INPUTS),
     # Pipelines
     _newer("launch_stage", f"{_SCHEDULER}._pp_launch_batch", memory.stages),
     _newer("stage_result", f"{_SCHEDULER}._pp_prep_batch_result", memory.stages),
@@ -203,6 +223,7 @@ _HOOKS = (
     Hook("engine_canary", "sglang.srt.kv_canary.runner.violation_reporter._format_violation"),
 )
 HOOKS = {hook.name: hook for hook in _HOOKS}
+_OF_IDS = ("open_request", "dispatch", "output", "hear_abort")
 
 
 @functools.cache
@@ -240,6 +261,14 @@ def attached(assumed_version: str | None) -> dict[str, bool]:
     return {name: target in HookRegistry._patched for name, target in wanted.items() if target}
 
 
+def follows_ids(assumed_version: str | None) -> bool:
+    """An unknown release may name requests in messages that the hooks do not see."""
+    from sglang import __version__
+
+    found = attached(assumed_version)
+    return releases.is_known(assumed_version or __version__) and all(map(found.get, _OF_IDS))
+
+
 def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> bool:
     """Wrap a method of one object, or of a class. Doing so again changes nothing."""
     if hasattr(vars(owner).get(method), "_kvwatch"):
@@ -252,6 +281,7 @@ def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> bool:
         return wrapper(original, *args, **kwargs)
 
     wrapped: Any = of_class if is_class else functools.partial(wrapper, original, owner)
-    wrapped._kvwatch = True
+    # The engine asks a model's `forward` for its parameters.
+    wrapped._kvwatch, wrapped.__wrapped__ = True, getattr(owner, method)
     setattr(owner, method, wrapped)
     return True

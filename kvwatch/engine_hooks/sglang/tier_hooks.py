@@ -15,6 +15,7 @@ from kvwatch.detectors.interface import Int64s, Storage
 from kvwatch.detectors.ledger import stored_seals
 from kvwatch.detectors.ledger.host_pages import HostPages
 from kvwatch.detectors.ledger.ledger import Ledger
+from kvwatch.engine_hooks.runtime import request_ids
 from kvwatch.engine_hooks.runtime.hooks import HANDLED, Replaced
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.sglang import memory, storages
@@ -168,7 +169,7 @@ class TierHooks:
         if (storage := tier.storage(transfers)) is None:
             self._reporter.count_checks({Check.STORAGE_SEALS: UNSUPPORTED_STORAGE})
             return None
-        fetched = (keys[:hits], pages, printable(operation.request_id))
+        fetched = (keys[:hits], pages, printable(request_ids.split(str(operation.request_id))[0]))
         return Replaced(stored_seals.verify(storage, tier.host, *fetched, self._reporter))
 
 

@@ -202,6 +202,12 @@ def destination_row(manager: Any, room: int, peer: str) -> int | None:
     return None if info is None else int(info.dst_aux_index)
 
 
+def has_ended(sender: Any) -> bool:
+    """Whether the transport knows that this handoff is over, one way or the other."""
+    manager, room = sender.kv_mgr, sender.bootstrap_room
+    return manager.request_status.get(room) in (None, FAILED, SUCCESS)
+
+
 def senders(receiver: Any) -> int:
     """How many prefill ranks each say that they are done."""
     counts = getattr(receiver.kv_mgr, "required_prefill_response_num_table", {})

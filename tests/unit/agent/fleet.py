@@ -149,7 +149,7 @@ class Node:
         self.hooks.facts = facts(
             engine=f"{name}:{port}", node=name, role="unified", version=fleet.version
         )
-        self.hooks.coverage = dict.fromkeys(["latch", "ownership", "seals"], "active")
+        self.hooks.coverage = dict.fromkeys(["latch", "ownership", "seals", "inputs"], "active")
         self._watcher = ControlWatcher(self.folder, MODEL, fleet.mode, self.hooks)
         self.folder.create()
         self.folder.private.mkdir(mode=0o700)

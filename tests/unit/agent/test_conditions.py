@@ -24,9 +24,9 @@ from tests.unit.samples import MODEL, finding
 from tests.unit.servers import ENGINES, ROUTER
 
 ROOT = Path(__file__).parents[3]
-COUNTED = (Check.LENGTH, Check.CHECKSUM, Check.OWNERSHIP)
-SOUND = dict.fromkeys(["latch", "length", "checksum", "ownership", "seals"], "active")
-SPECULATING = dict.fromkeys(["ownership", "seals"], "speculative_decoding")
+COUNTED = (Check.LENGTH, Check.CHECKSUM, Check.OWNERSHIP, Check.INPUTS)
+SOUND = dict.fromkeys(["latch", "length", "checksum", "ownership", "seals", "inputs"], "active")
+SPECULATING = dict.fromkeys(["ownership", "seals", "inputs"], "speculative_decoding")
 WEBHOOK = {"name": "hook", "url": HOOK, "secret": {"env": "SIGNING_SECRET"}}
 
 
@@ -108,7 +108,7 @@ def test_an_engine_without_a_ledger_is_partly_watched_and_pages_nobody(agent, fo
         for (fault,), is_so in series(agent, "model_fault_unwatched", "fault").items()
         if is_so
     }
-    assert missed == {"foreign_page", "wrong_prefix", "late_write"}
+    assert missed == {"foreign_page", "wrong_prefix", "late_write", "wrong_input"}
     assert (series(agent, "engine_watched"), pages.titles()) == ({(): 0}, [])
     assert "the ownership check is off: speculative_decoding" in status_page(agent).render()
 
@@ -237,7 +237,7 @@ def test_the_canary_reports_what_it_can_see_while_it_reaches_verdicts(start, sit
 
     last = Round(model=MODEL, verdict=Verdict.CLEAN, detail="", probes=(), tokens_spent=1, busy_s=1)
     agent.canary.latest[MODEL] = Finished(last, agent.clocks.wall())
-    assert list(levels(agent).values()) == ["reported"] * 2 + ["unseen"] * 3
+    assert list(levels(agent).values()) == ["reported"] * 2 + ["unseen"] * 4
     assert shown(agent) == ("unwatched", "is serving, but not watched")
 
     agent.clocks.wall.now += 86_400

@@ -28,8 +28,8 @@ def test_a_model_and_class_have_one_page_and_a_warning_has_none(agent, pages):
     tick(agent)
 
     lesser = ["blind", "canary_anomaly", "checksum_mismatch", "double_free"]
-    assert pages.classes() == [*lesser, "leak", "leak", "unsafe_config"]
-    assert len(pages.events) == 7
+    assert pages.classes() == [*lesser, "leak", "leak", "media_collision", "unsafe_config"]
+    assert len(pages.events) == 8
 
 
 def test_a_leak_goes_before_the_pages_that_waited_longer(agent, pages):

@@ -15,7 +15,7 @@ def test_the_default_action_of_every_kind():
     assert {action: " ".join(kinds) for action, kinds in actions.items()} == {
         "disable": "unwritten_pages foreign_page late_write request_mismatch cache_identity"
         " canary_leak",
-        "page": "checksum_mismatch double_free canary_anomaly unsafe_config blind",
+        "page": "checksum_mismatch double_free canary_anomaly unsafe_config blind media_collision",
         "warn": "unsafe_release mispaired_request",
     }
 

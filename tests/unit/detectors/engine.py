@@ -29,7 +29,7 @@ class Seq:
     error: str | None = None
     # By pool.
     pages: dict = field(default_factory=dict)
-    exemption, is_running = None, True
+    exemption, is_running, tenant, media = None, True, None, ()
 
     @property
     def prompt_tokens(self):

@@ -26,6 +26,7 @@ from tests.unit.hooks.devices import PAGE_SIZE, LateStream, Memory, copy_pages
 from tests.unit.samples import Clock, facts
 
 ROW = 2
+FIRST_TOKEN = 42
 INPUT_LIMIT = 100
 SESSION = "decode-session"
 
@@ -44,6 +45,15 @@ class Manager(Thing):
 
 def fakes_by_host():
     return mock.patch.object(requests, "is_fake_transfer", lambda req: req.bootstrap_host == "fake")
+
+
+def metadata_buffers():
+    """They hold what earlier requests have left."""
+    return SimpleNamespace(
+        bootstrap_room=torch.zeros((4, 8), dtype=torch.uint64),
+        output_ids=torch.full((4, 16), 77, dtype=torch.int32),
+        output_top_logprobs_idx=torch.full((4, 16), 78, dtype=torch.int32),
+    )
 
 
 def spooled(reporter, folder):
@@ -69,11 +79,8 @@ class Nodes:
         self.reporter.facts = facts()
         self.prefill = Memory(prefill_bytes, state=state, stream=LateStream(), seed=1)
         self.decode = Memory(decode_bytes, state=state, stream=self.stream, seed=2)
-        self.prefill_rows = torch.zeros((4, 8), dtype=torch.uint64)
-        self.metadata = SimpleNamespace(
-            bootstrap_room=torch.zeros((4, 8), dtype=torch.uint64),
-            output_ids=torch.full((4, 16), 77),
-        )
+        self.prefill_metadata, self.metadata = metadata_buffers(), metadata_buffers()
+        self.prefill_rows = self.prefill_metadata.bootstrap_room
         self.prompts = {"prefill": PromptHooks(), "decode": PromptHooks()}
         sender = HandoffSender(
             page_size=PAGE_SIZE,
@@ -85,7 +92,7 @@ class Nodes:
             sink=self.reporter,
             is_provisional=is_provisional,
         )
-        self.sender = PrefillHooks(sender, self.prefill_rows, follows_worker=True)
+        self.sender = PrefillHooks(sender, self.prefill_metadata, follows_worker=True)
         self.fakes = FakeTransfers(self.decode.buffers, self.metadata, lambda: None)
         receiver = HandoffReceiver(
             page_size=PAGE_SIZE,
@@ -130,6 +137,10 @@ class Transfer:
             req = Thing(
                 rid=f"request-{self.room}",
                 origin_input_ids=token_ids,
+                output_ids=[FIRST_TOKEN] if role == "prefill" else [],
+                metadata_buffer_index=0,
+                to_finish=None,
+                finished_reason=None,
                 bootstrap_room=self.room,
                 bootstrap_host=host,
                 bootstrap_port=8998,
@@ -163,7 +174,9 @@ class Transfer:
         self.prefill_req.origin_input_ids = [0]
         self.source = self.source[:1]
 
-    def send(self, *, chunk_pages=2, trimmed=0, decode_tp=1, abort_before=None, **traits):
+    def send(
+        self, *, chunk_pages=2, trimmed=0, decode_tp=1, abort_before=None, while_queued=id, **traits
+    ):
         """Prefill's side. The worker drops the last `trimmed` pages of each chunk.
 
         An abort clears the room before the last chunk's "pages", or before its "row".
@@ -174,6 +187,7 @@ class Transfer:
         )
         registration = Thing(dst_attn_tp_size=decode_tp, requires_dcp_relayout=False)
         manager = Manager(
+            request_status={self.room: TRANSFERRING},
             transfer_infos={self.room: {SESSION: peer}},
             decode_kv_args_table={SESSION: registration},
             is_mla_backend=False,
@@ -184,9 +198,12 @@ class Transfer:
             kv_args=Thing(kv_data_ptrs=self.nodes.prefill.kv),
         )
         vars(manager).update(traits)
-        req.disagg_kv_sender = Thing(aux_index=0, bootstrap_room=self.room)
+        req.disagg_kv_sender = Thing(aux_index=0, bootstrap_room=self.room, kv_mgr=manager)
         sender.after_create_sender(None, None, req)
+        sender.before_fill_row(None, req)
         self.nodes.prefill_rows[0, 0] = self.room
+        self.nodes.prefill_metadata.output_ids[0, 0] = FIRST_TOKEN
+        sender.after_fill_row(None, None, req)
         chunks = []
         for first in range(0, len(self.source) or 1, chunk_pages):
             end = req.disagg_kv_sender.curr_idx = min(first + chunk_pages, len(self.source))
@@ -195,6 +212,7 @@ class Transfer:
             chunks.append(Thing(room=self.room, index_slice=slice(first, end), state_indices=[[5]]))
             chunks[-1].prefill_kv_indices = self.source[first:end]
             sender.after_queue_chunk(None, chunks[-1])
+        while_queued(manager)
         for chunk in chunks:
             sender.after_take_chunk(chunk, None)
             source, target = self.source[chunk.index_slice], self.target[chunk.index_slice]
@@ -215,6 +233,8 @@ class Transfer:
         return self
 
     def land_row(self, columns=8):
+        for name in ("output_ids", "output_top_logprobs_idx"):
+            getattr(self.nodes.metadata, name)[ROW] = getattr(self.nodes.prefill_metadata, name)[0]
         self.nodes.metadata.bootstrap_room[ROW, :columns] = self.nodes.prefill_rows[0, :columns]
         return self
 

@@ -42,15 +42,16 @@ def test_the_sampled_checksum_touches_both_ends_of_every_page_of_every_buffer(by
     assert len(seen) == 1 + len(memory.kv) * len(USED)
 
 
-def test_over_many_prompts_the_sampled_checksum_reaches_every_word_of_a_page():
+def test_over_many_prompts_the_sampled_checksum_reaches_every_word_of_each_token():
     intact, damaged = Memory(), Memory()
+    # Each of the two wide buffers reads two of the four tokens.
     for word in range(8):
-        damaged.kv[0][9, 8 * word] ^= 1
+        damaged.kv[word // 4][9, 8 * word] ^= 1
         assert any(
             digest(intact, full=False, prompt=prompt) != digest(damaged, full=False, prompt=prompt)
             for prompt in (PromptId(crc, 20) for crc in range(8))
         )
-        damaged.kv[0][9, 8 * word] ^= 1
+        damaged.kv[word // 4][9, 8 * word] ^= 1
 
 
 @pytest.mark.parametrize("page_bytes", [16, 12, 6, 5])
@@ -123,7 +124,7 @@ def test_neither_chunks_nor_blocks_change_the_value(cuts, block_pages, full):
     assert checksum.finish(memory.buffers.kv_layout, total) == digest(memory, full=full)
 
 
-def test_algorithm_1_never_changes():
+def test_algorithm_2_never_changes():
     """Mixed fleets compare these values, so a new value needs a new `ALGORITHM`."""
     memory = Memory()
     for number, buffer in enumerate(memory.kv):
@@ -132,8 +133,8 @@ def test_algorithm_1_never_changes():
     values = [digest(memory, full=full) for full in (False, True)]
 
     assert [(value.layout, value.value) for value in values] == [
-        (2606564118, 10517984858573),
-        (2606564118, 182446735560149),
+        (2761325955, 153402931721509),
+        (2761325955, 182446735560149),
     ]
 
 

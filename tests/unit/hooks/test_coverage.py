@@ -12,7 +12,7 @@ from kvwatch.engine_hooks.sglang import compatibility, plugin, targets
 from kvwatch.support import coverage, releases
 from tests.unit.hooks.handlers import OPTIONAL_PARTS, PARTS
 
-_HANDOFF, _LEDGER = "length checksum fake_transfer", "ownership seals"
+_HANDOFF, _LEDGER = "length checksum metadata fake_transfer", "ownership seals inputs"
 _HICACHE = {"enable_hierarchical_cache": True}
 
 
@@ -51,7 +51,15 @@ def inactive(role="decode", release="1.0.1", missing=None, options=(), choices=(
             "checksum",
             "unsupported_transport",
         ),
-        ({"options": {"pp_size": 2, "dcp_size": 2}}, "", None),
+        (
+            {"options": {"pp_size": 2, "speculative_algorithm": "eagle"}},
+            "inputs",
+            "speculative_decoding",
+        ),
+        ({"options": {"speculative_algorithm": "DFLASH"}}, "inputs", "speculative_decoding"),
+        ({"options": {"speculative_algorithm": "EAGLE"}}, "", None),
+        ({"options": {"pp_size": 2, "dcp_size": 2}}, "inputs", "unsupported_parallelism"),
+        ({"missing": "run_model"}, "inputs", "hook_not_attached"),
         (
             {"options": {"dcp_size": 2}, "release": "0.5.23"},
             f"checksum {_LEDGER}",
@@ -107,7 +115,9 @@ def test_a_target_fits_if_it_has_only_gained_optional_parameters(found, fits):
 def test_the_newest_release_has_a_signature_for_every_hook():
     recorded = compatibility.recorded()[releases.NEWEST]
 
-    for hook in (hook for hook in targets.HOOKS.values() if not hook.until):
+    # The class of these depends on the model, and their arguments are not read by name.
+    unnamed = ("run_worker", "run_model", "draw")
+    for hook in (h for h in targets.HOOKS.values() if not h.until and h.name not in unnamed):
         assert {*hook.methods, hook.target} & set(recorded), hook.name
 
 

@@ -1,6 +1,7 @@
 """The Triton kernels, under Triton's interpreter."""
 
 import ctypes
+import dataclasses
 import importlib
 import mmap
 import os
@@ -9,18 +10,19 @@ import sys
 import pytest
 import torch
 
-from kvwatch.detectors.device import buffers, digest
+from kvwatch.detectors.device import buffers, digest, passes
+from kvwatch.detectors.interface import Given
 from kvwatch.lab.process import run
 
 _MAP_NORESERVE = 0x4000
 
 
 @pytest.fixture(scope="module")
-def triton_sums():
+def triton_digests():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         patch.delitem(sys.modules, "kvwatch.detectors.device.kernels", raising=False)
-        yield importlib.import_module("kvwatch.detectors.device.kernels").triton_sums
+        yield importlib.import_module("kvwatch.detectors.device.kernels").triton_digests
         del sys.modules["kvwatch.detectors.device.kernels"]
 
 
@@ -52,14 +54,76 @@ def arena(page_sizes, pages=6, shift=0):
         ([8, 16], 0),
     ],
 )
-def test_the_kernels_and_torch_agree_bit_for_bit(triton_sums, page_sizes, shift, sample, ends):
+def test_the_kernels_and_torch_agree_bit_for_bit(triton_digests, page_sizes, shift, sample, ends):
     _memory, pool = arena(page_sizes, shift=shift)
     pages = torch.tensor([5, 0, 3, 3])
 
-    by_kernel = digest.Digester(pool, sums=triton_sums)(pages, sample, ends=ends)
+    by_kernel, by_torch = (
+        [
+            *(digester(pages, sample, ends=ends, keyed=keyed).tolist() for keyed in (True, False)),
+            digester.first_tokens(pages).tolist(),
+        ]
+        for digests in (triton_digests, digest.torch_digests)
+        for digester in [digest.Digester(pool, tokens=7, digests=digests)]
+    )
 
-    assert by_kernel.tolist() == digest.Digester(pool)(pages, sample, ends=ends).tolist()
-    assert len(set(by_kernel.tolist())) == 3
+    assert by_kernel == by_torch
+    assert len(set(by_kernel[0])) == 3
+
+
+@pytest.mark.parametrize(
+    ("count", "tokens"), [(78, 64), (61, 64), (4, 16), (3, 16), (1, 4), (2, 1)]
+)
+@pytest.mark.parametrize("keyed", [True, False])
+def test_a_sampled_digest_sees_a_write_to_any_one_token(count, tokens, keyed):
+    memory, pool = arena([tokens * 24] * count, pages=2)
+    digester, page = digest.Digester(pool, tokens=tokens), torch.tensor([1])
+    seen = {int(digester(page, 5, ends=False, keyed=keyed))}
+    firsts = {int(digester.first_tokens(page))}
+
+    for token in reversed(range(tokens)):
+        assert len(firsts) == 1
+        memory.view(count, 2, tokens, 24)[:, 1, token] += 1
+        seen.add(int(digester(page, 5, ends=False, keyed=keyed)))
+        firsts.add(int(digester.first_tokens(page)))
+
+    assert (len(seen), len(firsts)) == (1 + tokens, 2)
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_the_kernel_that_copies_a_pass_agrees_with_a_cpus_way(monkeypatch, drafts):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.delitem(sys.modules, "kvwatch.detectors.device.pass_kernel", raising=False)
+    kernel = importlib.import_module("kvwatch.detectors.device.pass_kernel")
+    del sys.modules[kernel.__name__]
+    rng = torch.Generator().manual_seed(1)
+    ids, positions, slots, allotted = torch.randint(-9, 500, (4, 1100), generator=rng)
+    # Rows and lengths from outside the table too, and padding.
+    rows, lengths = torch.tensor([[2, 0, 9, -1, 1], [17_000, 1, 10**6, -5, 7]])
+    reading = passes.Reading(
+        table=torch.randint(2**31, (3, 20_000), generator=rng).int(),
+        owners=torch.randint(99, (100, 9), generator=rng).int()[:, 1],
+        page_size=4,
+        given=Given(
+            rows=rows,
+            lengths=lengths,
+            token_ids=ids,
+            positions=positions,
+            slots=slots,
+            drafts=drafts,
+        ),
+        allotted=allotted,
+        rows=4,
+        tokens=1030,
+    )
+
+    by_kernel, by_cpu = (
+        [c.tolist() for c in dataclasses.astuple(passes.Seen.of(read(reading).numpy(), 4, 1030))]
+        for read in (kernel.triton_read, passes.CpuReader(entries=10**6))
+    )
+
+    assert by_kernel == by_cpu
+    assert by_cpu[2][0] == reading.table[2, : 17_000 + drafts].sum()
 
 
 def test_torchs_way_for_other_devices_agrees_with_its_way_for_a_cpu(monkeypatch):
@@ -72,7 +136,7 @@ def test_torchs_way_for_other_devices_agrees_with_its_way_for_a_cpu(monkeypatch)
     assert digest.Digester(pool)(pages, None).tolist() == on_cpu.tolist()
 
 
-def test_a_page_more_than_16_gib_into_a_buffer_is_found(triton_sums):
+def test_a_page_more_than_16_gib_into_a_buffer_is_found(triton_digests):
     """Its word's number needs 64 bits. The memory below it is only reserved, and never touched."""
     width, page = 1 << 16, (1 << 18) + 3
     size = (page + 1) * width
@@ -82,8 +146,8 @@ def test_a_page_more_than_16_gib_into_a_buffer_is_found(triton_sums):
         pool = buffers.PagedBuffers([buffers.Region(address, size, width)], torch.device("cpu"))
 
         found = [
-            digest.Digester(pool, sums=sums)(torch.tensor([3, page]), sample).tolist()
-            for sums in (triton_sums, digest.torch_sums)
+            digest.Digester(pool, digests=sums)(torch.tensor([3, page]), sample).tolist()
+            for sums in (triton_digests, digest.torch_digests)
             for sample in (None, 1)
         ]
 
@@ -94,14 +158,19 @@ def test_a_page_more_than_16_gib_into_a_buffer_is_found(triton_sums):
 _COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from kvwatch.detectors.device import kernels
+from kvwatch.detectors.device import kernels, pass_kernel
 
-pointers = dict.fromkeys(["words", "first_words", "pages", "sums"], "*i64")
-for kernel, scalars, constants in [
+sampled = dict(tokens=64, count=1, hop=1, ends=1, keyed=True, buffers=78, block=128, lanes=4)
+shape = dict(table_rows=4097, width=1 << 20, pages=31_876, owner_stride=9, page_size=64)
+tables = dict.fromkeys(["table", "owners"], "*i32")
+counts = dict.fromkeys(["rows", "tokens", "drafts"], "i32")
+for kernel, types, constants in [
     (kernels._whole, {}, {"page_words": 9216, "alignment": 2, "block": 2048}),
-    (kernels._sampled, {"middle": "i32"}, dict(lanes=3, page_words=9216, buffers=78, block=128)),
+    (kernels._sampled, {"token_word": "i32"}, sampled | {"page_words": 9216}),
+    (pass_kernel._read, tables | counts, shape | {"parts": 16, "block": 1024}),
 ]:
-    signature = pointers | scalars | dict.fromkeys(constants, "constexpr")
+    signature = dict.fromkeys(kernel.arg_names, "*i64") | types
+    signature |= dict.fromkeys(constants, "constexpr")
     aligned = {(0,): [["tt.divisibility", 16]]}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     assembly = triton.compile(source, GPUTarget("cuda", 90, 32)).asm
@@ -112,4 +181,4 @@ for kernel, scalars, constants in [
 def test_the_kernels_compile_for_a_gpu_and_the_full_one_loads_16_bytes_at_a_time(tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
 
-    assert run(sys.executable, "-c", _COMPILE, env=env) == "True True\nTrue False\n"
+    assert run(sys.executable, "-c", _COMPILE, env=env) == "True True\n" + "True False\n" * 2

@@ -1,10 +1,12 @@
 """What the ledger concludes, fault by fault."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from kvwatch.core.control import Mode
-from kvwatch.detectors.ledger import ownership
+from kvwatch.detectors.ledger import authors, ownership
 from tests.rig.parts import Allocator, Pool, Request
 from tests.rig.scheduler import Scheduler
 
@@ -77,7 +79,7 @@ def test_a_release_by_a_path_without_a_hook_raises_nothing():
 
 @pytest.mark.parametrize("page", [1, 4], ids=["of the prompt", "of the answer"])
 def test_a_stray_write_to_the_page_table_is_found_by_the_sweep(page):
-    engine = start()
+    engine = start(inputs=False)
     victim, other = admit(engine, "victim"), admit(engine, "other")
     steps(engine, 12)
 
@@ -95,8 +97,11 @@ def test_a_page_that_the_allocator_gives_out_again_without_a_free_is_found():
     engine.allocator.free_pages = torch.cat([page, engine.allocator.free_pages])
     steps(engine, 32)
 
-    assert said(engine) == [("foreign_page", "victim", "other", True)]
-    assert not other.finished()
+    assert said(engine) == [
+        ("late_write", "victim", "other", True),
+        ("foreign_page", "other", "victim", True),
+    ]
+    assert other.finished() and engine.served_wrongly == set()
 
 
 def test_a_slot_from_outside_the_pool_never_indexes_the_table():
@@ -126,7 +131,7 @@ def test_a_hit_on_pages_that_were_cached_unfilled_is_stopped():
 
     admit(engine, "reader", token=1)
 
-    assert said(engine) == [("unwritten_pages", "reader", None, True)]
+    assert said(engine) == [("unwritten_pages", "reader", "empty", True)]
 
 
 @pytest.mark.parametrize("differs", ["cache_salt", "lora_id", "extra_key"])
@@ -149,7 +154,7 @@ def test_what_cannot_be_followed_raises_nothing_for_those_who_share_its_pages(ex
     engine = start(computes=False)
     engine.tree_cache.key = lambda _req, tokens: len(tokens)
     special = Request("special", [1] * 10, [7] * 6)
-    setattr(special, exemption, object())
+    setattr(special, exemption, SimpleNamespace(mm_items=[SimpleNamespace(offsets=None)]))
     engine.admit(special)
 
     admit(engine, "plain", answer=6)
@@ -268,11 +273,12 @@ def test_after_an_error_the_ledger_says_so_concludes_nothing_and_still_votes(mon
 
 
 def test_the_names_that_are_kept_are_bounded(monkeypatch):
-    monkeypatch.setattr(ownership, "REMEMBERED_REQUESTS", 3)
+    monkeypatch.setattr(authors, "REMEMBERED_REQUESTS", 3)
     engine = start(sharing=False)
 
     for number in range(9):
         admit(engine, f"r{number}", answer=2)
 
-    assert list(engine.kv.tracker.names.values()) == ["r6", "r7", "r8"]
+    names = map(engine.kv.tracker.authors.name, range(5, 10))
+    assert list(names) == [None, None, "r6", "r7", "r8"]
     assert engine.kv.tracker.states == {}

@@ -67,7 +67,8 @@ class ReadsOfTheDevice(TorchFunctionMode):
 
     def __torch_function__(self, function, _types, args=(), kwargs=None):
         caller = sys._getframe(1)
-        if caller.f_globals["__name__"].startswith("kvwatch."):
+        module = caller.f_globals["__name__"]
+        if module.startswith("kvwatch.") and not module.endswith(".passes"):  # a GPU has a kernel
             self.calls += 1
             index = args[1] if function.__name__ in ("__getitem__", "__setitem__") else None
             masks = isinstance(index, torch.Tensor) and index.dtype == torch.bool
@@ -88,9 +89,10 @@ def test_healthy_traffic_reads_nothing_from_the_device_and_a_diagnosis_does(brid
         engine.allocator.free(slots_of(engine, victim, 0))
         steps(engine, 3)
 
-    # The engine keeps the batch's lengths on the host.
+    # The batch's lengths, and what has been copied by the time of the result, are on the host.
+    on_host = {("_launch", "tolist"), ("due", "tolist"), ("_landed", "numpy")}
     assert healthy.calls > 500
-    assert set(healthy.found) == {("_launch", "tolist")}
+    assert set(healthy.found) == on_host
     assert ("__init__", "cpu") in faulty.found
 
 

@@ -14,7 +14,7 @@ from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher
 from kvwatch.engine_hooks.sglang import requests
 from kvwatch.engine_hooks.sglang.admission_hooks import ADMITTED, AdmissionHooks
 from kvwatch.engine_hooks.sglang.request_hooks import TripwireHooks
-from tests.unit.hooks.handoffs import spooled
+from tests.unit.hooks.handoffs import Thing, spooled
 from tests.unit.samples import MODEL
 
 KEY = b"k" * 32
@@ -62,7 +62,7 @@ def serve(watcher, reporter, folder):
             "origin_input_ids": [10**9, *tokenizer.encode(prompt)],
             "output_ids": tokenizer.encode(output),
         }
-        tripwire.before_release(SimpleNamespace(rid="r", finished=lambda: True, **ids))
+        tripwire.before_release(Thing(rid="r", finished=lambda: True, **ids))
         return spooled(reporter, folder)
 
     return serve

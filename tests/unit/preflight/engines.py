@@ -24,7 +24,7 @@ SETUP = Setup(
 BUSY = Counters(
     totals={"stamped_handoffs": 7},
     handoffs={"verified": 7, "fake": 3},
-    checks={check: {"verified": 7} for check in ("length", "checksum", "ownership")},
+    checks={check: {"verified": 7} for check in ("length", "checksum", "ownership", "inputs")},
 )
 
 
@@ -37,7 +37,7 @@ def report(role, pool=2_040_000, context=CONTEXT, counters=BUSY, setup=None, sta
         mode=Mode.ENFORCE,
         disabled=False,
         hooks={},
-        coverage=dict.fromkeys(["length", "checksum", "ownership", "seals"], "active"),
+        coverage=dict.fromkeys(["length", "checksum", "ownership", "seals", "inputs"], "active"),
         counters=counters,
         setup=dataclasses.replace(SETUP, **setup or {}),
     )

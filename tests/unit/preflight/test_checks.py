@@ -215,7 +215,7 @@ def test_a_ledger_that_cannot_run_warns_with_its_reason():
     ("verified", "expected"), [(0, {("corruption_detection", "unknown")}), (3, set())]
 )
 def test_a_single_node_servers_hooks_pass_once_they_have_followed_a_request(verified, expected):
-    counters = Counters(checks={"ownership": {"verified": verified}})
+    counters = Counters(checks={check: {"verified": verified} for check in ("ownership", "inputs")})
 
     assert problems(engine("unified", counters=counters)) == expected
 

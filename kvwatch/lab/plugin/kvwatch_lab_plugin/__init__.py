@@ -12,12 +12,13 @@ def activate() -> str:
 
 
 def install() -> None:
-    from . import cpu, page_faults, stalls, transfer_faults
+    from . import cpu, page_faults, pass_faults, stalls, transfer_faults
 
     cpu.avoid_cuda_paths()
     cpu.save_processor_time()
     transfer_faults.install()
     page_faults.install()
+    pass_faults.install()
     stalls.install()
     if os.environ.get("KVWATCH_LAB_SPECULATES"):
         from . import speculation

@@ -1,5 +1,6 @@
 """Makes prefill's transfers go wrong while they still report success."""
 
+import ctypes
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ _MANAGERS = (
     "sglang.srt.disaggregation.mooncake.conn.MooncakeKVManager",
     "sglang.srt.disaggregation.nixl.conn.NixlKVManager",
 )
+_FOREIGN_TOKEN = 4242
 _LATE_BY_S = 0.5
 _OTHER_PEERS_TAKE_S = 3.0
 # Of each chunk. Mooncake over TCP fails for good when it has too many scattered copies at once.
@@ -25,6 +27,8 @@ def install() -> None:
     HookRegistry.register(f"{_MANAGERS[0]}._send_kvcache_generic", _copy_pages, HookType.AROUND)
     for copy in (f"{_MANAGERS[1]}.send_kvcache", *(f"{m}.send_kvcache_slice" for m in _MANAGERS)):
         HookRegistry.register(copy, _copy_otherwise, HookType.AROUND)
+    rows = "sglang.srt.disaggregation.utils.MetadataBuffers"
+    HookRegistry.register(f"{rows}.get_buf", _read_row, HookType.AROUND)
     before_each_peer = f"{_MANAGERS[0]}._get_dsa_cache_transfer_skip_flags"
     HookRegistry.register(before_each_peer, _serve_other_peers, HookType.BEFORE)
 
@@ -32,14 +36,35 @@ def install() -> None:
 def _queue_chunk(
     original: Callable[..., Any], manager: Any, room: int, pages: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if armed.fault() == "skip-pages":
+    if armed.fault() == "wrong-first-token":
+        _swap_first_token(manager, room)
+    elif armed.fault() == "wrong-source":
+        pages = pages - len(pages)
+    elif armed.fault() == "skip-pages":
         args = (slice(args[0].start, args[0].start + len(pages) // 2), *args[1:])
         pages = pages[: len(pages) // 2]
     return original(manager, room, pages, *args, **kwargs)
 
 
+def _swap_first_token(manager: Any, room: int) -> None:
+    """Once the row is written. The first buffer has the tokens, and the last the rooms."""
+    args = manager.kv_args
+    for row in range(args.aux_data_lens[0] // args.aux_item_lens[0]):
+        at = args.aux_data_ptrs[-1] + row * args.aux_item_lens[-1]
+        if ctypes.c_uint64.from_address(at).value == room:
+            at = args.aux_data_ptrs[0] + row * args.aux_item_lens[0]
+            ctypes.c_int32.from_address(at).value = _FOREIGN_TOKEN
+
+
+def _read_row(original: Callable[..., Any], *args: Any) -> Any:
+    columns = original(*args)
+    if armed.fault() == "wrong-row-read":
+        columns[0][0] = _FOREIGN_TOKEN
+    return columns
+
+
 def _serve_other_peers(*_: Any, **__: Any) -> None:
-    if armed.fault() == "slow-peers":
+    if armed.fault() in ("slow-peers", "early-release"):
         print("serving other peers first", flush=True)
         time.sleep(_OTHER_PEERS_TAKE_S)
 
