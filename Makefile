@@ -8,7 +8,7 @@ INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/uv pip install --quiet --python $(BIN)/p
 	--no-binary urllib3-future --constraint requirements/pins.txt
 
 .PHONY: demo test newest-lab lint unit inside fuzz-quick fuzz spec soak scorecard own-faults \
-	services services-full manifests engine engine-all outage canary llama-cpp matrix gpu \
+	services services-full manifests engine engine-all outage upgrade canary llama-cpp matrix gpu \
 	bench bench-agent bench-canary bench-fleet bench-latch bench-gpu bench-audit bench-check \
 	generate pins
 
@@ -62,6 +62,9 @@ engine-all: $(VENV)/.dev
 
 outage: $(VENV)/.dev
 	$(BIN)/pytest tests/engine/test_outage.py --verbose --setups 0.5.19,0.5.22,1.0.1
+
+upgrade: $(VENV)/.dev
+	$(BIN)/pytest tests/engine/test_upgrade.py --verbose --setups 0.5.19
 
 own-faults: $(VENV)/.dev
 	$(BIN)/pytest tests/own_faults --verbose --full

@@ -1,12 +1,13 @@
 """The stamp: prefill's account of a handoff, in seven words that travel with its metadata."""
 
+import dataclasses
 import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from kvwatch.core.findings import FAULTS, Kind
+from kvwatch.core.findings import CROSS_REQUEST, Kind
 
 WORDS = 7
 CHECKSUM_BITS = 48
@@ -19,7 +20,7 @@ _BODY = struct.Struct("<2sBBB5I" + "I6s" * 2)
 _SEAL = struct.Struct("<I")
 _FULL, _SHARED_ID, _REFUSED, _TRUNCATES = 1, 2, 4, 8
 # The flags' top four bits number a fault among these.
-_FAULTS = (None, *FAULTS)
+_FAULTS = (None, *CROSS_REQUEST)
 
 
 class Unhashed(Enum):
@@ -82,6 +83,10 @@ class Stamp:
     is_provisional: bool = False
 
     def encode(self, handoff_id: int) -> list[int]:
+        if self.fault not in _FAULTS:
+            # A caller can cause it, and older readers disable the model for a fault that is new.
+            refusal = dataclasses.replace(self, fault=None, refused=True, tokens=0, pages=0)
+            return refusal.encode(handoff_id)
         flags = _FULL * self.full | _SHARED_ID * self.shared_id | _REFUSED * self.refused
         flags |= _TRUNCATES * self.truncates
         body = _BODY.pack(

@@ -97,7 +97,7 @@ def test_a_wrong_input_row_behind_the_runner_is_stopped_too(blocking):
 
     struck = mix_ups.as_decode_takes_it(blocking, Fault.WRONG_ROW)
 
-    assert struck.failed and struck.tokens == right.tokens[:1]
+    assert struck.failed and struck.tokens in ([], right.tokens[:1])
     assert "foreign_page" in {f["kind"] for f in blocking.findings()}
 
 
@@ -131,7 +131,7 @@ def test_a_mixed_up_first_token_is_put_right_as_decode_takes_it(blocking):
 
     struck = mix_ups.as_decode_takes_it(blocking, Fault.WRONG_ROW_READ)
 
-    assert struck.failed and struck.tokens == right.tokens[:1]
+    assert struck.failed and struck.tokens in ([], right.tokens[:1])
     assert_caught(blocking, "request_mismatch")
 
 

@@ -41,5 +41,6 @@ def test_mixed_hooks_raise_nothing_and_keep_the_length_check(setup, older, insta
             why = "peer_with_older_hooks" if older == "prefill" else "layout_differs"
             assert set(checks["checksum"]) - {"aborted"} == {why}
 
-            assert customers.complete(lab.url(), customers.LONG_PROMPT).status == 500
+            # The router tries again, by when the model may be disabled.
+            assert customers.complete(lab.url(), customers.LONG_PROMPT).status in (500, 503)
             assert set(kinds()) == {"unwritten_pages"}

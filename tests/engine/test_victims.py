@@ -59,7 +59,7 @@ def test_the_report_names_exactly_those_whose_pages_the_leak_read(deployment):
             if (own["request_id"], own["tenant"]) == (reader, "eve")
         }
         assert named == {(name, tenants.get(name)): n for name, n in read[reader].items()}
-        assert {tenant for _, tenant in named} - {None} == {"flo", "ada", "bo", "cy"}
+        assert {tenant for _, tenant in named} - {None} == {"flo", "ada", "bo", "cy", "di"}
     whole = {r["request_id"]: r["victims_complete"] for r in report["readers"]}
     assert [whole[reader] for reader in readers] == [True, True]
     assert "says so" not in json.dumps(report)

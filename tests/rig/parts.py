@@ -65,19 +65,47 @@ class Model:
         pass
 
 
-class Runner:
-    decode_cuda_graph_runner = prefill_cuda_graph_runner = None
+class DecodeCudaGraphRunner:
+    """Copies a batch into buffers of its own, for eight requests."""
+
+    bs = 8
 
     def __init__(self):
+        self.backend = type("Backend", (), {"replay": lambda *_: None})()
+        self.spoil = id
+
+    def execute(self, batch):
+        self.captured_req_width = len(batch.input_ids) // len(batch.seq_lens)
+        padding = (0, self.bs * self.captured_req_width - len(batch.input_ids))
+        names = ("input_ids", "positions", "out_cache_loc")
+        own = {name: torch.nn.functional.pad(getattr(batch, name), padding) for name in names}
+        self.buffers = SimpleNamespace(**own)
+        self.spoil(self.buffers)
+        self.backend.replay(None, batch)
+
+
+class Runner:
+    prefill_cuda_graph_runner = None
+
+    def __init__(self, graphs):
         self.model, self.sampler = Model(), Sampler()
+        self.decode_cuda_graph_runner = DecodeCudaGraphRunner() if graphs else None
+
+    def _prepare_eager_forward_batch(self, batch):
+        pass
 
     def _forward_raw(self, batch):
-        self.model.forward(batch.input_ids, batch.positions, batch)
+        is_step = batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()
+        if is_step and self.decode_cuda_graph_runner:
+            self.decode_cuda_graph_runner.execute(batch)
+        else:
+            self._prepare_eager_forward_batch(batch)
+            self.model.forward(batch.input_ids, batch.positions, batch)
 
 
 class Worker:
-    def __init__(self):
-        self.model_runner = Runner()
+    def __init__(self, graphs):
+        self.model_runner = Runner(graphs)
 
     def forward_batch_generation(self, batch, compute):
         self.model_runner._forward_raw(batch)

@@ -58,6 +58,7 @@ class _Checks(Checks):
 
 
 class Scheduler:
+    random_seed = 1
     enable_hierarchical_cache = enable_decode_hicache = False
     pp_group = attn_cp_group = SimpleNamespace(world_size=1)
 
@@ -74,6 +75,7 @@ class Scheduler:
         ranks=None,
         computes=True,
         inputs=True,
+        graphs=False,
         **settings,
     ):
         """Unless it `computes`, it leaves the pool alone and never waits for the device."""
@@ -83,7 +85,7 @@ class Scheduler:
         self.tree_cache = PrefixCache(allocator, self.rows, disable=not sharing)
         self.disaggregation_mode = SimpleNamespace(value=role)
         self.spec_algorithm = SimpleNamespace(is_none=lambda: not drafts)
-        self.tp_worker = self.model_worker = Worker()
+        self.tp_worker = self.model_worker = Worker(graphs)
         # A test may change what a pass is given, or its result.
         self.spoil_inputs = self.spoil_result = _nothing
         self.device_module = torch.cuda

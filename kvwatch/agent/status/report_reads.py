@@ -31,6 +31,8 @@ CREATE TABLE reads (
 """
 _LEAKS = {kind.value for kind in CROSS_REQUEST}
 _FAULTS = {kind.value for kind in FAULTS}
+# Such a request, if it was served, may have read what its pages held before.
+_BAD_HANDOFFS = {Kind.CHECKSUM_MISMATCH.value, Kind.MISPAIRED_REQUEST.value}
 # A whole exposure excuses no other finding of its reader, which may be of other pages.
 _SAME_READER = """ ON CONFLICT (request, tenant) DO UPDATE SET
     node = CASE WHEN excluded.time <= time THEN excluded.node ELSE node END,
@@ -42,10 +44,10 @@ _SAME_READER = """ ON CONFLICT (request, tenant) DO UPDATE SET
 _SAME_READ = """ ON CONFLICT (victim, reader, tenant) DO UPDATE SET time = min(time, excluded.time),
     tokens = coalesce(max(tokens, excluded.tokens), tokens, excluded.tokens)"""
 _SETTLE = (
-    # An engine that knows no tenants may report a reader too.
+    # An engine that knows no tenants may report a reader too, at about the same time.
     "CREATE TABLE named (id TEXT PRIMARY KEY, name TEXT)",
     "INSERT INTO named SELECT request, max(tenant) FROM readers WHERE request != ''"
-    " GROUP BY request HAVING count(*) = 2 AND min(tenant) = ''",
+    " GROUP BY request HAVING count(*) = 2 AND min(tenant) = '' AND max(time) - min(time) < 60",
     "INSERT INTO readers SELECT id, name, time, node, kind, served, probe, unnamed, partial,"
     " unknown FROM named JOIN readers ON request = id WHERE tenant = ''" + _SAME_READER,
     "INSERT INTO reads SELECT victim, id, name, time, tokens FROM reads JOIN named ON reader = id"
@@ -72,7 +74,7 @@ class Reads:
     def add(self, found: Message) -> None:
         kind, exposure = found["kind"], found.get("exposure")
         self._counts["blind"] += kind == Kind.BLIND.value
-        if kind not in _FAULTS and not exposure:
+        if not (kind in _FAULTS or exposure or (kind in _BAD_HANDOFFS and not found["blocked"])):
             return
         self._has_a_leak = True
         reader, tenant, time = found["request_id"] or "", found.get("tenant") or "", found["time"]

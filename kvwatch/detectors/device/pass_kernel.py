@@ -14,7 +14,7 @@ _BLOCK = 1024
 @triton.jit(
     do_not_specialize=[
         *("given_rows", "lengths", "token_ids", "positions", "slots", "allotted", "copied"),
-        *("rows", "tokens", "drafts"),
+        *("rows", "tokens", "allotted_tokens", "drafts"),
     ]
 )
 def _read(
@@ -29,6 +29,7 @@ def _read(
     copied: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
+    allotted_tokens: tl.tensor,
     drafts: tl.tensor,
     table_rows: tl.constexpr,
     width: tl.constexpr,
@@ -60,7 +61,8 @@ def _read(
         tl.store(out, tl.load(token_ids + token, mask=is_in), mask=is_in)
         tl.store(out + tokens, tl.load(positions + token, mask=is_in), mask=is_in)
         tl.store(out + 2 * tokens, slot, mask=is_in)
-        tl.store(out + 3 * tokens, tl.load(allotted + token, mask=is_in), mask=is_in)
+        given = tl.load(allotted + token, mask=is_in & (token < allotted_tokens), other=0)
+        tl.store(out + 3 * tokens, given, mask=is_in)
         tl.store(out + 4 * tokens, tl.load(owners + page * owner_stride).to(tl.int64), mask=is_in)
 
 
@@ -71,7 +73,7 @@ def triton_read(reading: Reading) -> torch.Tensor:
     with torch.cuda.device_of(copied):  # type: ignore[no-untyped-call]
         _read[(rows * _PARTS + triton.cdiv(tokens, _BLOCK),)](
             *(reading.table, owners, *columns, reading.allotted, copied),
-            *(rows, tokens, given.drafts, *reading.table.shape, len(owners), owners.stride(0)),
-            *(reading.page_size, _PARTS, _BLOCK),
+            *(rows, tokens, len(reading.allotted), given.drafts, *reading.table.shape),
+            *(len(owners), owners.stride(0), reading.page_size, _PARTS, _BLOCK),
         )
     return copied

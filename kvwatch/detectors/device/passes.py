@@ -22,16 +22,19 @@ class Reading:
     owners: torch.Tensor
     page_size: int
     given: Given
-    # The slots that the allocator gave for these tokens.
+    # The slots that the allocator gave for these tokens, but for the padding.
     allotted: torch.Tensor
     rows: int
+    # With the padding.
     tokens: int
 
 
 @dataclass(slots=True)
 class Seen:
-    """A reading's result. The first three are by row, and the rest by token."""
+    """A reading's result. The last five are by token, and the three before them by row."""
 
+    # Those of the padding's slots whose page has an owner. They should all be in page 0.
+    padded_over: Int64s
     rows: Int64s
     lengths: Int64s
     # Of the slots that the row reads, or `UNREAD`.
@@ -44,10 +47,12 @@ class Seen:
     owners: Int64s
 
     @classmethod
-    def of(cls, copied: Int64s, rows: int, tokens: int) -> "Seen":
-        by_token, rest = copied[: 5 * tokens].reshape(5, tokens), copied[5 * tokens :]
-        by_row = rest.reshape(-1, rows)
-        return cls(by_row[0], by_row[1], by_row[2:].sum(0), *by_token)
+    def of(cls, copied: Int64s, rows: int, tokens: int, padded: int) -> "Seen":
+        by_token, rest = copied[: 5 * padded].reshape(5, padded), copied[5 * padded :]
+        by_row, (_, _, slots, _, owners) = rest.reshape(-1, rows), by_token[:, tokens:]
+        return cls(
+            slots[owners > 0], by_row[0], by_row[1], by_row[2:].sum(0), *by_token[:, :tokens]
+        )
 
 
 # Gives what `Seen.of` takes apart, on the device. A row's sum may come in several parts.
@@ -62,8 +67,9 @@ class CpuReader:
     def __call__(self, reading: Reading) -> torch.Tensor:
         given, count, tokens = reading.given, reading.rows, reading.tokens
         table, owners = reading.table.numpy(), reading.owners.numpy()
-        by_token = (given.token_ids, given.positions, given.slots, reading.allotted)
-        columns = [column.numpy()[:tokens] for column in by_token]
+        columns = [c.numpy()[:tokens] for c in (given.token_ids, given.positions, given.slots)]
+        columns.append(np.zeros(tokens, dtype=np.int64))
+        columns[3][: len(reading.allotted)] = reading.allotted.numpy()[:tokens]
         columns.append(owners.take(columns[2] // reading.page_size, mode="clip"))
         rows, lengths = given.rows.numpy()[:count], given.lengths.numpy()[:count]
         sums = np.full(count, UNREAD)

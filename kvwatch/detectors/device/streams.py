@@ -56,6 +56,10 @@ class Bridge:
         """Their copy on the host, which is good once the other is ready."""
         return values, _Done(0)
 
+    def mark(self) -> Pending:
+        """It is ready once all that was enqueued before it is done."""
+        return _Done(0)
+
     def follow(self, pending: Pending) -> None:
         """Order the current stream behind it. The host does not wait."""
 
@@ -103,8 +107,10 @@ class CudaBridge(Bridge):
     def download(self, values: torch.Tensor) -> tuple[torch.Tensor, Pending]:
         host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
         host.copy_(values, non_blocking=True)
-        event = torch.cuda.current_stream(self._device).record_event()
-        return host, _CudaPending(event, 0, self._device)
+        return host, self.mark()
+
+    def mark(self) -> Pending:
+        return _CudaPending(torch.cuda.current_stream(self._device).record_event(), 0, self._device)
 
     def follow(self, pending: Pending) -> None:
         assert isinstance(pending, _CudaPending)

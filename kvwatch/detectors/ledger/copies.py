@@ -120,6 +120,10 @@ class Copies:
                 )
                 self.in_flight.append(_Started(load, ticket, found, is_wrong))
 
+    def loading(self) -> list[torch.Tensor]:
+        """The pages that a copy from the host may still be writing."""
+        return [load.pages for load in (*self._queued, *(s.load for s in self.in_flight))]
+
     def needed(self, ticket: int | None = None) -> None:
         """The next step reads what this copy and those before it bring. None stands for all."""
         latest_first = itertools.dropwhile(

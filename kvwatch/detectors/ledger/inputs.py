@@ -40,6 +40,7 @@ class _Pass:
     unchecked: str = NOT_SEEN
     # What is left of `Given` once its tensors have been copied.
     tokens: int = 0
+    padded: int = 0
     drafts: int = 0
     is_tree: bool = False
     has_allotted: bool = False
@@ -90,9 +91,9 @@ class Inputs:
         if by_token < tokens or min(len(given.rows), len(given.lengths)) < now.rows:
             return
         now.tokens, now.drafts, now.is_tree = tokens, given.drafts, given.is_tree
-        now.has_allotted = allotted is not None and len(allotted) == tokens
+        now.padded, now.has_allotted = by_token, allotted is not None and len(allotted) == tokens
         allotted = allotted.long() if allotted is not None and now.has_allotted else given.slots
-        copied = self._read(self._reading(given, allotted, now.rows, tokens))
+        copied = self._read(self._reading(given, allotted, now.rows, by_token))
         now.copy = self._tracker.bridge.download(copied)
 
     def drawn(self, token_ids: torch.Tensor) -> None:
@@ -117,7 +118,7 @@ class Inputs:
             for state in filter(None, map(self._tracker.states.get, seqs)):
                 state.unchecked = now.unchecked if now else NOT_SEEN
             return None
-        seen = Seen.of(_landed(now.copy), now.rows, now.tokens)
+        seen = Seen.of(_landed(now.copy), now.rows, now.tokens, now.padded)
         self._compare(now, seen, seqs, due)
         if now.drawn and due.sampled is not None:
             drawn = _landed(now.drawn)[: now.rows].tolist()
@@ -191,3 +192,6 @@ class Inputs:
                     stray_slots=slots[own][by_token[wrong_inputs.SLOT][own]],
                 )
                 wrong_inputs.blame(self._tracker, row)
+            elif now.has_allotted:  # it has ended, or the ledger does not follow it
+                wrong_inputs.blame_strays(self._tracker, slots[own][(slots != seen.allotted)[own]])
+        wrong_inputs.blame_strays(self._tracker, seen.padded_over[seen.padded_over >= size])

@@ -225,7 +225,7 @@ class OwnershipTracker:
             hit, is_shared = Entries(entries.cells[:inherited]), self.spec.has_prefix_cache
             hashes = self._prefix_hashes(state, len(old)) if is_shared else None
             self.check(rules.PrefixHit(hit, state, hashes, self.spec.page_size))
-        state.binding = Binding(pages.int(), entries.generation.clone())
+        state.binding = Binding(pages.int(), entries.generation.clone(), self.bridge.mark())
         self.on_bind(state)
         if state.allocated >= state.seq.prompt_tokens:
             state.prefix_hashes = None

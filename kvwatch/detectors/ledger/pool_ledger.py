@@ -32,7 +32,7 @@ from kvwatch.detectors.ledger.copies import Copies
 from kvwatch.detectors.ledger.diagnosis import Diagnosis
 from kvwatch.detectors.ledger.inputs import Inputs
 from kvwatch.detectors.ledger.ownership import Evidence, OwnershipTracker
-from kvwatch.detectors.ledger.page_table import HELD, SEAL
+from kvwatch.detectors.ledger.page_table import HELD, OWNER, SEAL
 from kvwatch.detectors.ledger.seals import Seals
 from kvwatch.detectors.ledger.sending import Sending, Sent
 from kvwatch.detectors.ledger.sequences import Binding, SequenceState
@@ -87,6 +87,8 @@ class PoolLedger:
         self._last_read: streams.Pending | None = None
         self._is_mapped = True
         self._owes_scrub = False
+        # Failed requests' own pages that their rows no longer listed, so that nobody frees them.
+        self._unlisted: list[torch.Tensor] = []
 
     # The allocator
 
@@ -103,6 +105,7 @@ class PoolLedger:
     def cleared(self) -> None:
         self.tracker.cleared()
         self.copies.cleared()
+        self._unlisted.clear()
         self._owes_scrub = not self._is_mapped
         self._scrub(None)
 
@@ -216,6 +219,10 @@ class PoolLedger:
     def release(self, state: SequenceState, *, may_resume: bool) -> None:
         for pool in self.state_pools:
             pool.release(state)
+        if state.failed and state.spoilt_from is not None:
+            own = (self.tracker.table.columns[OWNER] == state.serial).nonzero().flatten()
+            listed = self.tracker.listed(state, 0, state.page_count)
+            self._unlisted.append(own[~torch.isin(own, listed)])
         self.tracker.forget(state)
         self._last_released = state
         pages = self.tracker.unbind(state)
@@ -348,6 +355,8 @@ class PoolLedger:
         """Keep each page in the free list once, and none that a request reads."""
         table, listed = self.tracker.table, self._pool.free_pages()
         readers = Diagnosis(self.tracker).recount_readers().to(listed.device)
+        while self._unlisted and not self.is_containing:
+            listed = torch.cat([listed, self._unlisted.pop().to(listed)])
         kept = listed.new_tensor(list(dict.fromkeys(listed.tolist())))
         free = kept[readers[kept] == 0]
         self._pool.set_free_pages(free)

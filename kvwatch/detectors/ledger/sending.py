@@ -33,6 +33,8 @@ class Sending:
 
         def is_faulty(upload: streams.Upload) -> torch.Tensor:
             """1 if it has lost a page, and 2 more for each chunk with a stray one."""
+            for bound in (binding, *(earlier for _, earlier in sent)):
+                self._tracker.bridge.follow(bound.made)
             own = (torch.isin(upload(np.array(ids, np.int32)), b.pages).all() for ids, b in sent)
             return sum((2 * ~is_own for is_own in own), rules.mask(holding()).any().int())
 

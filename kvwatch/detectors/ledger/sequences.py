@@ -10,6 +10,7 @@ import torch
 
 from kvwatch.core.findings import Kind
 from kvwatch.detectors.device.layout import keys
+from kvwatch.detectors.device.streams import Pending
 from kvwatch.detectors.interface import Int64s, Seq, Violation
 
 _PREFIX_SEED = 0x6B76
@@ -23,6 +24,8 @@ class Binding:
 
     pages: torch.Tensor
     generations: torch.Tensor
+    # No other stream may read them before this.
+    made: Pending
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from kvwatch.core.findings import Kind
 from kvwatch.detectors.device.digest import Digester, sealing_digest
 from kvwatch.detectors.device.streams import Pending
 from kvwatch.detectors.interface import Ids, Int64s, Read, Violation
+from kvwatch.detectors.ledger.copies import Copies
 from kvwatch.detectors.ledger.ownership import OwnershipTracker
 from kvwatch.detectors.ledger.page_table import GENERATION, OWNER, READERS
 from kvwatch.detectors.ledger.sequences import SequenceState
@@ -40,12 +41,17 @@ class _Look:
 
 class Unacknowledged:
     def __init__(
-        self, tracker: OwnershipTracker, digester: Digester, clock: Callable[[], float]
+        self,
+        tracker: OwnershipTracker,
+        copies: Copies,
+        digester: Digester,
+        clock: Callable[[], float],
     ) -> None:
         self.looks = collections.deque[_Look]()
         # Until when, and which pages.
         self.offers = collections.deque[tuple[float, Int64s]]()
         self._tracker, self._digester, self._clock = tracker, digester, clock
+        self._copies = copies
         self._pages: tuple[Int64s, torch.Tensor] | None = None
         # By page: whose transfer it is open to, and its generation and digests at the last look.
         # Memory that is never written costs nothing.
@@ -91,7 +97,13 @@ class Unacknowledged:
             pages = np.unique(np.concatenate([pages for _, pages in self.offers]))
             self._pages = (pages, tracker.bridge.upload(pages))
         tracker.flush_pending()
-        cells = tracker.bridge.download(tracker.table.read(self._pages[1]).cells)
+        watched = tracker.table.read(self._pages[1])
+        # A request can hit a page in the prefix cache before it has come back from the host.
+        if loading := self._copies.loading():
+            is_loading = torch.zeros_like(tracker.table.columns[READERS], dtype=torch.bool)
+            is_loading.index_fill_(0, torch.cat(loading), True)
+            watched.readers.masked_fill_(is_loading[self._pages[1]], 0)
+        cells = tracker.bridge.download(watched.cells)
         filling = [
             s.serial for s in tracker.states.values() if not s.decoding or now < s.seal_after
         ]

@@ -33,10 +33,7 @@ class Row:
 
 def blame(tracker: OwnershipTracker, row: Row) -> None:
     state, size = row.state, tracker.spec.page_size
-    if len(row.stray_slots):
-        detail = "another request's forward pass wrote to a page that it reads"
-        read = Read(stray_tokens=len(row.stray_slots), stray_from=state.serial)
-        _mark_others(tracker, state, row.stray_slots // size, Kind.LATE_WRITE, detail, read)
+    blame_strays(tracker, row.stray_slots, state)
     if state.spoilt_from is not None:
         return
     tracker.mark_violation(state, _violation(tracker, row))
@@ -47,6 +44,17 @@ def blame(tracker: OwnershipTracker, row: Row) -> None:
         detail = "the prefix cache gave it KV that was made from wrong inputs"
         spoilt, read = pages[row.start // size :].cpu().numpy(), Read(is_partial=True)
         _mark_others(tracker, state, spoilt, Kind.REQUEST_MISMATCH, detail, read)
+
+
+def blame_strays(
+    tracker: OwnershipTracker, slots: Int64s, writer: SequenceState | None = None
+) -> None:
+    """A pass wrote to these slots, for another request or for its padding."""
+    if len(slots):
+        detail = "another row of a forward pass wrote to a page that it reads"
+        read = Read(stray_tokens=len(slots), stray_from=writer.serial if writer else 0)
+        pages = slots // tracker.spec.page_size
+        _mark_others(tracker, writer, pages, Kind.LATE_WRITE, detail, read)
 
 
 def blame_sampling(
@@ -87,7 +95,7 @@ def _violation(tracker: OwnershipTracker, row: Row) -> Violation:
 
 def _mark_others(
     tracker: OwnershipTracker,
-    writer: SequenceState,
+    writer: SequenceState | None,
     pages: Int64s,
     kind: Kind,
     detail: str,
@@ -95,5 +103,6 @@ def _mark_others(
 ) -> None:
     for state, places in tracker.readers_of(pages).items():
         if state is not writer:
-            found = Violation(kind, detail, {"pages": len(places)}, writer.serial, read=read)
+            other = writer.serial if writer else 0
+            found = Violation(kind, detail, {"pages": len(places)}, other, read=read)
             tracker.mark_violation(state, found)

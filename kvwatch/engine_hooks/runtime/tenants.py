@@ -1,7 +1,7 @@
 """Reads a request's tenant from the header or the field that the operator has named."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 # A finding must hold no credential and no prompt.
@@ -26,9 +26,9 @@ class TenantSource:
             raise ValueError("would put credentials or prompts into findings")
         return cls(kind == "header", name.lower() if kind == "header" else name)
 
-    def read(self, headers: Mapping[str, str], body: object) -> str | None:
-        """Takes the headers by their names in lower case, and the parsed body."""
-        found: object = headers.get(self.name) if self.is_header else body
+    def read(self, headers: Mapping[str, str], body: Callable[[], object]) -> str | None:
+        """Takes the headers by their names in lower case, and what gives the parsed body."""
+        found: object = headers.get(self.name) if self.is_header else body()
         for key in () if self.is_header else self.name.split("."):
             found = found.get(key) if isinstance(found, dict) else None
         return str(found) if type(found) in (str, int) else None

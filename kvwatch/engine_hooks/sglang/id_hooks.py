@@ -1,20 +1,35 @@
 """Gives a request its alias on the way to the scheduler, and takes it off the output."""
 
-import collections
 import contextvars
 import functools
+import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvwatch.engine_hooks.runtime import request_ids
 from kvwatch.engine_hooks.runtime.hooks import Instead
 from kvwatch.engine_hooks.runtime.tenants import TenantSource
-from kvwatch.engine_hooks.sglang import facts
+from kvwatch.engine_hooks.sglang import facts, front_ends
+from kvwatch.engine_hooks.sglang.record import record_of
 
 # For the further samples of a request, which are opened without it.
 _tenant = contextvars.ContextVar[str | None]("kvwatch_tenant", default=None)
-_REMEMBERED_TURNS = 16_384
+
+
+def gives_aliases(options: Mapping[str, Any], has_hooks: bool) -> bool:
+    """An encoder finds its request by the bare id, and the other front ends have no hooks."""
+    has_other_front = options.get("grpc_mode") or options.get("smg_grpc_mode")
+    return has_hooks and not (
+        options.get("language_only") or has_other_front or front_ends.uses_rust_server()
+    )
+
+
+def _body(request: Any) -> object:
+    """One route drops the parsed body."""
+    if (parsed := getattr(request, "_json", None)) is None and request.url.path == "/generate":
+        return json.loads(request._body)
+    return parsed
 
 
 class IdHooks:
@@ -26,70 +41,67 @@ class IdHooks:
         self._is_whole = is_whole
         self._used = request_ids.UsedIds()
         self._states = weakref.WeakValueDictionary[str, Any]()
-        # A session's later turn names an earlier one by its id.
-        self._turns = collections.OrderedDict[tuple[str, str], str]()
 
     @functools.cached_property
     def _workers(self) -> int:
-        """0 where no request may have an alias. An encoder finds its request by the bare id."""
+        """0 where no request may have an alias."""
         options = facts.read_options()
-        is_possible = self._is_whole() and not options.get("language_only")
-        return int(options["tokenizer_worker_num"]) if is_possible else 0
+        return int(options["tokenizer_worker_num"]) * gives_aliases(options, self._is_whole())
 
     def after_open_request(self, _result: Any, manager: Any, obj: Any, request: Any = None) -> None:
         if not self._workers:
             return
         if self._tenants and hasattr(request, "headers"):
-            _tenant.set(self._tenants.read(request.headers, getattr(request, "_json", None)))
+            _tenant.set(self._tenants.read(request.headers, lambda: _body(request)))
         # Workers know nothing of each other's ids, and share one detokenizer.
-        is_shared = self._workers > 1
-        has_session = bool(getattr(obj, "session_params", None))
-        tenant = None if is_shared and has_session else _tenant.get()
+        is_shared, tenant = self._workers > 1, _tenant.get()
         for rid in [obj.rid] if isinstance(obj.rid, str) else obj.rid:
-            if self._used.use(rid) or tenant or (is_shared and not has_session):
+            if self._used.use(rid) or tenant or is_shared:
                 state = manager.rid_to_state[rid]
                 state._kvwatch = (rid, request_ids.alias(rid, tenant))
                 self._states[state._kvwatch[1]] = state
 
     def before_dispatch(self, manager: Any, message: Any) -> Instead | None:
-        if not (self._states or self._turns):
+        if not self._states:
             return None
         batch = getattr(message, "batch", None)
-        changes: list[tuple[Any, str, str]] = []
-        for req in batch if isinstance(batch, list) else [message]:
-            if hasattr(req, "input_ids"):
-                changes += self._renamings(manager, req)
+        changes = [
+            (req, *named)
+            for req in (batch if isinstance(batch, list) else [message])
+            if hasattr(req, "input_ids")
+            and (named := getattr(manager.rid_to_state.get(req.rid), "_kvwatch", None))
+        ]
 
         def dispatch(original: Callable[..., Any]) -> Any:
-            for holder, _, name in changes:
-                holder.rid = name
+            for req, _, name in changes:
+                req.rid = name
             try:
                 return original(manager, message)
             finally:
-                for holder, rid, _ in changes:
-                    holder.rid = rid
+                for req, rid, _ in changes:
+                    req.rid = rid
 
         return Instead(dispatch) if changes else None
 
-    def _renamings(self, manager: Any, req: Any) -> list[tuple[Any, str, str]]:
-        named = getattr(manager.rid_to_state.get(req.rid), "_kvwatch", None)
-        changes = [(req, *named)] if named else []
-        if session := getattr(req, "session_params", None):
-            if earlier := self._turns.get((session.id, session.rid)):
-                changes.append((session, session.rid, earlier))
-            if named:
-                self._turns[session.id, req.rid] = named[1]
-                if len(self._turns) > _REMEMBERED_TURNS:
-                    self._turns.popitem(last=False)
-        return changes
+    def before_early_abort(self, table: Any, rid: str | None) -> Instead:
+        """The workers' router keeps an abort that has overtaken its request, by the bare id."""
+        bare = request_ids.split(rid)[0] if rid and self._workers else rid
+        return Instead(lambda original: original(table, bare))
+
+    before_drop_abort = before_early_abort
 
     def before_output(self, manager: Any, recv_obj: Any) -> None:
         if self._workers:
-            recv_obj.rids = [self._addressee(manager, name) for name in recv_obj.rids]
+            names = recv_obj.rids
+            recv_obj.rids = [self._addressee(manager, name) for name in names]
+            for ending in zip(recv_obj.finished_reasons, names, recv_obj.rids, strict=False):
+                if ending[0]:
+                    _rename(*ending)
 
     def before_hear_abort(self, manager: Any, recv_obj: Any) -> None:
-        if self._workers and isinstance(recv_obj.rid, str):
-            recv_obj.rid = self._addressee(manager, recv_obj.rid)
+        if self._workers and isinstance(name := recv_obj.rid, str):
+            recv_obj.rid = self._addressee(manager, name)
+            _rename(recv_obj.finished_reason, name, recv_obj.rid)
 
     def _addressee(self, manager: Any, name: str) -> str:
         """The id whose state is to get this output, or one that has none."""
@@ -102,3 +114,24 @@ class IdHooks:
             return str(rid)
         self._used.use(name)
         return name if state is None else request_ids.alias(name)
+
+
+def _rename(ending: Any, name: str, rid: str) -> None:
+    if isinstance(ending, dict) and isinstance(message := ending.get("message"), str):
+        ending["message"] = message.replace(name, rid)
+
+
+class AliasHooks:
+    """In a scheduler whose front end `gives_aliases`. Elsewhere one would be a client's forgery."""
+
+    def after_arrive(self, _result: Any, req: Any, *_: Any, **__: Any) -> None:
+        record = record_of(req)
+        record.id, record.tenant = request_ids.split(record.id)
+
+    def before_next_turn(self, session: Any, req: Any, *_: Any, **__: Any) -> None:
+        """A session's turn names an earlier one by its bare id."""
+        params = req.session_params
+        turns = session.turns if hasattr(session, "turns") else session.req_nodes  # 1.0
+        if params.rid is not None:
+            same = (name for name in reversed(turns) if request_ids.split(name)[0] == params.rid)
+            params.rid = next(same, params.rid)

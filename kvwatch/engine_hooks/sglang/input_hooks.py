@@ -30,7 +30,16 @@ def workers(scheduler: Any) -> _Methods:
 
 
 def runners(scheduler: Any) -> _Methods:
-    return [(_runner(scheduler), "_forward_raw")]
+    """Where the decode graphs are hooked, only the passes that replay none of them."""
+    method = "_prepare_eager_forward_batch" if graphs(scheduler) else "_forward_raw"
+    return [(_runner(scheduler), method)]
+
+
+def graphs(scheduler: Any) -> _Methods:
+    """By their class, as the engine may capture them anew."""
+    graph = _runner(scheduler).decode_cuda_graph_runner
+    is_known = type(graph).__name__ == "DecodeCudaGraphRunner"
+    return [(type(graph.backend), "replay")] if is_known else []
 
 
 def models(scheduler: Any) -> _Methods:
@@ -62,7 +71,9 @@ class InputHooks:
     ) -> None:
         self._kv, self._end_ledger, self._has_trees = kv, end_ledger, has_trees
         self._inputs = kv.inputs = Inputs(kv.tracker)
-        self._waits_for_model = _calls_model_whole(scheduler)
+        self._runner, self._waits_for_model = _runner(scheduler), _calls_model_whole(scheduler)
+        # An idle rank of DP attention runs passes too, for no request.
+        self._is_planned = False
         # From a launch until its inputs have been seen.
         self._is_due = False
 
@@ -71,6 +82,7 @@ class InputHooks:
 
     def before_launch(self, _scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:
         self._is_due = batch.forward_mode.is_decode() or batch.forward_mode.is_extend()
+        self._is_planned = self._is_due
         if self._is_due and getattr(batch, "beam_tail", None) is not None:
             self._is_due = False
             self._inputs.given("beam_search")
@@ -82,7 +94,16 @@ class InputHooks:
     def before_run_model(self, _model: Any, *given: Any, **_: Any) -> None:
         self._see(*given[:3])
 
-    def _see(self, token_ids: Any = None, positions: Any = None, batch: Any = None) -> None:
+    def before_run_graph(self, backend: Any, _key: Any, batch: Any, *_: Any, **__: Any) -> None:
+        """It reads buffers of its own. Attention was planned from the batch's rows and lengths."""
+        graph = self._runner.decode_cuda_graph_runner
+        if backend is graph.backend:
+            own, padded = graph.buffers, graph.bs * graph.captured_req_width
+            self._see(own.input_ids, own.positions, batch, own.out_cache_loc[:padded])
+
+    def _see(
+        self, token_ids: Any = None, positions: Any = None, batch: Any = None, slots: Any = None
+    ) -> None:
         if not self._is_due:
             return
         self._is_due = False
@@ -95,14 +116,15 @@ class InputHooks:
             lengths=batch.seq_lens.long().contiguous(),
             token_ids=token_ids.long().contiguous(),
             positions=positions.long().contiguous(),
-            slots=batch.out_cache_loc.long().contiguous(),
+            slots=(batch.out_cache_loc if slots is None else slots).long().contiguous(),
             drafts=batch.spec_info.draft_token_num if verifies else 0,
             is_tree=verifies and self._has_trees,
         )
         self._inputs.given(given)
 
     def after_draw(self, token_ids: Any, *_: Any, **__: Any) -> None:
-        self._inputs.drawn(token_ids)
+        if self._is_planned:
+            self._inputs.drawn(token_ids)
 
     def after_run_worker(self, *_: Any, **__: Any) -> None:
         if self._kv.unacknowledged:

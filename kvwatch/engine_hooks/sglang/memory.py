@@ -204,7 +204,8 @@ def open_ledger(
     scrubs = checks.get(Check.SCRUB) == ACTIVE
     ledger = PoolLedger(pool, content, sink, sweep_pages=sweep, scrubs=scrubs)
     if content and sweep and checks[Check.INPUTS] == ACTIVE:
-        ledger.unacknowledged = Unacknowledged(ledger.tracker, content.digester, time.monotonic)
+        given = (ledger.tracker, ledger.copies, content.digester)
+        ledger.unacknowledged = Unacknowledged(*given, time.monotonic)
     return ledger
 
 

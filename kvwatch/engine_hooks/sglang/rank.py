@@ -12,7 +12,7 @@ from kvwatch.engine_hooks.runtime.control_watcher import ControlWatcher
 from kvwatch.engine_hooks.runtime.peer_abort import PeerAborter
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.runtime.settings import Settings
-from kvwatch.engine_hooks.sglang import compatibility, facts, memory, targets
+from kvwatch.engine_hooks.sglang import compatibility, facts, id_hooks, memory, targets
 from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks
 from kvwatch.engine_hooks.sglang.checks import Checks
 from kvwatch.engine_hooks.sglang.request_hooks import CacheKeyHooks, TripwireHooks
@@ -28,7 +28,7 @@ class Rank:
         self._settings = settings
         self._reporter = reporter
         self._watcher: ControlWatcher | None = None
-        self._follows_latch = self._has_cache_keys = False
+        self._follows_latch = self._has_arrivals = False
         self._checks: Checks | None = None
 
     def after_start(self, _result: Any, scheduler: Any, *_: Any, **__: Any) -> None:
@@ -76,7 +76,7 @@ class Rank:
         launch = facts.read_launch(scheduler, known.role, self._release(known.version))
         checks = self._checks = Checks(scheduler, launch, settings, reporter, self.dispatcher)
         if launch.release and not reporter.is_provisional:
-            self._add_cache_keys(scheduler, launch.options)
+            self._add_arrivals(scheduler, launch.options, known.engine)
         checks.open_ledger()
         checks.guard_handoffs(known, is_pool_used=is_pool_used)
         if self._watcher and known.role != "prefill":
@@ -108,11 +108,13 @@ class Rank:
         )
         return release
 
-    def _add_cache_keys(self, scheduler: Any, options: Mapping[str, Any]) -> None:
+    def _add_arrivals(self, scheduler: Any, options: Mapping[str, Any], engine: str) -> None:
         """Once, as the weights outlast a change of role. The ledger must come after them."""
-        if not self._has_cache_keys:
-            self.dispatcher.add(CacheKeyHooks(scheduler, options))
-            self._has_cache_keys = True
+        if not self._has_arrivals:
+            self.dispatcher.add(CacheKeyHooks(scheduler, options, engine))
+            if id_hooks.gives_aliases(options, targets.follows_ids(self._settings.assumed_version)):
+                self.dispatcher.add(id_hooks.AliasHooks())
+            self._has_arrivals = True
 
     def _follow_latch(self, known: EngineFacts) -> None:
         reporter, watcher = self._reporter, None

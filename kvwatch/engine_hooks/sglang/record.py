@@ -10,7 +10,6 @@ import numpy as np
 
 from kvwatch.detectors.handoff.prompts import Prompt
 from kvwatch.detectors.interface import Int64s
-from kvwatch.engine_hooks.runtime import request_ids
 
 _Media = Sequence[tuple[range, int]]
 
@@ -21,6 +20,7 @@ def _hash_of(item: Any) -> int:
 
 
 class RequestView:
+    tenant: str | None = None
     identity: tuple[object, ...] = ()
     # What the hooks have added to its key in the prefix cache.
     key_suffix = ""
@@ -36,7 +36,7 @@ class RequestView:
     _media: _Media | None = ()
 
     def __init__(self, req: Any) -> None:
-        self.id, self.tenant = request_ids.split(str(req.rid))
+        self.id = str(req.rid)
         # Weak, so that a long prompt is freed with its request and not by a later collection.
         self.req: Any = weakref.ref(req)
 

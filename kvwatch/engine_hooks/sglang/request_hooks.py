@@ -1,6 +1,6 @@
 """The hooks on a request's prompt as it comes, and on its output as it ends."""
 
-import secrets
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,32 +35,46 @@ class CacheKeyHooks:
     Other requests then miss its entries, and get the right answer. The ledger checks that they do.
     """
 
-    def __init__(self, scheduler: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, scheduler: Any, options: Mapping[str, Any], engine: str) -> None:
         self._allocator = scheduler.token_to_kv_pool_allocator
         self._has_adapters = bool(options.get("enable_lora"))
         self._has_tiers = bool(options.get("enable_hierarchical_cache"))
-        self._updates = 0
+        self._origin, self._arrivals = (engine, scheduler.random_seed), 0
         # Engines with other weights may share the storage.
         version = options.get("weight_version") or _DEFAULT_WEIGHTS
         is_shared = options.get("hicache_storage_backend") and version != _DEFAULT_WEIGHTS
         self._weights = f"|weights:{version}" if is_shared else ""
+        self._used_versions = {"", version}
+        self._new_version: str | None = None
 
     def after_new_weights(self, _result: Any, _updater: Any, weight_version: str | None) -> None:
-        """The engine has flushed its cache by now, if it was asked to."""
-        self._updates += 1
-        allocator = memory.page_allocator(self._allocator)
-        if self._has_tiers or self._weights or allocator.available_size() < allocator.size:
-            self._weights = f"|weights:{weight_version or ''}:{self._updates}"
+        """More updates may follow, and a flush."""
+        self._new_version = weight_version or self._new_version or ""
 
     def after_arrive(self, _result: Any, req: Any, *_: Any, **given: Any) -> None:
+        self._arrivals += 1
+        if self._new_version is not None:
+            self._name_weights(self._new_version)
         suffix = self._weights
         if any(given.get(name) is not None for name in _EMBEDDINGS):
-            suffix += f"|embeddings:{secrets.token_hex(16)}"
+            suffix += f"|embeddings:{self._unique(req.rid)}"
         if self._has_adapters and given.get("extra_key"):
             # The engine joins the key and the adapter's id with nothing between them.
             suffix += f"|{len(given['extra_key'])}"
         if suffix:
             req.extra_key, record_of(req).key_suffix = (req.extra_key or "") + suffix, suffix
+
+    def _name_weights(self, version: str) -> None:
+        allocator = memory.page_allocator(self._allocator)
+        if self._has_tiers or self._weights or allocator.available_size() < allocator.size:
+            is_new = version not in self._used_versions
+            self._weights = f"|weights:{version if is_new else self._unique(version)}"
+        self._used_versions.add(version)
+        self._new_version = None
+
+    def _unique(self, text: str) -> str:
+        """Not random, as the ranks of a group must agree on it."""
+        return hashlib.sha256(ascii((self._origin, self._arrivals, text)).encode()).hexdigest()[:32]
 
 
 @dataclass(eq=False)

@@ -14,6 +14,8 @@ from kvwatch.support.coverage import FOLLOWS_ALL_SINCE
 _MANAGERS = "sglang.srt.managers"
 _SCHEDULER, _REQ = f"{_MANAGERS}.scheduler.Scheduler", f"{_MANAGERS}.schedule_batch.Req"
 _TOKENIZER = f"{_MANAGERS}.tokenizer_manager.TokenizerManager"
+_EARLY_ABORTS = f"{_MANAGERS}.pending_abort_table.PendingAbortTable"
+_GRAPHS = "sglang.srt.model_executor.runner_backend.full_cuda_graph_backend.FullCudaGraphBackend"
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _PARTS = f"{_MANAGERS}.scheduler_components"
 _CACHE, _PD = "sglang.srt.mem_cache.common", "sglang.srt.disaggregation"
@@ -71,6 +73,9 @@ _HOOKS = (
     Hook("dispatch", f"{_TOKENIZER}._dispatch_to_scheduler"),
     Hook("output", f"{_TOKENIZER}._handle_batch_output"),
     Hook("hear_abort", f"{_TOKENIZER}._handle_abort_req"),
+    Hook("early_abort", f"{_EARLY_ABORTS}.consume", since=(1, 0, 1)),
+    Hook("drop_abort", f"{_EARLY_ABORTS}.discard", since=(1, 0, 1)),
+    Hook("next_turn", "sglang.srt.session.session_controller.Session.create_req"),
     Hook("kill", "sglang.srt.utils.kill_process_tree"),
     Hook("pull", f"{_PARTS}.request_receiver.SchedulerRequestReceiver._pull_raw_reqs", _LATCH),
     Hook("abort", f"{_SCHEDULER}.abort_request", _LATCH),
@@ -165,7 +170,13 @@ _HOOKS = (
     ),
     # What a forward pass gets, and gives
     Hook("run_worker", input_hooks.workers, _INPUTS),
-    Hook("run_runner", input_hooks.runners, _INPUTS, methods=(f"{_RUNNER}._forward_raw",)),
+    Hook(
+        "run_runner",
+        input_hooks.runners,
+        _INPUTS,
+        methods=(f"{_RUNNER}._forward_raw", f"{_RUNNER}._prepare_eager_forward_batch"),
+    ),
+    Hook("run_graph", input_hooks.graphs, _INPUTS, methods=(f"{_GRAPHS}.replay",)),
     Hook("run_model", input_hooks.models, _INPUTS),
     Hook("draw", input_hooks.samplers, _INPUTS),
     # Pipelines
@@ -223,7 +234,7 @@ _HOOKS = (
     Hook("engine_canary", "sglang.srt.kv_canary.runner.violation_reporter._format_violation"),
 )
 HOOKS = {hook.name: hook for hook in _HOOKS}
-_OF_IDS = ("open_request", "dispatch", "output", "hear_abort")
+_OF_IDS = ("open_request", "dispatch", "output", "hear_abort", "next_turn")
 
 
 @functools.cache

@@ -109,6 +109,14 @@ def test_tenants_that_chose_the_same_id_stay_apart(report):
     assert {reader["tenant"] for reader in found["readers"]} == {"one", "two"}
 
 
+def test_a_reader_without_a_tenant_is_not_taken_for_a_much_earlier_one(report):
+    earlier = read("1", ("a", 4), tenant="acme", blocked=True)
+
+    found = report(earlier, read("1", ("b", 4), blocked=False, time=NOW + 5000))
+
+    assert [(r["tenant"], r["served"]) for r in found["readers"]] == [("acme", False), (None, True)]
+
+
 def test_a_bare_previous_owner_is_listed_once_and_without_tokens(report):
     found = report(
         read("x", ("a", 4, "acme")),
@@ -128,6 +136,8 @@ def test_a_bare_previous_owner_is_listed_once_and_without_tokens(report):
         (read("x", exposure=None, rank=1), {"no_exposure": 1}),
         (read("decode's id", exposure=None, role="decode"), {"no_exposure": 1}),
         (read("y", exposure=None, kind=Kind.MEDIA_COLLISION), {"no_exposure": 1}),
+        (read("y", exposure=None, kind=Kind.CHECKSUM_MISMATCH, blocked=False), {"no_exposure": 1}),
+        (read("y", exposure=None, kind=Kind.MISPAIRED_REQUEST, blocked=False), {"no_exposure": 1}),
         (read(None, exposure=None, kind=Kind.CANARY_LEAK), {"canary": 1}),
         (read(None, exposure=None, kind=Kind.BLIND), {"blind": 1}),
         (read("y", ("b", 1), kind=Kind.MISPAIRED_REQUEST), {"partial": 1}),

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvwatch.core import stamp as wire
-from kvwatch.core.findings import CROSS_REQUEST
+from kvwatch.core.findings import CROSS_REQUEST, Kind
 from kvwatch.core.stamp import Checksum, NoStamp, PromptId, Stamp, Unhashed
 
 u32 = st.integers(0, 2**32 - 1)
@@ -73,3 +73,12 @@ def test_a_later_version_or_another_use_of_the_columns_is_not_misread():
 @given(st.lists(st.integers(-(2**63), 2**64 - 1), max_size=9))
 def test_noise_is_never_a_stamp(words):
     assert isinstance(wire.decode(1, words), NoStamp)
+
+
+def test_a_fault_that_a_caller_can_cause_travels_as_a_refusal():
+    """Released readers take any fault that they do not know for a foreign page."""
+    sent = Stamp(prompt=PromptId(1, 9), start=0, tokens=9, pages=9, fault=Kind.MEDIA_COLLISION)
+
+    read = wire.decode(7, sent.encode(7))
+
+    assert (read.fault, read.refused, read.tokens) == (None, True, 0)

@@ -3,7 +3,7 @@
 from kvwatch.engine_hooks.sglang.admission_hooks import AdmissionHooks
 from kvwatch.engine_hooks.sglang.decode_hooks import DecodeHooks
 from kvwatch.engine_hooks.sglang.front_ends import FrontEndHooks
-from kvwatch.engine_hooks.sglang.id_hooks import IdHooks
+from kvwatch.engine_hooks.sglang.id_hooks import AliasHooks, IdHooks
 from kvwatch.engine_hooks.sglang.input_hooks import InputHooks
 from kvwatch.engine_hooks.sglang.ledger_hooks import LedgerHooks, StageHooks, VoteHooks
 from kvwatch.engine_hooks.sglang.native_checks import NativeCheckHooks
@@ -15,6 +15,7 @@ from kvwatch.engine_hooks.sglang.tier_hooks import TierHooks, TierVoteHooks
 
 PARTS = (
     AdmissionHooks,
+    AliasHooks,
     CacheKeyHooks,
     DecodeHooks,
     IdHooks,

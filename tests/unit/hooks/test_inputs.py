@@ -1,10 +1,13 @@
 """What a forward pass is given, and what its sampler returns."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from kvwatch.core.control import Mode
 from kvwatch.detectors.device import passes
+from tests.rig.parts import Mode as ForwardMode
 from tests.rig.parts import Request
 from tests.unit.hooks.test_ledger import SIZE, admit, said, start, steps
 
@@ -107,6 +110,18 @@ def test_any_one_entry_of_the_table_that_changes_is_found_in_the_next_step(posit
     assert engine.served_wrongly == set()
 
 
+@pytest.mark.parametrize("sharing", [False, True])
+def test_the_pages_that_a_wrong_entry_hid_come_back_to_the_pool(sharing):
+    engine, victim, other = pair(sharing=sharing)
+
+    engine.rows[victim.kv.req_pool_idx, :SIZE] = engine.rows[other.kv.req_pool_idx, :SIZE]
+    steps(engine, 2)
+
+    held = -(-other.kv.kv_allocated_len // SIZE) * SIZE
+    assert engine.allocator.available_size() == engine.allocator.size - held
+    assert not other.finished()
+
+
 def test_an_entry_that_is_wrong_from_the_start_is_found_in_the_first_step():
     engine = start()
     other, victim = admit(engine, "other"), Request("victim", [1] * 10, [7] * 9)
@@ -184,15 +199,67 @@ def test_a_pass_that_no_hook_saw_is_counted_and_the_next_ones_are_checked():
     assert engine.reporter.counters().checks["inputs"] == {"pass_not_seen": 1}
 
 
-def test_padding_is_not_judged():
-    engine, _, _ = pair()
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_padding_may_write_only_to_page_zero(is_stale):
+    engine, _, other = pair()
 
     def pad(given):
         for name, column in vars(given).items():
             if isinstance(column, torch.Tensor):
                 setattr(given, name, torch.cat([column, column.new_zeros(3)]))
+        given.out_cache_loc[-1] = engine.rows[other.kv.req_pool_idx, 1] * is_stale
 
-    engine.spoil_inputs = pad
-    steps(engine, 9)
+    once(engine, pad)
+    steps(engine, 2)
 
+    assert said(engine) == [("late_write", "other", None, True)] * is_stale
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+@pytest.mark.parametrize(
+    ("name", "place", "expected"),
+    [
+        ("input_ids", 0, ("request_mismatch", "victim")),
+        ("positions", 0, ("request_mismatch", "victim")),
+        ("out_cache_loc", -1, ("late_write", "other")),
+    ],
+)
+def test_a_graph_is_judged_by_its_own_buffers(name, place, expected, drafts):
+    engine, _, other = pair(graphs=True, drafts=drafts)
     assert said(engine) == []
+    stale = int(engine.rows[other.kv.req_pool_idx, 1]) + 1000 * (name != "out_cache_loc")
+
+    def spoil(buffers):
+        getattr(buffers, name)[place] = stale
+
+    engine.tp_worker.model_runner.decode_cuda_graph_runner.spoil = spoil
+    engine.step()
+
+    assert [found[:2] for found in said(engine)] == [expected]
+    assert engine.reporter.counters().checks["inputs"] == {"failed": 1}
+
+
+def test_the_last_step_of_a_request_that_has_ended_may_not_write_to_anothers_page():
+    engine, ended, other = pair(overlap=True)
+    ended.answer = ended.answer[: len(ended.output_ids) + 2]
+
+    def spoil(given):
+        given.out_cache_loc[0] = engine.rows[other.kv.req_pool_idx, 15]
+
+    once(engine, spoil)
+    steps(engine, 2)
+
+    assert said(engine) == [("late_write", "other", None, True)]
+
+
+def test_an_idle_ranks_draw_does_not_replace_that_of_the_pass_before():
+    engine, _, _ = pair(overlap=True)
+    engine.spoil_result = lambda result: result.next_token_ids[:1].copy_(result.next_token_ids[-1])
+    engine.step()
+
+    sampler = engine.tp_worker.model_runner.sampler
+    idle = SimpleNamespace(forward_mode=ForwardMode("idle"), reqs=[])
+    engine.hooks["launch"](lambda *_: sampler.forward(torch.zeros(0)), engine, idle)
+    engine.drain()
+
+    assert said(engine) == [("request_mismatch", "victim", "other", True)]

@@ -112,18 +112,18 @@ def test_the_kernel_that_copies_a_pass_agrees_with_a_cpus_way(monkeypatch, draft
             slots=slots,
             drafts=drafts,
         ),
-        allotted=allotted,
+        allotted=allotted[:1000],
         rows=4,
         tokens=1030,
     )
 
     by_kernel, by_cpu = (
-        [c.tolist() for c in dataclasses.astuple(passes.Seen.of(read(reading).numpy(), 4, 1030))]
-        for read in (kernel.triton_read, passes.CpuReader(entries=10**6))
+        [c.tolist() for c in dataclasses.astuple(passes.Seen.of(copied.numpy(), 4, 1010, 1030))]
+        for copied in (kernel.triton_read(reading), passes.CpuReader(entries=10**6)(reading))
     )
 
     assert by_kernel == by_cpu
-    assert by_cpu[2][0] == reading.table[2, : 17_000 + drafts].sum()
+    assert by_cpu[3][0] == reading.table[2, : 17_000 + drafts].sum()
 
 
 def test_torchs_way_for_other_devices_agrees_with_its_way_for_a_cpu(monkeypatch):
@@ -163,7 +163,7 @@ from kvwatch.detectors.device import kernels, pass_kernel
 sampled = dict(tokens=64, count=1, hop=1, ends=1, keyed=True, buffers=78, block=128, lanes=4)
 shape = dict(table_rows=4097, width=1 << 20, pages=31_876, owner_stride=9, page_size=64)
 tables = dict.fromkeys(["table", "owners"], "*i32")
-counts = dict.fromkeys(["rows", "tokens", "drafts"], "i32")
+counts = dict.fromkeys(["rows", "tokens", "allotted_tokens", "drafts"], "i32")
 for kernel, types, constants in [
     (kernels._whole, {}, {"page_words": 9216, "alignment": 2, "block": 2048}),
     (kernels._sampled, {"token_word": "i32"}, sampled | {"page_words": 9216}),

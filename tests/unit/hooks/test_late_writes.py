@@ -97,3 +97,14 @@ def test_a_gpus_default_sweeps_two_million_tokens_in_64_steps(page_size):
     engine = Scheduler(Allocator(pages, page_size, Pool(pages, page_size)), sweep_pages=budget)
 
     assert engine.kv.seals.delay_steps == 64
+
+
+def test_a_page_that_is_still_coming_from_the_host_may_change(monkeypatch):
+    engine, victim = after_an_abort()
+    monkeypatch.setattr(engine.kv.copies, "loading", lambda: [slots_of(engine, victim, 2) // SIZE])
+    steps(engine, 1)
+
+    land(engine, victim, 2)
+    steps(engine, 1)
+
+    assert said(engine) == []

@@ -8,6 +8,7 @@ from kvwatch.core import records
 from kvwatch.core.control import Mode
 from kvwatch.detectors.ledger import authors
 from kvwatch.engine_hooks.runtime import request_ids
+from kvwatch.engine_hooks.sglang.id_hooks import AliasHooks
 from tests.rig.parts import Request
 from tests.unit.hooks.test_ledger import admit, start, steps
 
@@ -27,6 +28,7 @@ def named(exposure):
 
 def test_each_slot_counts_for_the_last_who_wrote_it():
     engine = start(sharing=False, mode=Mode.OBSERVE)
+    engine.rank.dispatcher.add(AliasHooks())
     for rid, prompt in (("long", 19), ("middle", 10), ("short", 3)):
         engine.allocator.clear()
         admit(engine, request_ids.alias(rid, f"{rid} & co"), answer=2, prompt=prompt)

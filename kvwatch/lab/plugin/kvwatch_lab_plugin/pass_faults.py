@@ -58,10 +58,14 @@ def _forward(runner: Any, forward_batch: Any, *_: Any, **__: Any) -> None:
         if _victim(batch) == 0:
             batch.input_ids = batch.input_ids.flip(0)
         return
-    if fault == "wrong-sample" or not ((rows := _rows(runner, batch)) and _is_due(batch, rows[0])):
+    if fault == "wrong-sample" or not (rows := _rows(runner, batch)):
         return
     (victim, other), table = rows, runner.req_to_token_pool.req_to_token
     width, own = len(batch.input_ids) // len(batch.rids), batch.req_pool_indices[victim]
+    if batch.input_ids[victim * width] == batch.input_ids[other * width] and fault == "stale-token":
+        return
+    if not _is_due(batch, victim):
+        return
     by_token = {
         "stale-token": "input_ids",
         "wrong-position": "positions",
@@ -89,7 +93,7 @@ def _write_a_token(runner: Any, slot: Any, like: Any) -> None:
 def _sample(original: Callable[..., Any], runner: Any, logits: Any, batch: Any, **more: Any) -> Any:
     token_ids = original(runner, logits, batch, **more)
     rows = _rows(runner, batch) if armed.fault() == "wrong-sample" else None
-    if rows and _is_due(batch, rows[0]):
+    if rows and token_ids[rows[0]] != token_ids[rows[1]] and _is_due(batch, rows[0]):
         token_ids[rows[0]] = token_ids[rows[1]]
     return token_ids
 
