@@ -101,7 +101,7 @@ def after_new_weights(deployment):
     return [answer["meta_info"]["cached_tokens"] for answer in answers]
 
 
-def in_the_abort_race(deployment, strikes, prefill="prefill2"):
+def in_the_abort_race(deployment, strikes, prefill="prefill2", begins=lambda: None, **victim):
     """A slow link holds an aborted request's KV, and the victim gets its pages."""
     lab, rid = deployment.lab, scenarios.rid("aborted")
     slow, decode = lab.processes[prefill], lab.url("decode")
@@ -118,4 +118,5 @@ def in_the_abort_race(deployment, strikes, prefill="prefill2"):
             time.sleep(0.2)
             traffic.post(decode, "/abort_request", {"rid": rid})
             traffic.flush_caches(lab)  # its pages are handed out next, as on a busy node
-        return scenarios.victim(deployment, tokens=getattr(deployment, "race_tokens", 900))
+        begins()
+        return scenarios.victim(deployment, **victim)

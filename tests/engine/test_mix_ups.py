@@ -147,9 +147,9 @@ def test_a_late_write_of_one_token_is_found_at_each_place_of_a_page(blocking):
 @pytest.mark.setups("0.5.19")
 def test_a_late_write_in_the_real_abort_race_lets_no_wrong_token_out(blocking):
     blocking.extend({"prefill2": 1024})
-    right = mix_ups.in_the_abort_race(blocking, False)
+    right = mix_ups.in_the_abort_race(blocking, False, tokens=900)
 
-    struck = mix_ups.in_the_abort_race(blocking, True)
+    struck = mix_ups.in_the_abort_race(blocking, True, tokens=900)
 
     assert struck.failed and not struck.differs_from(right)
     (finding,) = (f for f in blocking.findings() if f["kind"] == "late_write")

@@ -1,4 +1,4 @@
-"""Runs every fault against no protection, the canary alone and the hooks, and prints two tables."""
+"""Runs every fault against no protection, the canary alone and the hooks, and prints the tables."""
 
 import argparse
 import shutil
@@ -35,7 +35,7 @@ def _doubts(name, unprotected, canary, hooks):
 
 
 def main():
-    labs = list(dict.fromkeys(row.setup for row in setups.ROWS))
+    labs = list(dict.fromkeys(row.setup for row in (*setups.MIX_UPS, *setups.ROWS)))
     known = [*CASES, *labs]
     parser = argparse.ArgumentParser(prog="python -m tests.scorecard", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
@@ -46,8 +46,9 @@ def main():
     chosen, folder, doubts = arguments.names or known, arguments.folder.absolute(), []
     if cases := [name for name in CASES if name in chosen]:
         doubts += _plain(cases, folder)
-    if labs := [name for name in labs if name in chosen]:
-        doubts += _production(labs, folder / "scorecard-setups")
+    for title, rows in (("Mechanism", setups.MIX_UPS), ("Set-up", setups.ROWS)):
+        if rows := [row for row in rows if row.setup in chosen]:
+            doubts += _on_own_labs(title, rows, folder / "scorecard-setups")
     sys.exit("\n".join(doubts) or None)
 
 
@@ -55,16 +56,16 @@ def progress(text):
     print(text, file=sys.stderr, flush=True)
 
 
-def _production(labs, folder):
+def _on_own_labs(title, chosen, folder):
     shutil.rmtree(folder, ignore_errors=True)
-    scored = list(setups.run(labs, folder, progress))
+    scored = list(setups.run(chosen, folder, progress))
     rows = [
-        [row.title, f"`{row.fault.value}`", bare.wrong_tokens, *_cells(hooked, is_fault=True)]
+        [row.title, row.cause, bare.wrong_tokens, *_cells(hooked, is_fault=True)]
         for row, bare, hooked in scored
     ]
-    print(tables.markdown(["Set-up", *_HEADER[:2], *_HEADER[-3:]], rows))
+    print(tables.markdown([title, *_HEADER[:2], *_HEADER[-3:]], rows))
     return [
-        f"{row.setup}: no harm without hooks" for row, bare, _ in scored if not bare.wrong_tokens
+        f"{row.title}: no harm without hooks" for row, bare, _ in scored if not bare.wrong_tokens
     ]
 
 

@@ -1,14 +1,11 @@
 """The faults, each with a customer who meets it, and a count of the harm that it does."""
 
-import concurrent.futures
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvwatch.lab import customers
 from kvwatch.lab.faults import VICTIM, Fault
-from kvwatch.lab.process import wait_until
-from tests.engine import scenarios, traffic
+from tests.engine import mix_ups, scenarios, traffic
 from tests.engine.scenarios import Stream
 
 # Two more prefill nodes: one with a short pool, and a sound one that a case may slow down.
@@ -65,24 +62,9 @@ def _through_a_wrong_key(bench, case):
 
 
 def _abort_race(bench, case):
-    """SGLang's own race. A slow link holds an aborted request's KV, and a victim gets its pages."""
-    lab, rid = bench.lab, scenarios.rid("aborted")
-    slow, decode = lab.processes[case.role], lab.url("decode")
-    request = {"input_ids": traffic.tokens(150, rid), "rid": rid, "stream": True}
-    request |= lab.pairing(scenarios.room(), case.role)
-    lab.route(*lab.roles)
-    traffic.flush_caches(lab)
-    case.strike(lab)
-    batches = slow.output().count("Prefill batch")
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        for url in (lab.url(case.role), decode):
-            pool.submit(traffic.generate, url, **request)
-        wait_until(lambda: slow.output().count("Prefill batch") > batches, "the prefill", 30)
-        time.sleep(0.2)
-        traffic.post(decode, "/abort_request", {"rid": rid})
-        traffic.flush_caches(lab)  # its pages are handed out next, as on a busy node
-        bench.begins()
-        return scenarios.victim(bench).wrong_tokens(bench.right)
+    bench.lab.route(*bench.lab.roles)
+    struck = mix_ups.in_the_abort_race(bench, True, case.role, bench.begins)
+    return struck.wrong_tokens(bench.right)
 
 
 def _fake_transfer(bench, _case):

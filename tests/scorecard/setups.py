@@ -1,4 +1,4 @@
-"""The scorecard's second table: a fault for each production set-up, without hooks and with."""
+"""The scorecard's later tables: faults on labs of their own, without hooks and with."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvwatch.lab.faults import Fault
-from tests.engine import scenarios, tier_scenarios
+from tests.engine import mix_ups, scenarios, tier_scenarios
 from tests.engine.deployment import Deployment
 from tests.engine.installs import Installs
 from tests.engine.setups import SETUPS
@@ -18,9 +18,14 @@ from tests.scorecard.bench import Score
 class Row:
     setup: str
     title: str
-    fault: Fault
+    # True where ordinary requests cause it.
+    fault: Fault | bool
     # Takes a deployment and a fault or None, and gives the customer's answer.
     ask: Callable
+
+    @property
+    def cause(self):
+        return "ordinary requests" if self.fault is True else f"`{self.fault.value}`"
 
 
 def _struck(deployment, fault):
@@ -54,13 +59,38 @@ ROWS = [
     Row("tp2-to-1", "Unequal TP", *_BYTES),
     Row("unknown", "Unknown version", *_BYTES),
 ]
+MIX_UPS = [
+    Row("single-0.5.19", "KV of embedding overrides", True, mix_ups.after_embedding_overrides),
+    Row("single-0.5.19", "Output for a used id", True, mix_ups.with_a_used_id),
+    *(
+        Row("1.0.1", *row)
+        for row in [
+            ("Another's first token is sent", Fault.WRONG_FIRST_TOKEN, mix_ups.in_its_prompt),
+            ("Another's first token is taken", Fault.WRONG_ROW_READ, mix_ups.as_decode_takes_it),
+            (
+                "Pages reused before they are sent",
+                Fault.EARLY_RELEASE,
+                mix_ups.before_another_prompt,
+            ),
+            ("Another's pages are sent", Fault.WRONG_SOURCE, mix_ups.after_a_cached_prompt),
+            ("Old input ids in a prompt", Fault.STALE_PROMPT, mix_ups.in_its_prompt),
+            ("Another's input id", Fault.STALE_TOKEN, mix_ups.in_a_step),
+            ("Another's pool index", Fault.WRONG_POOL_INDEX, mix_ups.in_a_step),
+            ("Another's position", Fault.WRONG_POSITION, mix_ups.in_a_step),
+            ("Another's write slot", Fault.WRONG_SLOT, mix_ups.in_a_step),
+            ("Another's table entries", Fault.WRONG_TABLE_ENTRY, mix_ups.in_a_step),
+            ("Another's sampled id", Fault.WRONG_SAMPLE, mix_ups.in_a_step),
+            ("One token is overwritten", Fault.LATE_TOKEN, mix_ups.with_one_token_overwritten),
+        ]
+    ),
+]
 
 
-def run(setups, folder, progress):
+def run(chosen, folder, progress):
     """Gives each row with its score without hooks, and that with them."""
     installs = Installs(folder / "installs")
-    for setup in setups:
-        rows = [row for row in ROWS if row.setup == setup]
+    for setup in dict.fromkeys(row.setup for row in chosen):
+        rows = [row for row in chosen if row.setup == setup]
         bare, hooked = (dict.fromkeys(("prefill", "decode"), has) for has in (False, True))
         deployment = Deployment(setup, SETUPS[setup].model, installs, folder / setup, bare)
         with contextlib.closing(deployment):
@@ -71,7 +101,7 @@ def run(setups, folder, progress):
                     Score(harm.wrong_tokens(right)),
                     _with_hooks(deployment, hooked, row, right),
                 )
-                progress(f"{setup}, {row.fault.value}: {scores}")
+                progress(f"{setup}, {row.cause}: {scores}")
                 yield row, *scores
 
 
