@@ -7,8 +7,8 @@
  * names the file that it stands for.
  */
 
-mtype = { give, reserve, reject, send, land, done, poll, abort, ack, release, time_out,
-          wait, join, launch, result, idle };
+mtype = { give, reserve, reject, lose, send, land, done, poll, abort, ack, release, time_out,
+          wait, expire, join, launch, result, idle };
 
 #include "events.pml"
 
@@ -16,10 +16,15 @@ mtype = { give, reserve, reject, send, land, done, poll, abort, ack, release, ti
 /* The sweep takes this many rounds to cover the pool. */
 #define ROUNDS 2
 #define NOBODY 2
+/* Another customer of a prefill node. */
+#define STRANGER 3
 
 /* ---- Settings: the faults ---- */
 
 bool stubs;      /* prefill may reject a prompt, and send a one-token stub as if it were whole */
+byte loses;      /* prefill may reuse the second request's head before the transport reads it */
+#define FREED    1  /* the page is freed under the request */
+#define RELEASED 2  /* the request is released too soon */
 byte aborts;     /* what decode does with an aborted request's pages */
 #define NEVER      0
 #define AT_ONCE    1  /* deferred release is off */
@@ -28,7 +33,10 @@ byte aborts;     /* what decode does with an aborted request's pages */
 byte overtakes;  /* how far "done" can be ahead of the row and the bytes */
 #define WITHIN_GRACE 1
 #define BEYOND_GRACE 2
-bool slivers;    /* a stray write changes only words that no sample reads */
+byte extent;     /* what a stray write changes */
+#define WHOLE_PAGE 0  /* as a transfer does */
+#define ONE_TOKEN  1  /* of the prompt, in every buffer, and not the page's first */
+#define FEW_WORDS  2  /* that no sample reads */
 byte windows;    /* when a stray write may land; these six cover every moment */
 #define HARMLESS 1   /* in a page or row that is free, or that its owner has yet to write */
 #define LANDED   2   /* over the owner's own write, before the gate's verdict */
@@ -37,6 +45,12 @@ byte windows;    /* when a stray write may land; these six cover every moment */
 #define DECODING 16  /* in the head, after that */
 #define FILLING  32  /* in the tail, after the verdict */
 #define ANY_TIME 63
+#define WATCHED  64  /* across those: in a page of which the watch has had its first look */
+byte expires;    /* how soon the watch may run out */
+#define AFTER_A_LOOK 0  /* once the last stray write has landed, and a pass has followed it */
+#define AFTER_WRITES 1  /* once it has landed */
+#define WHENEVER     2
+bool aligned;    /* the second prompt has no tail: its first step begins one. Needs WHOLE_PAGE. */
 bool stalls;     /* the first request's writes wait for its release; for simulations */
 
 /* ---- Settings: the guards ---- */
@@ -53,6 +67,8 @@ byte stamps;     /* what prefill's stamp has */
 #define COUNT   1    /* the layouts differ, or prefill's checksum is off */
 #define DIGEST  2
 byte every;      /* steps from one round of the sweep to the next */
+bool watches;    /* an unacknowledged transfer's pages are checked after every pass */
+bool tracks;     /* prefill has a ledger */
 
 /* ---- Settings: the claims ---- */
 
@@ -74,7 +90,7 @@ byte limit;
 #define ROW  2
 
 byte writer[PAGES] = NOBODY;  /* whose KV a page holds; at first an earlier customer's */
-bool speck[PAGES];            /* but for a few words, which are a stray write's */
+byte speck[PAGES];            /* but for a stray write of this extent */
 byte owner[PAGES] = NOBODY;
 byte room[2] = NOBODY;        /* whose metadata a row holds; NOBODY when zeroed */
 byte row_owner[2] = NOBODY;
@@ -95,9 +111,10 @@ byte row_owner[2] = NOBODY;
 #define CHECKSUM_MISMATCH 8
 #define LATE_WRITE        16
 #define UNSAFE_RELEASE    32
+#define FOREIGN_PAGE      64
 /* The gate's other two answers. */
 #define PASS    0
-#define NOT_YET 64
+#define NOT_YET 128
 
 /* The gate's two seconds of patience. */
 #define TICKING 1
@@ -110,17 +127,18 @@ typedef Request {
     byte row;
     /* Prefill and the wire. */
     byte stub;         /* the finding that its stub deserves */
+    bool lost;         /* its head on prefill holds a stranger's KV */
     byte flying;       /* the parts that are sent and have not landed */
     bool sent; bool said_done; bool acked;
     /* The gate. */
     byte grace;
-    bool has_stamp;
     /* The ledger. */
     bool stepped;
     bool unsettled;    /* bytes may still be landing, so nothing is sealed yet */
     bool sealed;
     byte seal;
     bool suspect;      /* a check has failed on the device, and the host has yet to hear */
+    bool accused;      /* by the watch; it is heard at the request's own next step */
     bool reported;
     /* What the claims are about. */
     bool served;
@@ -136,14 +154,25 @@ bool stepping;   /* between a step's checks and its forward pass */
 bool is_over;    /* both requests are gone, and every check has been heard */
 bool strayed;    /* a write has landed for a request that was not counted as unsafely released */
 
+/* The first request's pages are 0 and 1, and only it is aborted. */
+#define OFFERED 2
+bool watching;
+byte look[OFFERED];  /* a page's digest at the last look, or 0 before its owner's first */
+bool unseen;         /* a page has been written to since its last look */
+
 #define R req[r]
 #define IS_GONE(r) (req[r].stage >= ENDED)
 /* The scheduler is one thread. Only remote writes go on while it steps or allocates. */
 #define IS_ALLOCATING(r) (req[r].stage == NEW && req[r].pages > 0)
 #define IS_FREE (!stepping && !IS_ALLOCATING(0) && !IS_ALLOCATING(1))
 
-#define LOOKS_OWN(r) (writer[R.page[HEAD]] == r && writer[R.page[TAIL]] == r)
-#define IS_OWN(r) (LOOKS_OWN(r) && !speck[R.page[HEAD]] && !speck[R.page[TAIL]])
+#define HAS_TAIL(r) (!(aligned && r == 1) || req[r].stepped)
+#define HOLDS_ALL(p, whose) (writer[p] == whose && !speck[p])
+#define IS_OWN(r) (HOLDS_ALL(R.page[HEAD], r) && HOLDS_ALL(R.page[TAIL], r))
+
+/* device/digest.py. A sample reads every token of a page, each in one buffer. It is never 0. */
+#define SAMPLE(p) (1 + writer[p] + 4 * (speck[p] == ONE_TOKEN))
+#define FIRST_TOKEN(sample) ((sample - 1) % 4)
 
 /* ---- Claims ---- */
 
@@ -174,6 +203,10 @@ inline observe() { SHOW(0); SHOW(1); printf("\n") }
 #define IS_ASKED(r) (R.stage != NEW && !R.sent && !R.acked)
 #define IS_DRAINED(r) (!R.flying || overtakes)
 #define MAY_REJECT(r) (stubs && IS_ASKED(r) && !R.stub)
+#define SENT(r, part) (R.lost && part == HEAD -> STRANGER : r)
+/* ledger/sending.py and handoff/sender.py, after the last read. A checksum cannot show this. */
+#define STAMPED_FAULT(r) \
+    (R.stub -> R.stub : (R.lost && (tracks || loses == RELEASED) -> FOREIGN_PAGE : 0))
 
 proctype prefill(byte r) {
 end:
@@ -181,8 +214,10 @@ end:
     /* For its length, or for a reason that the caller chose: detectors/handoff/rules.py. */
     :: EVENT(reject, r, 0, IS_FREE && MAY_REJECT(r), R.stub = UNWRITTEN_PAGES)
     :: EVENT(reject, r, 1, IS_FREE && MAY_REJECT(r), R.stub = MISPAIRED_REQUEST)
+    :: EVENT(lose, r, 0, IS_FREE && loses && r == 1 && IS_ASKED(r) && !R.lost, R.lost = true)
     :: EVENT(send, r, 0, IS_FREE && IS_ASKED(r),
-             R.sent = true; R.flying = BIT(HEAD) | BIT(ROW) | (R.stub -> 0 : BIT(TAIL)))
+             R.sent = true;
+             R.flying = BIT(HEAD) | BIT(ROW) | (R.stub || !HAS_TAIL(r) -> 0 : BIT(TAIL)))
     /* The message has no length, and so is the same for a stub. */
     :: EVENT(done, r, 0, IS_FREE && R.stage == RESERVED && R.sent && !R.said_done && IS_DRAINED(r),
              R.said_done = true)
@@ -196,9 +231,11 @@ end:
 #define HAS_SEALS (mode != OFF && checksum != OFF)
 #define WINDOW_OF(o, p) \
     (req[o].stage < ADMITTED -> (writer[p] == o -> LANDED : HARMLESS) : \
-    (p == req[o].page[TAIL] -> FILLING : \
+    (p == req[o].page[TAIL] -> (HAS_TAIL(o) -> FILLING : HARMLESS) : \
     (!req[o].stepped -> QUEUED : (HAS_SEALS && !req[o].sealed -> SETTLING : DECODING))))
-#define PAGE_WINDOW(p) (owner[p] == NOBODY -> HARMLESS : WINDOW_OF(owner[p], p))
+#define IS_WATCHED(p) (p < OFFERED && look[p])
+#define PAGE_WINDOW(p) \
+    (owner[p] == NOBODY -> HARMLESS : WINDOW_OF(owner[p], p) | WATCHED * IS_WATCHED(p))
 #define ROW_WINDOW(w) (row_owner[w] != NOBODY && room[w] == row_owner[w] -> LANDED : HARMLESS)
 #define MAY_LAND(part, window) \
     ((R.flying & BIT(part)) && (IS_GONE(r) -> windows & window : !(stalls && r == 0)))
@@ -210,9 +247,10 @@ inline landed(part) {
 
 inline write_page(part) {
     if
-    :: slivers && IS_GONE(r) -> speck[R.page[part]] = true
-    :: else -> writer[R.page[part]] = r; speck[R.page[part]] = false
+    :: extent && IS_GONE(r) -> speck[R.page[part]] = extent
+    :: else -> writer[R.page[part]] = SENT(r, part); speck[R.page[part]] = 0
     fi;
+    unseen = unseen || IS_WATCHED(R.page[part]);
     landed(part)
 }
 
@@ -234,38 +272,40 @@ end:
 
 inline take_page(p) { owner[p] = r; R.page[R.pages] = p; R.pages++ }
 inline take_row(w) { row_owner[w] = r; R.row = w; R.stage = RESERVED }
-inline free_row() {
-    row_owner[R.row] = NOBODY; room[R.row] = NOBODY; R.grace = 0; R.has_stamp = false
-}
+inline free_row() { row_owner[R.row] = NOBODY; room[R.row] = NOBODY; R.grace = 0 }
 
-/* Nothing is cleared but the seal. */
+/* Nothing is cleared but what the ledger knows. */
 inline free_pages(how) {
     owner[R.page[HEAD]] = NOBODY; owner[R.page[TAIL]] = NOBODY;
-    R.sealed = false; R.seal = 0; R.unsettled = false; R.stage = how
+    R.sealed = false; R.seal = 0; R.unsettled = false; R.stage = how;
+    look[0] = 0; look[1] = 0; unseen = false
 }
 
-/* detectors/handoff/verification.py. The stamp is read once, and the bytes again and again. */
+/* detectors/handoff/verification.py. The row and the bytes are read again and again. */
 #define IS_HASHED (checksum != OFF && stamps == DIGEST)
 #define UNLESS_PATIENT(finding) (R.grace == OVER -> finding : NOT_YET)
+#define IS_AS_SENT(part) (checksum == FULL -> \
+    HOLDS_ALL(R.page[part], SENT(r, part)) : SAMPLE(R.page[part]) == 1 + SENT(r, part))
 #define BYTES_VERDICT \
-    (!IS_HASHED || (checksum == FULL -> IS_OWN(r) : LOOKS_OWN(r)) -> PASS : \
+    (!IS_HASHED || (IS_AS_SENT(HEAD) && (!HAS_TAIL(r) || IS_AS_SENT(TAIL))) -> PASS : \
     UNLESS_PATIENT(CHECKSUM_MISMATCH))
 #define VERDICT \
     (mode == OFF -> PASS : \
-    (R.has_stamp -> BYTES_VERDICT : \
     (room[R.row] != r -> UNLESS_PATIENT(REQUEST_MISMATCH) : \
-    (stamps != NOTHING && R.stub -> R.stub : BYTES_VERDICT))))
+    (stamps != NOTHING && STAMPED_FAULT(r) -> STAMPED_FAULT(r) : BYTES_VERDICT)))
 /* SGLang itself waits for a row that is not zero. A poll that would change nothing is left out. */
 #define MAY_POLL (R.stage == RESERVED && R.said_done && room[R.row] != NOBODY && \
-    (VERDICT != NOT_YET || !R.grace || (!R.has_stamp && room[R.row] == r)))
+    (VERDICT != NOT_YET || !R.grace))
+
+/* ledger/unacknowledged.py. A prompt's first look comes as its checksum passes. */
+#define IS_VERIFIED(p) (watching && owner[p] == r && (p == R.page[HEAD] || HAS_TAIL(r)))
+inline first_look(p) { look[p] = (IS_VERIFIED(p) && !R.unsettled -> SAMPLE(p) : 0) }
 
 /* decode_hooks.py, and then SGLang's commit, which compares the room and nothing else. */
 inline vote() {
     verdict = VERDICT;
     if
-    :: verdict == NOT_YET ->
-        R.grace = (R.grace -> R.grace : TICKING);
-        R.has_stamp = R.has_stamp || room[R.row] == r
+    :: verdict == NOT_YET -> R.grace = TICKING
     :: else ->
         R.found = R.found | verdict;
         R.blocked = verdict && mode == ENFORCE;
@@ -274,17 +314,19 @@ inline vote() {
         :: R.blocked || room[R.row] != r -> free_pages(FAILED)
         :: else ->
             R.stage = ADMITTED; R.unsettled = mode != OFF && (verdict || !IS_HASHED);
-            R.sealed = HAS_SEALS && !R.unsettled; R.seal = (R.sealed -> writer[R.page[HEAD]] : 0)
+            R.sealed = HAS_SEALS && !R.unsettled; R.seal = (R.sealed -> SAMPLE(R.page[HEAD]) : 0);
+            first_look(0); first_look(1)
         fi;
         free_row()
     fi;
     verdict = 0
 }
 
-/* decode_hooks.py. It trusts a transfer that the gate has begun to inspect. */
+/* decode_hooks.py. It trusts an acknowledgement, and a transfer that the gate has inspected. */
 inline give_up() {
     R.unsafe = mode != OFF && !R.acked && !R.grace;
     R.found = (R.unsafe && aborts != AT_ONCE -> UNSAFE_RELEASE : 0);
+    watching = R.unsafe && watches && HAS_SEALS;
     free_pages(FAILED); free_row()
 }
 
@@ -319,12 +361,22 @@ inline pass_two_seconds() {
     r = 0
 }
 
+#define HAS_LANDED (req[0].sent && !(req[0].flying & ~BIT(ROW)))
+#define MAY_EXPIRE (watching && \
+    (expires == WHENEVER || (HAS_LANDED && (expires == AFTER_WRITES || !unseen))))
+
+/* There is no last look. */
+inline end_watch() {
+    watching = false; look[0] = 0; look[1] = 0; unseen = false; pass_two_seconds()
+}
+
 #define IS_NEWCOMER(r) (req[r].stage == RUNNING && !req[r].stepped)
 #define IS_SWEEPING (phase % every == 0)
 #define IS_SWEPT(p) (IS_SWEEPING && p / (PAGES / ROUNDS) == (phase / every + ROUNDS - 1) % ROUNDS)
-#define HAS_CHANGED(r) (R.sealed && R.seal != writer[R.page[HEAD]])
+#define HAS_CHANGED(r) (R.sealed && R.seal != SAMPLE(R.page[HEAD]))
 
-/* ledger/seals.py. A seal that was put off is of whatever the page holds. The tail gets none. */
+/* ledger/seals.py. A seal that was put off is of whatever the page holds. The tail gets none.
+ * The pass then stores its token's KV. It reads at `result`, and so a write can come between. */
 inline check_seals() {
     phase = (phase + 1) % (every * ROUNDS);
     sealing = HAS_SEALS && (IS_SWEEPING || IS_NEWCOMER(0) || IS_NEWCOMER(1));
@@ -332,10 +384,14 @@ inline check_seals() {
         if
         :: R.stage == RUNNING ->
             R.suspect = HAS_CHANGED(r) && (!R.stepped || IS_SWEPT(R.page[HEAD]));
+            if
+            :: !HAS_TAIL(r) -> writer[R.page[TAIL]] = r; speck[R.page[TAIL]] = 0
+            :: else
+            fi;
             R.stepped = true;
             if
             :: sealing && !R.sealed && !R.unsettled ->
-                R.sealed = true; R.seal = writer[R.page[HEAD]]
+                R.sealed = true; R.seal = SAMPLE(R.page[HEAD])
             :: else
             fi
         :: else
@@ -344,22 +400,39 @@ inline check_seals() {
     r = 0; sealing = false; stepping = true
 }
 
+#define RUNS(r) (req[r].stage == RUNNING)
+
+/* ledger/unacknowledged.py, after the pass. Of a page that the pass wrote to, only the first token
+ * is compared. A page that was not verified gets its first look here, once its owner decodes and
+ * its bytes have settled, and that look is of whatever it holds. */
+#define DIFFERS(p) (RUNS(1) && p == req[1].page[TAIL] -> \
+    FIRST_TOKEN(look[p]) != writer[p] : look[p] != SAMPLE(p))
+inline look_at(p) {
+    if
+    :: watching && owner[p] == 1 && (look[p] || (RUNS(1) && !req[1].unsettled)) ->
+        req[1].accused = req[1].accused || (look[p] && DIFFERS(p));
+        look[p] = SAMPLE(p)
+    :: else
+    fi
+}
+
 /* ledger/ledger.py */
 inline hear_checks() {
     for (r : 0 .. 1) {
         if
-        :: R.suspect && !R.reported ->
+        :: (R.suspect || (R.accused && RUNS(r))) && !R.reported ->
             R.reported = true; R.found = R.found | LATE_WRITE;
             R.blocked = mode == ENFORCE && R.stage == RUNNING
         :: else
         fi;
-        R.suspect = false
+        R.suspect = false; R.accused = R.accused && !RUNS(r)
     };
     r = 0
 }
 
 /* The verdict comes before the token. A request's last check comes after it. */
 inline emit(ending) {
+    look_at(0); look_at(1); unseen = false;
     hear_checks();
     for (r : 0 .. 1) {
         if
@@ -377,7 +450,6 @@ inline emit(ending) {
     r = 0; stepping = false
 }
 
-#define RUNS(r) (req[r].stage == RUNNING)
 /* Steps at other times would only move the phase, which those before a `join` can do as well. */
 #define NEEDS_STEPS(r) (req[r].stage == ADMITTED || RUNS(r) || req[r].suspect)
 
@@ -387,6 +459,7 @@ end:
     do
     :: EVENT(wait, 0, 0, IS_FREE && (IS_WAITING(0) || IS_WAITING(1)) && BOTH(IS_ON_TIME),
              pass_two_seconds())
+    :: EVENT(expire, 0, 0, IS_FREE && MAY_EXPIRE && BOTH(IS_ON_TIME), end_watch())
     :: EVENT(launch, 0, 0, IS_FREE && (NEEDS_STEPS(0) || NEEDS_STEPS(1)), check_seals())
     /* Any token may be a request's last. */
     :: EVENT(result, 0, 0, stepping, emit(0))
@@ -399,7 +472,9 @@ end:
 init {
     atomic {
         SETTING(stubs, STUBS); SETTING(aborts, ABORTS); SETTING(overtakes, OVERTAKES);
-        SETTING(slivers, SLIVERS); SETTING(windows, WINDOWS); SETTING(stalls, STALLS);
+        SETTING(extent, EXTENT); SETTING(windows, WINDOWS); SETTING(stalls, STALLS);
+        SETTING(loses, LOSES); SETTING(expires, EXPIRES); SETTING(aligned, ALIGNED);
+        SETTING(watches, WATCHES); SETTING(tracks, TRACKS);
         SETTING(mode, MODE); SETTING(checksum, CHECKSUM); SETTING(stamps, STAMPS);
         SETTING(every, EVERY); SETTING(claims, CLAIMS); SETTING(limit, LIMIT);
         FOLLOW_SCRIPT;

@@ -6,18 +6,25 @@ from spec.verdicts import Case, Verdict, fails, holds
 # The code's own period. Most cases take a short one, which has far fewer states.
 SWEEP_EVERY_STEPS = 32
 SWEEP_ROUNDS = 2
+# What the event `expire` stands for.
+WATCH_S = 60.0
 
 DEFAULTS: Settings = {
     "stubs": False,
+    "loses": False,
     "aborts": "NEVER",
     "overtakes": False,
-    "slivers": False,
+    "extent": "WHOLE_PAGE",
     "windows": "ANY_TIME",
+    "expires": "AFTER_A_LOOK",
+    "aligned": False,
     "stalls": False,
     "mode": "ENFORCE",
     "checksum": "SAMPLED",
     "stamps": "DIGEST",
     "every": 2,
+    "watches": True,
+    "tracks": True,
     "claims": 0,
     "limit": 0,
 }
@@ -31,8 +38,12 @@ _PREVENTED = Verdict("prevented", _HARMFUL, holds("CLEAN"))
 _NEEDLESS = Verdict("prevented, with a finding", _HARMFUL, holds("CLEAN"), fails("SPARED"))
 _REPORTED = Verdict("reported, not stopped", holds("REPORTED"), fails("STOPPED"))
 _MISSED = Verdict("missed", fails("REPORTED"))
-_WARNED = Verdict("follows an unsafe release", holds("WARNED"), fails("QUIET"))
-_UNWARNED = Verdict("no warning", fails("WARNED"))
+_PREVENTED_AND_WARNED = Verdict("prevented, after a warning", _HARMFUL, holds("CLEAN|WARNED"))
+_UNWARNED = Verdict("missed, with no warning", fails("REPORTED"), fails("WARNED"))
+# Without the hooks there is no look for a write to follow, so the harm is shown at any time.
+_PREVENTED_ONCE_SEEN = Verdict(
+    "prevented", fails("CLEAN", mode="OFF", windows="ANY_TIME"), holds("CLEAN"), fails("SPARED")
+)
 
 
 def _detected(every: int) -> Verdict:
@@ -50,8 +61,17 @@ def _case(title: str, verdict: Verdict, **settings: int | str) -> Case:
     return Case(title, verdict, {**DEFAULTS, **settings})
 
 
+def _race(title: str, verdict: Verdict, **settings: int | str) -> Case:
+    return _case(title, verdict, aborts="OR_TIMEOUT", **settings)
+
+
 def _late(window: str, title: str, verdict: Verdict, **settings: int | str) -> Case:
-    return _case(title, verdict, aborts="OR_TIMEOUT", windows=f"HARMLESS|{window}", **settings)
+    return _race(title, verdict, windows=f"HARMLESS|{window}", **settings)
+
+
+def _unwatched(window: str, title: str, verdict: Verdict, **settings: int | str) -> Case:
+    """Whatever the reason that the watch does not cover a write, these guards are left."""
+    return _late(window, title, verdict, watches=False, **settings)
 
 
 CASES = [
@@ -73,37 +93,61 @@ CASES = [
     ),
     _case("  further ahead", _NEEDLESS, overtakes="BEYOND_GRACE", windows="HARMLESS"),
     _case("  checksums off", _MISSED, overtakes="WITHIN_GRACE", checksum="OFF"),
-    _case("late write, at any time", _WARNED, aborts="OR_TIMEOUT"),
-    _case("  pages freed at once", _WARNED, aborts="AT_ONCE"),
+    _case("prefill's page is freed before it is read", _PREVENTED, loses="FREED"),
+    _case("  prefill without a ledger", _MISSED, loses="FREED", tracks=False),
+    _case("prefill's request is released before that", _PREVENTED, loses="RELEASED"),
+    _case("  prefill without a ledger", _PREVENTED, loses="RELEASED", tracks=False),
+    _race("abort race, at any moment", _PREVENTED_AND_WARNED),
+    _case("  pages freed at once", _PREVENTED_AND_WARNED, aborts="AT_ONCE"),
+    _race("  weakened: no watch", _MISSED, watches=False),
+    _race("  observe mode", _REPORTED, mode="OBSERVE"),
+    _race("  checksums off", _MISSED, checksum="OFF"),
+    _race("  the watch runs out before the write", _MISSED, expires="WHENEVER"),
+    _race("  or between the write and the next pass", _MISSED, expires="AFTER_WRITES"),
     _case(
         "  its acknowledgement overtook it", _UNWARNED, aborts="ON_ACK", overtakes="WITHIN_GRACE"
     ),
     _case("  the gate gave up waiting for it", _UNWARNED, overtakes="BEYOND_GRACE"),
-    _late("HARMLESS", "late write, before the owner's own", _SPARED),
-    _late("LANDED", "late write, before the gate's verdict", _PREVENTED),
-    _late("LANDED", "  checksums off", _MISSED, checksum="OFF"),
+    _late("HARMLESS", "abort race, before the owner's own write", _SPARED),
+    _late("HARMLESS", "  stamp without a checksum", _SPARED, stamps="COUNT"),
+    _late("HARMLESS", "  a page that decoding begins", _SPARED, aligned=True),
+    _late("LANDED", "abort race, before the gate's verdict", _PREVENTED),
     _late("LANDED", "  stamp without a checksum", _MISSED, stamps="COUNT"),
-    _late("LANDED", "  a few words, sampled checksum", _MISSED, slivers=True),
-    _late("LANDED", "  a few words, full checksum", _PREVENTED, slivers=True, checksum="FULL"),
-    _late("QUEUED", "late write, between verdict and first step", _PREVENTED),
-    _late("QUEUED", "  stamp without a checksum", _MISSED, stamps="COUNT"),
-    _late("SETTLING", "late write, while the seal is put off", _MISSED, stamps="COUNT"),
-    _late("FILLING", "late write, to a page being filled", _MISSED, checksum="FULL"),
+    _late("LANDED", "  one token", _PREVENTED, extent="ONE_TOKEN"),
+    _late("LANDED", "  a few words, sampled checksum", _MISSED, extent="FEW_WORDS"),
     _late(
+        "LANDED", "  a few words, full checksum", _PREVENTED, extent="FEW_WORDS", checksum="FULL"
+    ),
+    _late("FILLING", "abort race, in the pass that begins a page", _MISSED, aligned=True),
+    _late("LANDED|WATCHED", "  at any other moment", _PREVENTED_ONCE_SEEN, aligned=True),
+    _late("QUEUED", "abort race, no checksum, before the first step", _MISSED, stamps="COUNT"),
+    _late("SETTLING", "  while the first look is put off", _MISSED, stamps="COUNT"),
+    _late("WATCHED", "  after the first look", _PREVENTED_ONCE_SEEN, stamps="COUNT"),
+    _late(
+        "QUEUED|DECODING", "abort race, one token of a full page", _PREVENTED, extent="ONE_TOKEN"
+    ),
+    _late("FILLING", "  of a page being filled", _MISSED, extent="ONE_TOKEN"),
+    _late("DECODING", "  a few words, full checksum", _MISSED, extent="FEW_WORDS", checksum="FULL"),
+    _unwatched("QUEUED", "unwatched, between verdict and first step", _PREVENTED),
+    _unwatched("FILLING", "unwatched, to a page being filled", _MISSED, checksum="FULL"),
+    _unwatched(
         "DECODING",
-        "late write, to a sealed page",
+        "unwatched, to a sealed page",
         _detected(SWEEP_EVERY_STEPS),
         every=SWEEP_EVERY_STEPS,
     ),
-    _late("DECODING", "  the request ends before the sweep", _REPORTED),
-    _late("DECODING", "  checksums off", _MISSED, checksum="OFF"),
-    _late("DECODING", "  stamp without a checksum, sweep every 2", _detected(2), stamps="COUNT"),
-    _late("DECODING", "  a few words, full checksum", _MISSED, slivers=True, checksum="FULL"),
+    _unwatched("DECODING", "  the request ends before the sweep", _REPORTED),
+    _unwatched("DECODING", "  one token, sweep every 2", _detected(2), extent="ONE_TOKEN"),
+    _unwatched(
+        "DECODING", "  stamp without a checksum, sweep every 2", _detected(2), stamps="COUNT"
+    ),
+    _race("all that is prevented, together", _PREVENTED, stubs=True, loses="FREED"),
     _late(
         "LANDED|QUEUED|DECODING",
-        "every fault that is not missed, sweep every 2",
+        "all that is not missed, sweep every 2",
         _detected(2),
         stubs=True,
         overtakes="BEYOND_GRACE",
+        expires="WHENEVER",
     ),
 ]

@@ -10,18 +10,19 @@ from kvwatch.core.control import Mode
 from kvwatch.core.reports import Total
 from kvwatch.detectors.interface import GRACE_S
 from kvwatch.engine_hooks.sglang.transports import FAILED, SUCCESS
-from spec.handoff import SWEEP_ROUNDS
+from spec.handoff import SWEEP_ROUNDS, WATCH_S
 from tests.rig.parts import Request
-from tests.spec.nodes import PAGE_SIZE, SWEEP_PAGES, Decode, Prefill, request
+from tests.spec.nodes import PAGE_SIZE, PROMPT_TOKENS, SWEEP_PAGES, Decode, Prefill, request
 from tests.unit.samples import Clock
 
 KINDS = {
     *("unwritten_pages", "mispaired_request", "request_mismatch"),
-    *("checksum_mismatch", "late_write", "unsafe_release"),
+    *("checksum_mismatch", "late_write", "unsafe_release", "foreign_page"),
 }
 _STAGES = ("NEW", "RESERVED", "HELD", "ADMITTED", "RUNNING", "ENDED", "FAILED")
-# In the prompt's part of any page, and read by no sample.
-_SLIVER = slice(3, 5)
+_ALL = slice(None)
+# Layers and tokens, in the prompt's part of any page. A sample reads these tokens in layer 0 alone.
+_EXTENTS = {"WHOLE_PAGE": (_ALL, _ALL), "ONE_TOKEN": (_ALL, 3), "FEW_WORDS": (1, slice(3, 5))}
 _FIRST_PAUSE_S = GRACE_S / 200
 
 
@@ -43,13 +44,18 @@ class Handoff:
     abort_notified = acknowledged = is_rebootstrap = False
     bootstrap_infos = ({},)
 
-    def __init__(self, customer, **prefill):
-        self.customer, self.req = customer, request(customer)
-        self.prefill = Prefill(customer, **prefill)
+    def __init__(self, customer, tokens, **prefill):
+        self.customer, self.req = customer, request(customer, tokens)
+        self.prefill = Prefill(customer, tokens, **prefill)
         self.kv_receiver = self.kv_mgr = self
         self.bootstrap_room = self.req.bootstrap_room
         self.pages, self.metadata_buffer_index = [], None
         self.stage, self.tokens, self.leaks, self.unsafe = "NEW", 0, 0, False
+
+    @property
+    def offered(self):
+        """The pages of its prompt. The other, if any, stays free until its first step."""
+        return self.pages[: -(-len(self.req.origin_input_ids) // PAGE_SIZE)]
 
     def is_abort_release_safe(self, _room, _acks):
         return self.acknowledged
@@ -72,12 +78,20 @@ class Engines:
             mode=None if mode == "OFF" else Mode[mode],
             checksum=checksum,
             deferred_release=settings["aborts"] != constants["AT_ONCE"],
+            watches=settings["watches"],
         )
         prefill = {
             "hooked": mode != "OFF" and stamps != "NOTHING",
             "checksum": checksum if stamps == "DIGEST" else "off",
         }
-        self.handoffs = [Handoff(customer, **prefill) for customer in (1, 2)]
+        # A ledger is slow to build, so prefill has one only where it may lose a page.
+        tracks = prefill["hooked"] and settings["tracks"] and settings["loses"]
+        self.handoffs = [
+            Handoff(1, PROMPT_TOKENS, tracks=False, **prefill),
+            Handoff(
+                2, PAGE_SIZE if settings["aligned"] else PROMPT_TOKENS, tracks=tracks, **prefill
+            ),
+        ]
         # The other traffic, on a page that the model does not have.
         self._bystander = Request("bystander", [5], [1] * PAGE_SIZE)
         self._bystander.bootstrap_room = self._bystander.bootstrap_host = None
@@ -89,18 +103,24 @@ class Engines:
     def reject(self, r, by_the_caller):
         self.handoffs[r].prefill.reject(too_long=not by_the_caller)
 
+    def lose(self, r, _):
+        is_released = self._settings["loses"] == self._constants["RELEASED"]
+        self.handoffs[r].prefill.lose(is_released=is_released)
+
     def send(self, r, _):
         handoff = self.handoffs[r]
-        handoff.prefill.send(handoff.pages, handoff.metadata_buffer_index)
+        handoff.prefill.send(handoff.offered, handoff.metadata_buffer_index)
 
     def land(self, r, part):
         handoff = self.handoffs[r]
         if part == self._constants["ROW"]:
-            self._row(handoff)[:] = handoff.prefill.rows[0]
+            for name, rows in vars(self.decode.metadata).items():
+                rows[handoff.metadata_buffer_index] = getattr(handoff.prefill.metadata, name)[0]
             return
         is_stray = handoff.stage in ("ENDED", "FAILED")
-        words = _SLIVER if is_stray and self._settings["slivers"] else slice(None)
-        self.decode.pages[:, handoff.pages[part], words] = handoff.prefill.pages[:, part, words]
+        extent = self._name(self._settings["extent"], _EXTENTS) if is_stray else "WHOLE_PAGE"
+        words = _EXTENTS[extent]
+        self.decode.pages[:, handoff.pages[part]][words] = handoff.prefill.pages[:, part][words]
 
     def done(self, _r, _):
         """It shows in each later poll."""
@@ -119,7 +139,7 @@ class Engines:
         handoff.stage, handoff.metadata_buffer_index = "RESERVED", row
         self.decode.give_next(handoff.pages)
         self.decode.reserve(handoff.req)
-        self.decode.offer(handoff, handoff.pages, row)
+        self.decode.offer(handoff, handoff.offered, row)
 
     def poll(self, r, _):
         # Decode doubles its pause between reads. A trace's polls together stay inside the grace.
@@ -150,6 +170,10 @@ class Engines:
         self._clock.now += GRACE_S + _FIRST_PAUSE_S
         self._pause = _FIRST_PAUSE_S
 
+    def expire(self, *_):
+        self._clock.now += WATCH_S - GRACE_S
+        self.wait()
+
     def join(self, r, _):
         handoff = self.handoffs[r]
         self.decode.join(handoff.req)
@@ -157,11 +181,16 @@ class Engines:
         handoff.stage, handoff.req.send_token_offset = "RUNNING", 1
 
     def launch(self, *_):
+        for handoff in self._running():
+            if handoff.req.kv.kv_committed_len == PAGE_SIZE:
+                self.decode.give_next(handoff.pages[1:])
         self.decode.step()
+        for handoff in self._running():
+            self.decode.store(handoff.req, handoff.customer)
 
     def result(self, ending, _):
-        running = [handoff for handoff in self.handoffs if handoff.stage == "RUNNING"]
-        foreign = [self.decode.forward(handoff.req, handoff.customer) for handoff in running]
+        running = self._running()
+        foreign = [self.decode.reads_foreign_words(h.req, h.customer) for h in running]
         for r, handoff in enumerate(self.handoffs):
             if ending >> r & 1:
                 del handoff.req.answer[len(handoff.req.output_ids) + 2 :]
@@ -186,6 +215,7 @@ class Engines:
         named = {finding.request_id for finding in self.decode.findings}
         assert named <= {handoff.req.rid for handoff in self.handoffs}
         assert not self._bystander.finished()
+        assert not any(h.prefill.reporter.findings for h in self.handoffs if not h.prefill.has_lost)
         return [self._outcome(handoff) for handoff in self.handoffs]
 
     def expect(self, state):
@@ -206,6 +236,9 @@ class Engines:
             any(getattr(finding, "blocked", False) for finding in findings),
             handoff.unsafe,
         )
+
+    def _running(self):
+        return [handoff for handoff in self.handoffs if handoff.stage == "RUNNING"]
 
     def _name(self, value, names):
         return next(name for name in names if self._constants[name] == value)

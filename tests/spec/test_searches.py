@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from kvwatch.detectors.ledger import seals
+from kvwatch.detectors.ledger import seals, unacknowledged
 from spec import __main__ as command
 from spec import fleet as fleet_cases
-from spec.handoff import SWEEP_EVERY_STEPS
+from spec.handoff import SWEEP_EVERY_STEPS, WATCH_S
 from spec.report import Report
 from spec.spin import SpinError
 from spec.verdicts import judge
@@ -30,6 +30,10 @@ def test_every_verdict_is_as_expected_and_every_event_is_reached(request, capsys
 
 def test_the_bound_is_proved_for_the_period_that_the_code_has():
     assert SWEEP_EVERY_STEPS == seals.SWEEP_EVERY_STEPS
+
+
+def test_the_watch_lasts_as_long_as_in_the_code():
+    assert WATCH_S == unacknowledged.WATCH_S
 
 
 def test_a_simulation_follows_its_script_to_the_states_that_the_verifier_saw(handoff):
