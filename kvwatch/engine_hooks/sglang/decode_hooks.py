@@ -151,6 +151,9 @@ class DecodeHooks:
             if progress.vote != TRANSFERRING:
                 offered = _offered(decode_req.kv_receiver)
                 self.receiver.ended(record_of(decode_req.req), progress.result, offered)
+        receiver = decode_req.kv_receiver
+        if progress.vote != SUCCESS and self.receiver.may_block and _offered(receiver):
+            record_of(decode_req.req).open_receiver, receiver._kvwatch_in_doubt = receiver, True
         return progress.vote
 
     def after_take_row(self, _result: Any, _queue: Any, decode_req: Any) -> None:
@@ -173,12 +176,14 @@ class DecodeHooks:
     def before_release(self, req: Any, *_: Any, **__: Any) -> None:
         record, reporter = record_of(req), self.reporter
         receiver, record.open_receiver = record.open_receiver, None
-        if receiver is None or transports.is_acknowledged(receiver):
+        # Prefill said "done" and the gate did not pass it, so an acknowledgement proves nothing.
+        is_in_doubt = getattr(receiver, "_kvwatch_in_doubt", False)
+        if receiver is None or (not is_in_doubt and transports.is_acknowledged(receiver)):
             return
         offered = receiver._kvwatch
         if self.receiver.ledger and not offered.is_on_host:
             self.receiver.ledger.abandoned(record, offered.kv)
-        if not receiver.abort_notified:
+        if is_in_doubt or not receiver.abort_notified:
             return
         found = rules.unsafe_release(len(offered.kv))
         reporter.add(Total.UNSAFE_RELEASES)
