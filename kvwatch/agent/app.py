@@ -76,7 +76,7 @@ from kvwatch.engines.transport import Bounded, fresh_connections
 
 @dataclass(frozen=True)
 class Outside:
-    """How the agent reaches all but its folder and etcd."""
+    """How the agent reaches all but its folder and its fleet's store."""
 
     client: Client
     # None opens real connections.

@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
 
 import uvicorn
@@ -16,7 +15,6 @@ from kvwatch.agent.app import App, Outside, opened
 from kvwatch.agent.config import credentials
 from kvwatch.agent.config.schema import Config, LiveConfig
 from kvwatch.agent.config.values import revealed, split_address
-from kvwatch.agent.fleet.etcd_fleet import EtcdFleet
 from kvwatch.agent.intake.spool_watch import SpoolWatch
 from kvwatch.agent.inventory.gpu.health import GpuWatch
 from kvwatch.agent.loops import TICK_S, Loop, Step, after
@@ -33,10 +31,8 @@ from kvwatch.core.messages import InputError, log
 from kvwatch.engines.http import Client
 from kvwatch.telemetry import export
 
-_RECONNECT_S = 0.2
 _PRUNE_EVERY_S = 60.0
 _ANNOTATE_EVERY_S = 5.0
-_ROOM_EVERY_S = 30.0
 
 
 def run(read_config: Callable[[], Config], folder: Folder) -> None:
@@ -91,7 +87,7 @@ def _serve(agent: App, listener: socket.socket) -> None:
         server.run()
     finally:
         systemd.stopping()
-        if isinstance(agent.fleet, EtcdFleet):
+        if agent.fleet.is_shared:
             agent.fleet.leave(agent.member.describe())
 
 
@@ -146,15 +142,8 @@ def _start_loops(agent: App, vital: list[Loop]) -> None:
         (collect_garbage, after(_PRUNE_EVERY_S)),
         (annotator.step, after(_ANNOTATE_EVERY_S)),
         (gpus.follow, gpus.pause),
+        *agent.fleet.loops(agent.answerers, agent.member.describe),
     ]
-    if isinstance(fleet := agent.fleet, EtcdFleet):
-        waiting_for_others += [
-            (lambda: fleet.take_heard(agent.answerers), after(TICK_S, fleet.has_heard)),
-            (fleet.follow, lambda: time.sleep(_RECONNECT_S if fleet.problem else 0)),
-            (fleet.publish, after(TICK_S, fleet.wake)),
-            (lambda: fleet.announce(agent.member.describe()), after(TICK_S)),
-            (fleet.check_room, lambda: time.sleep(TICK_S if fleet.problem else _ROOM_EVERY_S)),
-        ]
     for work, wait in waiting_for_others:
         Loop(work, wait, agent.clocks.awake).start()
 

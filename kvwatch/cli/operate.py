@@ -80,7 +80,10 @@ def disable(
     else:
         _show_switch(state, as_json)
     if not state["published"]:
-        warnings = [*warnings, "etcd has not taken it yet, so other nodes may still be serving."]
+        warnings = [
+            *warnings,
+            "The fleet's store has not taken it yet, so other nodes may still be serving.",
+        ]
     _warn(warnings)
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvwatch.agent.config.sections import FleetConfig
-from kvwatch.agent.fleet.cache import EtcdCache
+from kvwatch.agent.fleet.cache import Cache
 from kvwatch.agent.fleet.etcd_client import Etcd
 from tests.services.cable import Cable
 from tests.services.etcd import Cluster
@@ -259,7 +259,7 @@ def test_an_unreadable_record_clears_no_latch_and_is_mended(fleet):
 def quiet_mirror(fleet, name):
     config = FleetConfig(**fleet.etcd.settings(**QUICK))
     with contextlib.closing(Etcd(config)) as etcd:
-        cache = EtcdCache(etcd, f"/kvwatch/{name}/", lambda _name: None)
+        cache = Cache(etcd, f"/kvwatch/{name}/", lambda _name: None)
         cache.follow()
         yield cache
 

@@ -72,7 +72,8 @@ class FleetLatch(Action):
     def disable(self, state: ModelState) -> Outcome:
         fleet = self._fleet
         if not fleet.has_published(state.name):
-            raise ActionError(f"the latch is not in etcd: {fleet.problem or 'not written yet'}")
+            why = fleet.problem or "not written yet"
+            raise ActionError(f"the latch is not in {fleet.store_name}: {why}")
         # A lost agent's engines may well be serving.
         peers = [
             peer
@@ -85,5 +86,5 @@ class FleetLatch(Action):
 
     def dry_run(self, model: str, drill: str) -> Outcome:
         if problem := self._fleet.problem:
-            raise ActionError(f"etcd is unreachable: {problem}")
-        return Outcome("etcd is connected")
+            raise ActionError(f"{self._fleet.store_name} is unreachable: {problem}")
+        return Outcome(f"{self._fleet.store_name} is connected")

@@ -20,7 +20,7 @@ from kvwatch.core.messages import FormatError, log
 TRIGGER, RESOLVE = "trigger", "resolve"
 # New evidence is sent this often at most. It reopens an incident that a responder has resolved.
 REPEAT_LEAK_S, REPEAT_S = 60.0, 300.0
-# Another node's trigger may cross this node's resolve. It shows in etcd well within this time.
+# Another node's trigger may cross this node's resolve. The fleet shows it well within this time.
 LINGER_S = 30.0
 _LONGEST_PAUSE_S = {True: 10.0, False: 60.0}
 _NAMESPACE = "pages"

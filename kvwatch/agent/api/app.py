@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import kvwatch
 from kvwatch.agent.api import auth
-from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.status.incident_report import NothingToReportError
 from kvwatch.agent.storage.database import STORAGE_ERRORS
 from kvwatch.agent.workflows.enable import RefusalError
@@ -18,7 +18,7 @@ _ANSWERS: dict[type[Exception], tuple[int, str]] = {
     NothingToReportError: (404, ""),
     RefusalError: (409, ""),
     InputError: (422, ""),
-    EtcdError: (503, "etcd did not confirm the change, so see `kvwatch status`: "),
+    StoreError: (503, "the fleet's store did not confirm the change, so see `kvwatch status`: "),
     **dict.fromkeys(STORAGE_ERRORS, (507, "the agent's storage failed: ")),
 }
 

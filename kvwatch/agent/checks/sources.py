@@ -47,7 +47,7 @@ class FleetSource:
             self._cut_off_since = None
             return set()
         self._cut_off_since = self._cut_off_since or now
-        summary = f"{self.node.name} cannot reach etcd, and protects only itself"
+        summary = f"{self.node.name} cannot reach {self.fleet.store_name}, and protects only itself"
         alert = self.alerts.alert(problems.FLEET_UNREACHABLE, None, summary, {"cause": cause})
         # A node that has never joined reports `blind` instead.
         if self.switch.state.joined and now - self._cut_off_since >= config.page_after_s:
@@ -59,12 +59,16 @@ class FleetSource:
         is_unjoined = fleet.problem and not self.switch.state.joined
         waited_s = self.clocks.awake() - self._started
         if config and is_unjoined and waited_s >= min(_FIRST_CONTACT_S, config.page_after_s):
-            detail = "this node has never reached etcd, and cannot know which models are disabled"
+            detail = (
+                f"this node has never reached {fleet.store_name},"
+                " and cannot know which models are disabled"
+            )
             found.append(blind_finding(f"{self.node.id} has not joined", detail))
         if lack := fleet.lack_of_room:
             found.append(blind_finding(lack, lack))
         for name, why in fleet.unreadable().items():
-            found.append(blind_finding(f"{name} {why}", f"cannot read {name} in etcd: {why}"))
+            detail = f"cannot read {name} in {fleet.store_name}: {why}"
+            found.append(blind_finding(f"{name} {why}", detail))
         return found
 
 

@@ -1,9 +1,10 @@
-"""What the agent asks of a fleet. This class is the fleet of one node, which needs no etcd."""
+"""What the agent asks of a fleet. This class is the fleet of one node, which needs no store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvwatch.agent.loops import Step
 from kvwatch.agent.model.members import LIVE, Member, Peer
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.state import ModelState, SharedSettings
@@ -41,6 +42,8 @@ class CanaryClaims:
 
 class Fleet:
     is_shared = False
+    # As messages name it.
+    store_name = "the fleet's store"
     canary = CanaryClaims()
 
     def __init__(self, switch: Switch, node: Node) -> None:
@@ -53,6 +56,12 @@ class Fleet:
     def problem(self) -> str | None:
         """Why this node cannot hear the others, or be heard."""
         return None
+
+    def loops(
+        self, answerers: Mapping[str, Answerer], describe: Callable[[], Member]
+    ) -> list[tuple[Step, Step]]:
+        """Each step that the daemon repeats on a thread of its own, and the pause after it."""
+        return []
 
     def peers(self) -> list[Peer]:
         """The other nodes."""
@@ -85,6 +94,9 @@ class Fleet:
         return []
 
     def forget(self, member: Member) -> None:
+        pass
+
+    def leave(self, member: Member) -> None:
         pass
 
     def close(self) -> None:

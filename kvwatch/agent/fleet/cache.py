@@ -3,18 +3,18 @@
 import threading
 from collections.abc import Callable
 
-from kvwatch.agent.fleet.etcd_client import CompactedError, Entry, Etcd, EtcdError
+from kvwatch.agent.fleet.store import CompactedError, Entry, Store, StoreError
 from kvwatch.agent.model.wire import AnyRecord, Record
 from kvwatch.core.messages import FormatError
 
 CONNECTING = "not connected yet"
 
 
-class EtcdCache:
+class Cache:
     """Names are keys without the prefix."""
 
-    def __init__(self, etcd: Etcd, prefix: str, on_change: Callable[[str], None]) -> None:
-        self.etcd = etcd
+    def __init__(self, store: Store, prefix: str, on_change: Callable[[str], None]) -> None:
+        self.store = store
         # Why the copy may be out of date.
         self.problem: str | None = CONNECTING
         self._prefix = prefix
@@ -33,26 +33,26 @@ class EtcdCache:
         try:
             if not resumes:
                 self._read_all()
-            for entries in self.etcd.watch(self._prefix, self._followed):
+            for entries in self.store.watch(self._prefix, self._followed):
                 self.problem = None
                 self._take(entries, watched=True)
             self._is_whole = True
-        except EtcdError as error:
-            # Others' writes move etcd on while this prefix is quiet. The next call reads it anew.
+        except StoreError as error:
+            # Others' writes move the store on while this prefix is quiet. The next call rereads it.
             if not (resumes and isinstance(error, CompactedError)):
                 self.problem = str(error)
 
     def put(self, name: str, record: Record, lease: str | None = None) -> None:
-        self.etcd.put(self._prefix + name, record.encode(), lease)
+        self.store.put(self._prefix + name, record.encode(), lease)
 
     def swap(self, name: str, revision: int, record: Record, lease: str | None = None) -> bool:
         """Write only if it is still at `revision`. Either way the copy takes what it now holds."""
-        is_written, now = self.etcd.swap(self._prefix + name, revision, record.encode(), lease)
+        is_written, now = self.store.swap(self._prefix + name, revision, record.encode(), lease)
         self._take([now], watched=False)
         return is_written
 
     def delete(self, name: str) -> None:
-        self.etcd.delete(self._prefix + name)
+        self.store.delete(self._prefix + name)
 
     def entry(self, name: str) -> Entry | None:
         return self._entries.get(name)
@@ -98,7 +98,7 @@ class EtcdCache:
             self._on_change(name)
 
     def _read_all(self) -> None:
-        entries, revision = self.etcd.read(self._prefix)
+        entries, revision = self.store.read(self._prefix)
         found = {entry.key.removeprefix(self._prefix): entry for entry in entries}
         with self._lock:
             names = list(self._entries | found)

@@ -8,15 +8,15 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
 from kvwatch.agent.config.sections import FleetConfig
 from kvwatch.agent.config.values import revealed, tls_context
+from kvwatch.agent.fleet.store import CompactedError, Entry, StoreError
 from kvwatch.core import documents
-from kvwatch.core.messages import KvwatchError, printable
+from kvwatch.core.messages import printable
 from kvwatch.engines.transport import Bounded
 
 # One answer can hold the whole fleet's records.
@@ -31,14 +31,8 @@ _STALE_LOGIN = (
 )
 _SIZE, _QUOTA = "etcd_mvcc_db_total_size_in_bytes", "etcd_server_quota_backend_bytes"
 _SIZES = re.compile(rf"^({_SIZE}|{_QUOTA}) (\S+)$", re.MULTILINE)
-
-
-class EtcdError(KvwatchError):
-    pass
-
-
-class CompactedError(EtcdError):
-    """A watch cannot go on from where the last one ended."""
+# What this client raises.
+EtcdError = StoreError
 
 
 @contextlib.contextmanager
@@ -49,17 +43,8 @@ def _reading_an_answer() -> Iterator[None]:
         raise EtcdError(f"it does not answer as etcd does: {error!r:.120}") from None
 
 
-@dataclass(frozen=True)
-class Entry:
-    key: str
-    # None for a key that is gone.
-    value: bytes | None
-    revision: int
-    lease: str | None = None
-
-
 class Etcd:
-    """Safe to call from several threads."""
+    """A `Store`."""
 
     def __init__(self, config: FleetConfig) -> None:
         self._config = config
@@ -81,7 +66,6 @@ class Etcd:
 
     @_reading_an_answer()
     def read(self, prefix: str) -> tuple[list[Entry], int]:
-        """Everything under `prefix`, and the revision at which that was so."""
         body = self._call("kv/range", _span(prefix))
         return [_entry(kv) for kv in body.get("kvs", ())], int(body["header"]["revision"])
 
@@ -92,7 +76,6 @@ class Etcd:
     def swap(
         self, key: str, revision: int, value: bytes, lease: str | None = None
     ) -> tuple[bool, Entry]:
-        """Write only if the key is still at `revision`, 0 for absent. Returns what it now holds."""
         same = {"key": _text(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
         body = self._call(
             "kv/txn",
@@ -135,7 +118,6 @@ class Etcd:
 
     @_reading_an_answer()
     def renew(self, lease: str) -> bool:
-        """False if it has run out."""
         return int(self._call("lease/keepalive", {"ID": lease}).get("TTL", 0)) > 0
 
     def revoke(self, lease: str) -> None:

@@ -1,6 +1,7 @@
-"""What hangs on this agent's lease in etcd: its place in the roster, and its canary's claims."""
+"""What hangs on this agent's lease: its place in the roster, and its canary's claims."""
 
 import contextlib
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from urllib.parse import quote
 from pydantic import Field
 
 from kvwatch.agent.fleet.base import CanaryClaims
-from kvwatch.agent.fleet.cache import EtcdCache
-from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.fleet.cache import Cache
+from kvwatch.agent.fleet.store import StoreError
+from kvwatch.agent.loops import TICK_S
 from kvwatch.agent.model.members import LEFT, LIVE, LOST, Member, Peer
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.wire import Record, changed
@@ -30,17 +32,21 @@ class LeaseHolder(Record):
 
 @dataclass(eq=False)
 class Membership:
-    cache: EtcdCache
+    cache: Cache
     node: Node
     lease_s: int
     clock: Callable[[], float] = time.monotonic
+    # For each node; see `Pace`.
+    spread_s: float = 0
 
     def __post_init__(self) -> None:
         self.lease: str | None = None
         self.holder = LeaseHolder(node=self.node.name)
-        # Why etcd takes no writes from this agent.
+        # Why the store takes no writes from this agent.
         self.problem: str | None = None
         self._renewed = float("-inf")
+        self._retry_at = float("-inf")
+        self._describe_at: float | None = None
         self._gone_since: dict[str, float] = {}
         self._lock = threading.Lock()
         self._has_left = False
@@ -53,27 +59,32 @@ class Membership:
         entry = self.cache.entry(name)
         return bool(entry and self.lease and entry.lease == self.lease)
 
+    def turn_s(self) -> float:
+        """How long to wait before doing what every node now wants to. In a small fleet, 0."""
+        span_s = self.spread_s and self.spread_s * len(self.cache.under("nodes/"))
+        return random.uniform(0, span_s) if span_s > TICK_S else 0
+
     def announce(self, member: Member) -> None:
         cache, alive, described = self.cache, f"alive/{member.id}", f"nodes/{member.id}"
         with self._lock:
-            if self._has_left:
+            if self._has_left or self.clock() < self._retry_at:
                 return
             try:
                 self._renew()
                 if not self.holds(alive):
                     cache.put(alive, self.holder, self.lease)
-                if cache.read(described, Member) != member:
-                    cache.put(described, member)
+                self._describe(described, member)
                 self.problem = None
-            except EtcdError as error:
+            except StoreError as error:
                 self.problem = str(error)
+                self._retry_at = self.clock() + min(self.turn_s(), self.lease_s / 4)
 
     def leave(self, member: Member) -> None:
-        with self._lock, contextlib.suppress(EtcdError):
+        with self._lock, contextlib.suppress(StoreError):
             self._has_left = True
             if self.lease:
                 self.cache.put(f"nodes/{member.id}", changed(member, left=True))
-                self.cache.etcd.revoke(self.lease)
+                self.cache.store.revoke(self.lease)
 
     def peers(self) -> list[Peer]:
         cache, peers = self.cache, []
@@ -91,14 +102,26 @@ class Membership:
         return [p.member for p in gone if now - since[p.member.id] >= _FORGET_AFTER_S[p.state]]
 
     def forget(self, member: Member) -> None:
-        with contextlib.suppress(EtcdError):
+        with contextlib.suppress(StoreError):
             self.cache.delete(f"nodes/{member.id}")
 
+    def _describe(self, name: str, member: Member) -> None:
+        """A latch changes every node's record at once, and each change goes to every node."""
+        told, now = self.cache.read(name, Member), self.clock()
+        if told != member:
+            if self._describe_at is None:
+                self._describe_at = now + self.turn_s()
+            # An enable asks only the nodes that it knows of, so a newcomer does not wait.
+            if told and now < self._describe_at:
+                return
+            self.cache.put(name, member)
+        self._describe_at = None
+
     def _renew(self) -> None:
-        now, etcd = self.clock(), self.cache.etcd
+        now, store = self.clock(), self.cache.store
         if self.problem or now - self._renewed >= self.lease_s / 4:
-            if not (self.lease and etcd.renew(self.lease)):
-                self.lease = etcd.grant(self.lease_s)
+            if not (self.lease and store.renew(self.lease)):
+                self.lease = store.grant(self.lease_s)
             self._renewed = now
 
 
@@ -107,7 +130,7 @@ class _Key(Record):
 
 
 class LeasedClaims(CanaryClaims):
-    def __init__(self, cache: EtcdCache, membership: Membership) -> None:
+    def __init__(self, cache: Cache, membership: Membership) -> None:
         self._cache = cache
         self._membership = membership
         self._wanted: set[str] = set()
@@ -115,12 +138,12 @@ class LeasedClaims(CanaryClaims):
     def claim(self, model: str, *, displace: bool = False) -> bool:
         cache, membership, name = self._cache, self._membership, _name(model)
         self._wanted.add(name)
-        # etcd may then have given the claim to another agent without a word.
+        # The store may then have given the claim to another agent without a word.
         if cache.problem or membership.may_have_lapsed:
             return False
         entry = cache.entry(name)
         if entry is None or (displace and not membership.holds(name)):
-            with contextlib.suppress(EtcdError):
+            with contextlib.suppress(StoreError):
                 cache.swap(
                     name, entry.revision if entry else 0, membership.holder, membership.lease
                 )
@@ -134,14 +157,14 @@ class LeasedClaims(CanaryClaims):
         wanted, self._wanted = self._wanted, set()
         for name in self._cache.under(_FOLDER):
             if name not in wanted and self._membership.holds(name) and not self._cache.problem:
-                with contextlib.suppress(EtcdError):
+                with contextlib.suppress(StoreError):
                     self._cache.delete(name)
 
     def agree_on_key(self, own: bytes) -> bytes:
-        """The first key that was offered holds. Without etcd, it is `own`."""
+        """The first key that was offered holds. Without the store, it is `own`."""
         cache = self._cache
         if not cache.problem and cache.entry(_KEY) is None:
-            with contextlib.suppress(EtcdError):
+            with contextlib.suppress(StoreError):
                 cache.swap(_KEY, 0, _Key(hex=own.hex()))
         agreed = cache.read(_KEY, _Key)
         return bytes.fromhex(agreed.hex) if agreed else own

@@ -1,4 +1,4 @@
-"""Questions to every node, carried by etcd, so that agents need no way to reach each other."""
+"""Questions to every node, carried by the store, so that agents need not reach each other."""
 
 import contextlib
 import json
@@ -8,17 +8,16 @@ import zlib
 from collections.abc import Callable, Mapping
 
 from kvwatch.agent.fleet.base import Answerer, Answers, Message
-from kvwatch.agent.fleet.cache import EtcdCache
-from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.fleet.cache import Cache
 from kvwatch.agent.fleet.leases import Membership
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.model.members import LEFT, LIVE, LOST
-from kvwatch.agent.model.node import Node, new_id
+from kvwatch.agent.model.node import new_id
 from kvwatch.agent.model.wire import Record
 from kvwatch.core import records
 from kvwatch.core.messages import FormatError, log
 
 FOLDER = "questions/"
-_POLL_S = 0.05
 _MAX_ANSWER_BYTES = 64 << 20
 _WHY = {LIVE: "it did not answer in time", LEFT: "its agent has stopped", LOST: "its agent is lost"}
 
@@ -31,20 +30,27 @@ class _Question(Record):
 
 class FleetRpc:
     def __init__(
-        self, cache: EtcdCache, answers_prefix: str, membership: Membership, node: Node
+        self,
+        cache: Cache,
+        answers_prefix: str,
+        membership: Membership,
+        store_name: str,
+        poll_s: float,
     ) -> None:
         self._cache = cache
         # Outside the mirror, because only the asker needs them.
         self._answers = answers_prefix
         self._membership = membership
-        self._node = node
+        self._node = membership.node
+        self._unreachable = f"{store_name} is unreachable"
+        self._poll_s = poll_s
         self._heard: set[str] = set()
 
     def ask(
         self, topic: str, body: Message, timeout_s: float, own: Callable[[], Answers]
     ) -> Answers:
         name, peers = FOLDER + new_id(), self._membership.peers()
-        etcd, folder = self._cache.etcd, self._answers_to(name)
+        store, folder = self._cache.store, self._answers_to(name)
         deadline, given = time.monotonic() + timeout_s, dict[str, Message]()
         awaited = {peer.member.id for peer in peers if peer.state == LIVE}
         problem, answers = self._cache.problem, None
@@ -57,19 +63,19 @@ class FleetRpc:
                     is_late = False
                     # It looks once more after the deadline, which its own answer may have passed.
                     while awaited - given.keys() and not is_late:
-                        time.sleep(_POLL_S)
+                        time.sleep(self._poll_s)
                         is_late = time.monotonic() >= deadline
-                        for entry in etcd.read(folder)[0]:
+                        for entry in store.read(folder)[0]:
                             if (node := entry.key.removeprefix(folder)) not in given:
                                 given[node] = _unpack(entry.value or b"")
                 finally:
                     self._cache.delete(name)
-                    etcd.delete_under(folder)
-            except EtcdError as error:
+                    store.delete_under(folder)
+            except StoreError as error:
                 problem = str(error)
         answers = answers or own()
         for peer in peers:
-            member, why = peer.member, "etcd is unreachable" if problem else _WHY[peer.state]
+            member, why = peer.member, self._unreachable if problem else _WHY[peer.state]
             answer = given.get(member.id, {"error": why})
             if "error" in answer:
                 answers.missing.append(
@@ -79,7 +85,7 @@ class FleetRpc:
                 answers.given.append(answer | {"node_id": member.id, "node": member.name})
         if problem and not peers:
             answers.missing.append(
-                {"node": "every other node", "state": LOST, "why": "etcd is unreachable"}
+                {"node": "every other node", "state": LOST, "why": self._unreachable}
             )
         return answers
 
@@ -103,11 +109,11 @@ class FleetRpc:
             log.exception("Could not answer a question about %r", question.topic)
             answer = {"error": f"it failed with {type(error).__name__}"}
         content = zlib.compress(json.dumps({"format": records.FORMAT_VERSION, **answer}).encode())
-        etcd, key = self._cache.etcd, self._answers_to(name) + self._node.id
-        with contextlib.suppress(EtcdError):
-            etcd.put(key, content, self._membership.lease)
+        store, key = self._cache.store, self._answers_to(name) + self._node.id
+        with contextlib.suppress(StoreError):
+            store.put(key, content, self._membership.lease)
             if self._cache.entry(name) is None:  # too late: nobody else will delete it
-                etcd.delete(key)
+                store.delete(key)
 
 
 def _unpack(content: bytes) -> Message:

@@ -1,4 +1,4 @@
-"""The records that the agent stores, and shares through etcd, in the versioned envelope."""
+"""The records that the agent stores, and shares with its fleet, in the versioned envelope."""
 
 import json
 from typing import TypeVar

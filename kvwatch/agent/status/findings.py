@@ -13,7 +13,7 @@ from kvwatch.agent.storage.backlog import Backlog
 from kvwatch.agent.storage.database import ALL, Database, Filter
 
 ASK_S = 5.0
-# Bytes of JSON, as an answer must fit in an etcd value of 1.5 MB: a report's page, and the victims
+# Bytes of JSON, as an answer must fit in a ConfigMap of 1 MiB: a report's page, and the victims
 # in any other list.
 _PAGE_BYTES, _VICTIM_BYTES = 1_000_000, 250_000
 

@@ -21,7 +21,7 @@ from kvwatch.core.folder import Folder
 from kvwatch.core.markers import CanaryKey
 from kvwatch.core.messages import FormatError, KvwatchError
 
-# One answer must fit in an etcd value. An agent gives fewer where they are large.
+# One answer must fit in one of the store's values. An agent gives fewer where they are large.
 _FINDINGS_AT_ONCE = 1000
 # The earliest are listed. Readers and victims are taken from all, and have no limit.
 MAX_REPORTED_FINDINGS = 50_000

@@ -42,7 +42,7 @@ class Condition(str, Enum):
     SERVING = "serving"
 
 
-REFUSED = Condition.REFUSED, "is refused until this node reaches etcd"
+REFUSED = Condition.REFUSED, "is refused until this node reaches its fleet"
 
 
 def without_a_latch(

@@ -41,8 +41,8 @@ def warnings(status: dict[str, Any]) -> list[str]:
     found, fleet = [], status["fleet"]
     if fleet and fleet["problem"]:
         found.append(
-            f"etcd is unreachable, so this node protects only itself, and what it shows of the"
-            f" others may be old: {fleet['problem']}"
+            "The fleet's store is unreachable, so this node protects only itself, and what it shows"
+            f" of the others may be old: {fleet['problem']}"
         )
     if fleet and not fleet["joined"]:
         effect = "refuses all of them" if fleet["refusing_all"] else "may be serving one"

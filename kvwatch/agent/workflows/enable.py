@@ -104,7 +104,8 @@ class EnableWorkflow:
     ) -> EnableResult:
         if problem := self.fleet.problem:
             raise RefusalError(
-                f"an enable is for the whole fleet, and etcd is unreachable: {problem}"
+                f"an enable is for the whole fleet, and {self.fleet.store_name} is unreachable:"
+                f" {problem}"
             )
         # Whoever asked cannot have known of a disable that arrives from here on.
         began, seen = self.clocks.wall(), self.switch.state.model(model)

@@ -207,9 +207,10 @@ class Triggers:
             return outcomes
         told.sort(key=lambda outcome: not outcome.is_urgent)
         text, is_urgent = "; ".join(outcome.detail for outcome in told), told[0].is_urgent
-        # It waits even while etcd is out of reach, as a short gap must not make a page.
+        # It waits even while the store is out of reach, as a short gap must not make a page.
         if not wait_until(lambda: all(map(self.fleet.has_published, out)), _PUBLISH_S):
-            text, is_urgent = f"other nodes MAY STILL SERVE, as etcd lacks the latch; {text}", True
+            why = f"as {self.fleet.store_name} lacks the latch"
+            text, is_urgent = f"other nodes MAY STILL SERVE, {why}; {text}", True
         log.log(logging.ERROR if is_urgent else logging.INFO, "Answered %s: %s", trigger.by, text)
         # A note on the reply is for the model in its title, so it may hold only a certain one.
         model = told[0].model if len(told) == 1 else None

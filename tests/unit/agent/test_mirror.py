@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 
-from kvwatch.agent.fleet.cache import EtcdCache
-from kvwatch.agent.fleet.etcd_client import CompactedError, Entry, EtcdError
+from kvwatch.agent.fleet.cache import Cache
 from kvwatch.agent.fleet.leases import LeaseHolder
+from kvwatch.agent.fleet.store import CompactedError, Entry, StoreError
 
 CLAIM = Entry("/p/claim", LeaseHolder(node="other").encode(), 5)
 
@@ -10,7 +10,7 @@ CLAIM = Entry("/p/claim", LeaseHolder(node="other").encode(), 5)
 def mirrored():
     etcd = SimpleNamespace(read=lambda _: ([], 4), watch=lambda *_: [[]])
     changes = []
-    cache = EtcdCache(etcd, "/p/", changes.append)
+    cache = Cache(etcd, "/p/", changes.append)
     cache.follow()
     return etcd, cache, changes
 
@@ -33,7 +33,7 @@ def test_an_answer_that_the_watch_overtook_brings_no_deleted_key_back():
 
 def test_a_key_that_went_while_etcd_was_unreachable_counts_as_a_change():
     etcd, cache, changes = mirrored()
-    for etcd.watch in (lambda *_: [[CLAIM]], failing(EtcdError("cut")), lambda *_: [[]]):
+    for etcd.watch in (lambda *_: [[CLAIM]], failing(StoreError("cut")), lambda *_: [[]]):
         cache.follow()
 
     assert (changes, cache.entry("claim"), cache.problem) == (["claim", "claim"], None, None)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvwatch.agent.fleet import etcd_fleet
+from kvwatch.agent.fleet.base import Answers
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.status import document
 from kvwatch.canary import keys
@@ -54,7 +55,7 @@ def upgrade(start, site, release, wall_clock, monkeypatch):
             fleet={"endpoints": ["http://127.0.0.1:9"]},
             switch={"webhooks": [gateway]},
         )
-        agent.fleet.ask = lambda *_: etcd_fleet.Answers()
+        agent.fleet.ask = lambda *_: Answers()
         return agent
 
     return upgrade

@@ -95,7 +95,8 @@ class OverdueMonitor:
             first, names = next(iter(overdue.values())), few(list(overdue), _MOST_NAMED)
             why = first.why
             if self._fleet.problem:
-                why = "without etcd this agent runs none, and hears of no other's"
+                store = self._fleet.store_name
+                why = f"without {store} this agent runs none, and hears of no other's"
             self._blind(
                 "canary",
                 model,

@@ -65,12 +65,16 @@ def of_the_switch(now: Snapshot) -> Iterator[Metric]:
     )
     if now.peers is not None:
         yield single(
-            "fleet_connected", "1 while etcd can be read and written.", not now.fleet_problem
+            "fleet_connected",
+            "1 while the fleet's store can be read and written.",
+            not now.fleet_problem,
         )
         text = "1 once this node has ever read the fleet's state."
         yield single("fleet_joined", text, now.has_joined)
         behind = sum(not model.is_published for model in now.models)
-        yield single("fleet_unpublished_models", "Models with changes that etcd lacks.", behind)
+        yield single(
+            "fleet_unpublished_models", "Models with changes that the fleet's store lacks.", behind
+        )
         states = [LIVE, *(peer.state for peer in now.peers)]
         rows = (([name], states.count(name)) for name in (LIVE, LEFT, LOST))
         yield gauge("fleet_nodes", "Agents that this one knows of.", ["state"], rows)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.policy import LEAK
 from kvwatch.agent.status.findings import FindingLists
@@ -81,7 +81,7 @@ class Offenders:
 
     def _ask_the_fleet(self, model: str, state: object, since: float) -> None:
         def ask() -> None:
-            with contextlib.suppress(EtcdError):
+            with contextlib.suppress(StoreError):
                 listed = self.lists.findings(_SEARCHED, model=model, since=since)["findings"]
                 self._known[model] = (state, self.clocks.steady(), _telling(listed))
 
