@@ -47,9 +47,8 @@ byte windows;    /* when a stray write may land; these six cover every moment */
 #define ANY_TIME 63
 #define WATCHED  64  /* across those: in a page of which the watch has had its first look */
 byte expires;    /* how soon the watch may run out */
-#define AFTER_A_LOOK 0  /* once the last stray write has landed, and a pass has followed it */
-#define AFTER_WRITES 1  /* once it has landed */
-#define WHENEVER     2
+#define AFTER_WRITES 0  /* once the last stray write has landed */
+#define WHENEVER     1
 bool aligned;    /* the second prompt has no tail: its first step begins one. Needs WHOLE_PAGE. */
 bool stalls;     /* the first request's writes wait for its release; for simulations */
 
@@ -158,7 +157,7 @@ bool strayed;    /* a write has landed for a request that was not counted as uns
 #define OFFERED 2
 bool watching;
 byte look[OFFERED];  /* a page's digest at the last look, or 0 before its owner's first */
-bool unseen;         /* a page has been written to since its last look */
+bool has_run_out;    /* the next pass's look is the last */
 
 #define R req[r]
 #define IS_GONE(r) (req[r].stage >= ENDED)
@@ -250,7 +249,6 @@ inline write_page(part) {
     :: extent && IS_GONE(r) -> speck[R.page[part]] = extent
     :: else -> writer[R.page[part]] = SENT(r, part); speck[R.page[part]] = 0
     fi;
-    unseen = unseen || IS_WATCHED(R.page[part]);
     landed(part)
 }
 
@@ -278,7 +276,7 @@ inline free_row() { row_owner[R.row] = NOBODY; room[R.row] = NOBODY; R.grace = 0
 inline free_pages(how) {
     owner[R.page[HEAD]] = NOBODY; owner[R.page[TAIL]] = NOBODY;
     R.sealed = false; R.seal = 0; R.unsettled = false; R.stage = how;
-    look[0] = 0; look[1] = 0; unseen = false
+    look[0] = 0; look[1] = 0
 }
 
 /* detectors/handoff/verification.py. The row and the bytes are read again and again. */
@@ -301,6 +299,9 @@ inline free_pages(how) {
 #define IS_VERIFIED(p) (watching && owner[p] == r && (p == R.page[HEAD] || HAS_TAIL(r)))
 inline first_look(p) { look[p] = (IS_VERIFIED(p) && !R.unsettled -> SAMPLE(p) : 0) }
 
+/* The second request's pages are watched too, but no third comes to take them. */
+inline watch_if(is_open) { watching = watching || (r == 0 && is_open && watches && HAS_SEALS) }
+
 /* decode_hooks.py, and then SGLang's commit, which compares the room and nothing else. */
 inline vote() {
     verdict = VERDICT;
@@ -311,7 +312,7 @@ inline vote() {
         R.blocked = verdict && mode == ENFORCE;
         R.reported = verdict == UNWRITTEN_PAGES;
         if
-        :: R.blocked || room[R.row] != r -> free_pages(FAILED)
+        :: R.blocked || room[R.row] != r -> watch_if(R.blocked); free_pages(FAILED)
         :: else ->
             R.stage = ADMITTED; R.unsettled = mode != OFF && (verdict || !IS_HASHED);
             R.sealed = HAS_SEALS && !R.unsettled; R.seal = (R.sealed -> SAMPLE(R.page[HEAD]) : 0);
@@ -322,11 +323,11 @@ inline vote() {
     verdict = 0
 }
 
-/* decode_hooks.py. It trusts an acknowledgement, and a transfer that the gate has inspected. */
+/* decode_hooks.py. It trusts an acknowledgement, unless the gate was waiting for the bytes. */
 inline give_up() {
     R.unsafe = mode != OFF && !R.acked && !R.grace;
     R.found = (R.unsafe && aborts != AT_ONCE -> UNSAFE_RELEASE : 0);
-    watching = R.unsafe && watches && HAS_SEALS;
+    watch_if((R.unsafe || R.grace));
     free_pages(FAILED); free_row()
 }
 
@@ -362,13 +363,7 @@ inline pass_two_seconds() {
 }
 
 #define HAS_LANDED (req[0].sent && !(req[0].flying & ~BIT(ROW)))
-#define MAY_EXPIRE (watching && \
-    (expires == WHENEVER || (HAS_LANDED && (expires == AFTER_WRITES || !unseen))))
-
-/* There is no last look. */
-inline end_watch() {
-    watching = false; look[0] = 0; look[1] = 0; unseen = false; pass_two_seconds()
-}
+#define MAY_EXPIRE (watching && !has_run_out && (expires == WHENEVER || HAS_LANDED))
 
 #define IS_NEWCOMER(r) (req[r].stage == RUNNING && !req[r].stepped)
 #define IS_SWEEPING (phase % every == 0)
@@ -432,7 +427,11 @@ inline hear_checks() {
 
 /* The verdict comes before the token. A request's last check comes after it. */
 inline emit(ending) {
-    look_at(0); look_at(1); unseen = false;
+    look_at(0); look_at(1);
+    if
+    :: has_run_out -> watching = false; has_run_out = false; look[0] = 0; look[1] = 0
+    :: else
+    fi;
     hear_checks();
     for (r : 0 .. 1) {
         if
@@ -459,7 +458,8 @@ end:
     do
     :: EVENT(wait, 0, 0, IS_FREE && (IS_WAITING(0) || IS_WAITING(1)) && BOTH(IS_ON_TIME),
              pass_two_seconds())
-    :: EVENT(expire, 0, 0, IS_FREE && MAY_EXPIRE && BOTH(IS_ON_TIME), end_watch())
+    :: EVENT(expire, 0, 0, IS_FREE && MAY_EXPIRE && BOTH(IS_ON_TIME),
+             has_run_out = true; pass_two_seconds())
     :: EVENT(launch, 0, 0, IS_FREE && (NEEDS_STEPS(0) || NEEDS_STEPS(1)), check_seals())
     /* Any token may be a request's last. */
     :: EVENT(result, 0, 0, stepping, emit(0))

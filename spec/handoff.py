@@ -16,7 +16,7 @@ DEFAULTS: Settings = {
     "overtakes": False,
     "extent": "WHOLE_PAGE",
     "windows": "ANY_TIME",
-    "expires": "AFTER_A_LOOK",
+    "expires": "AFTER_WRITES",
     "aligned": False,
     "stalls": False,
     "mode": "ENFORCE",
@@ -40,6 +40,9 @@ _REPORTED = Verdict("reported, not stopped", holds("REPORTED"), fails("STOPPED")
 _MISSED = Verdict("missed", fails("REPORTED"))
 _PREVENTED_AND_WARNED = Verdict("prevented, after a warning", _HARMFUL, holds("CLEAN|WARNED"))
 _UNWARNED = Verdict("missed, with no warning", fails("REPORTED"), fails("WARNED"))
+_PREVENTED_UNWARNED = Verdict(
+    "prevented, with no warning", _HARMFUL, holds("CLEAN"), fails("WARNED")
+)
 # Without the hooks there is no look for a write to follow, so the harm is shown at any time.
 _PREVENTED_ONCE_SEEN = Verdict(
     "prevented", fails("CLEAN", mode="OFF", windows="ANY_TIME"), holds("CLEAN"), fails("SPARED")
@@ -103,11 +106,10 @@ CASES = [
     _race("  observe mode", _REPORTED, mode="OBSERVE"),
     _race("  checksums off", _MISSED, checksum="OFF"),
     _race("  the watch runs out before the write", _MISSED, expires="WHENEVER"),
-    _race("  or between the write and the next pass", _MISSED, expires="AFTER_WRITES"),
     _case(
         "  its acknowledgement overtook it", _UNWARNED, aborts="ON_ACK", overtakes="WITHIN_GRACE"
     ),
-    _case("  the gate gave up waiting for it", _UNWARNED, overtakes="BEYOND_GRACE"),
+    _case("  the gate gave up waiting for it", _PREVENTED_UNWARNED, overtakes="BEYOND_GRACE"),
     _late("HARMLESS", "abort race, before the owner's own write", _SPARED),
     _late("HARMLESS", "  stamp without a checksum", _SPARED, stamps="COUNT"),
     _late("HARMLESS", "  a page that decoding begins", _SPARED, aligned=True),

@@ -27,7 +27,7 @@ _CHOICES = {
     "overtakes": [False, False, "WITHIN_GRACE", "BEYOND_GRACE"],
     "extent": ["WHOLE_PAGE"] * 4 + ["ONE_TOKEN", "FEW_WORDS"],
     "windows": ["ANY_TIME", "LANDED", "LANDED", "QUEUED|FILLING", "SETTLING|DECODING"],
-    "expires": ["AFTER_A_LOOK", "AFTER_A_LOOK", "AFTER_WRITES", "WHENEVER"],
+    "expires": ["AFTER_WRITES", "AFTER_WRITES", "AFTER_WRITES", "WHENEVER"],
     "aligned": [False, False, True],
     "stalls": [False, True, True, True],
     "mode": ["ENFORCE", "ENFORCE", "OBSERVE"],
