@@ -8,9 +8,9 @@ INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/uv pip install --quiet --python $(BIN)/p
 	--no-binary urllib3-future --constraint requirements/pins.txt
 
 .PHONY: demo test newest-lab lint unit inside fuzz-quick fuzz spec soak scorecard own-faults \
-	services services-full manifests engine engine-all outage upgrade canary llama-cpp matrix gpu \
-	bench bench-agent bench-canary bench-fleet bench-latch bench-gpu bench-audit bench-check \
-	generate pins
+	services services-full kubernetes manifests engine engine-all outage upgrade canary llama-cpp \
+	matrix gpu bench bench-agent bench-canary bench-fleet bench-latch bench-gpu bench-audit \
+	bench-check generate pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo $(if $(STAY),--stay)
@@ -49,6 +49,9 @@ services: $(VENV)/.dev
 
 services-full: $(VENV)/.dev
 	$(BIN)/pytest tests/services --full --verbose -rP
+
+kubernetes: $(VENV)/.dev
+	$(BIN)/pytest tests/kubernetes --verbose
 
 manifests: $(VENV)/.dev
 	$(BIN)/pytest tests/manifests --verbose
@@ -98,7 +101,8 @@ bench-canary: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.canary
 
 bench-fleet: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.fleet --store etcd
+	$(BIN)/python -m benchmarks.fleet --store kubernetes
 
 bench-latch: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.latch

@@ -40,7 +40,7 @@ receivers:
   - name: heartbeat
   - name: kill-switch
     webhook_configs:
-      # With etcd, any one agent. Without it, repeat this entry for each.
+      # In a fleet, any one agent. Otherwise repeat this entry for each.
       - url: http://kvwatch:19710/v1/alertmanager/webhook
         send_resolved: false
         http_config:

@@ -30,7 +30,8 @@ def pytest_addoption(parser):
 def _no_real_deployment(monkeypatch, tmp_path):
     """No test may reach a folder, server or secret that the developer's shell points at."""
     for name in list(os.environ):
-        if name.startswith(("KVWATCH_", "OTEL_", "GRAFANA_")) and "KVWATCH_LAB_" not in name:
+        is_pointer = name.startswith(("KVWATCH_", "OTEL_", "GRAFANA_", "KUBE"))
+        if is_pointer and "KVWATCH_LAB_" not in name:
             monkeypatch.delenv(name)
     monkeypatch.setenv("KVWATCH_DIR", str(tmp_path / "default-folder"))
 

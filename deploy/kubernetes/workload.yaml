@@ -20,7 +20,8 @@ data:
     canary:
       key_file: /etc/kvwatch/secrets/canary-key
     fleet:
-      endpoints: [http://etcd:2379]
+      # The pod's own cluster and namespace, with the role in rbac.yaml.
+      kubernetes: {}
 ---
 apiVersion: v1
 kind: Service
@@ -62,6 +63,8 @@ spec:
         app.kubernetes.io/name: sglang
         kvwatch: agent
     spec:
+      serviceAccountName: kvwatch
+      # Only the agent's container mounts the token. Whoever has it can enable a model.
       automountServiceAccountToken: false
       # The Service above would otherwise put KVWATCH_PORT and the like in every container.
       enableServiceLinks: false
@@ -99,6 +102,9 @@ spec:
             - {name: kvwatch-state, mountPath: /var/lib/kvwatch}
             - {name: kvwatch-config, mountPath: /etc/kvwatch/config, readOnly: true}
             - {name: kvwatch-secrets, mountPath: /etc/kvwatch/secrets, readOnly: true}
+            - name: kvwatch-account
+              mountPath: /var/run/secrets/kubernetes.io/serviceaccount
+              readOnly: true
       containers:
         - name: sglang
           image: sglang-kvwatch
@@ -126,9 +132,16 @@ spec:
           configMap: {name: kvwatch}
         - name: kvwatch-secrets
           secret: {secretName: kvwatch, defaultMode: 288} # 0440
+        - name: kvwatch-account
+          projected:
+            defaultMode: 288
+            sources:
+              - serviceAccountToken: {path: token, expirationSeconds: 3600}
+              - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
+              - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
         - name: shared-memory
           emptyDir: {medium: Memory}
-  # The latch, the findings and the unsent pages outlive the pod.
+  # The findings and the unsent pages outlive the pod. The latch does so without this too.
   volumeClaimTemplates:
     - metadata:
         name: kvwatch-state

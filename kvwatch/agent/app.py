@@ -39,8 +39,8 @@ from kvwatch.agent.checks.sources import (
 )
 from kvwatch.agent.config import credentials
 from kvwatch.agent.config.schema import LiveConfig
-from kvwatch.agent.fleet.base import Answerer, Fleet
-from kvwatch.agent.fleet.etcd_fleet import EtcdFleet
+from kvwatch.agent.fleet.base import Answerer
+from kvwatch.agent.fleet.factory import fleet_for
 from kvwatch.agent.intake.intake import Intake
 from kvwatch.agent.intake.judge import Judge
 from kvwatch.agent.inventory.discovery import Discovery
@@ -120,9 +120,7 @@ class App:
             folder, db, backlog, cell, local, node, clocks, refuse_until_known=waits
         )
         disk.keep_from_ageing(folder)
-        fleet = self.fleet = (
-            EtcdFleet(switch, node, first.fleet) if first.fleet else Fleet(switch, node)
-        )
+        fleet = self.fleet = fleet_for(switch, node, first.fleet)
         resources.callback(fleet.close)
 
         board, readiness = JobBoard(), ReadinessChecks(clocks.awake)

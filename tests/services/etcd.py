@@ -17,6 +17,10 @@ _ROOT = {"name": "root", "password": "root's password"}
 class Cluster:
     """A context manager. Its members are numbered from 0."""
 
+    name = "etcd"
+    # What it says to `wrong_login`.
+    refusal = "authentication failed"
+
     def __init__(self, folder, size=3, quota_bytes=2 << 30):
         self.ports = [free_port() for _ in range(size)]
         self._peers = [f"http://{HOST}:{free_port()}" for _ in range(size)]
@@ -48,6 +52,9 @@ class Cluster:
             "user": USER,
             "password": {"file": str(self._folder / "password")},
         } | more
+
+    def wrong_login(self, secret_file):
+        return self.settings(password={"file": str(secret_file)})
 
     def begin_anew(self):
         """With no key, as after the loss of every member's disk."""
@@ -108,6 +115,11 @@ class Cluster:
         """Returns the revision."""
         answer = self._as_root("kv/put", {"key": _text(key), "value": _text(value)})
         return int(answer["header"]["revision"])
+
+    def empty(self):
+        self._as_root(
+            "kv/deleterange", {"key": _text("/kvwatch/"), "range_end": _text("/kvwatch0")}
+        )
 
     def compact(self, revision):
         self._as_root("kv/compaction", {"revision": revision})

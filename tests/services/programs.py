@@ -1,4 +1,4 @@
-"""Debian's programs for the tests: the system's own, or else unpacked into the lab's cache."""
+"""Programs for the tests: the system's own, or else a package's, put in the lab's cache."""
 
 import fcntl
 import functools
@@ -36,6 +36,17 @@ def debian(name, package):
     if found := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"):
         return Program(Path(found), Path("/"))
     return unpacked(name, package)
+
+
+def conda_forge(name, package):
+    prefix = cache_folder() / "programs" / package.replace("=", "-")
+    if found := shutil.which(name) or shutil.which(name, path=prefix / "bin"):
+        return found
+    if not shutil.which("micromamba"):
+        raise LabError(f"put {name} on the PATH, or micromamba, which then installs {package}")
+    channel = ("--override-channels", "--channel", "conda-forge")
+    run("micromamba", "create", "--yes", "--no-deps", "--prefix", prefix, *channel, package)
+    return prefix / "bin" / name
 
 
 def unpacked(name, package):

@@ -1,17 +1,16 @@
-"""Three agent processes and a real etcd of three members. Each test has models of its own."""
+"""Three agent processes and a real etcd of three members. Each test has models of its own.
+
+tests/kubernetes runs all of these on a real API server too.
+"""
 
 import concurrent.futures
 import contextlib
 import random
-import socket
 import time
 from types import SimpleNamespace
 
 import pytest
 
-from kvwatch.agent.config.sections import FleetConfig
-from kvwatch.agent.fleet.cache import Cache
-from kvwatch.agent.fleet.etcd_client import Etcd
 from tests.services.cable import Cable
 from tests.services.etcd import Cluster
 from tests.services.nodes import Node, eventually, start_all
@@ -22,20 +21,25 @@ QUICK = {"timeout_s": 1, "lease_s": 3}
 
 
 @pytest.fixture(scope="module")
-def _fleet(tmp_path_factory):
+def store(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("etcd")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def _fleet(store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     with contextlib.ExitStack() as stack:
-        etcd = stack.enter_context(Cluster(folder / "etcd"))
         pagerduty = stack.enter_context(PagerDuty(folder / "pagerduty"))
-        cable = stack.enter_context(contextlib.closing(Cable(etcd.ports[2:])))
+        cable = stack.enter_context(contextlib.closing(Cable(store.ports[-1:])))
         # Each prefers another member, and the last has only the cable.
-        routes = {"a": etcd.ports, "b": etcd.ports[::-1], "far": cable.ports}
+        routes = {"a": store.ports, "b": store.ports[::-1], "far": cable.ports}
         nodes = [
-            Node(folder, name, fleet=etcd.settings(ports, **QUICK), pagerduty=pagerduty.settings())
+            Node(folder, name, fleet=store.settings(ports, **QUICK), pagerduty=pagerduty.settings())
             for name, ports in routes.items()
         ]
         start_all(stack, *nodes)
-        yield SimpleNamespace(etcd=etcd, pagerduty=pagerduty, cable=cable, nodes=nodes)
+        yield SimpleNamespace(store=store, pagerduty=pagerduty, cable=cable, nodes=nodes)
 
 
 @pytest.fixture
@@ -113,15 +117,15 @@ def test_the_mode_and_silences_are_set_for_every_node(fleet):
 
 def test_a_newcomer_learns_the_latches_of_its_own_deployment(fleet, stack, tmp_path):
     fleet.nodes[0].disable("joined")
-    cable = stack.enter_context(contextlib.closing(Cable(fleet.etcd.ports[:1])))
+    cable = stack.enter_context(contextlib.closing(Cable(fleet.store.ports[:1])))
     cable.is_cut = True
-    careful = fleet.etcd.settings(cable.ports, refuse_until_known=True, page_after_s=0.1, **QUICK)
-    (tmp_path / "guess").write_text("not the password")
-    wrong = fleet.etcd.settings(password={"file": str(tmp_path / "guess")})
+    careful = fleet.store.settings(cable.ports, refuse_until_known=True, page_after_s=0.1, **QUICK)
+    (tmp_path / "guess").write_text("not-the-secret")
+    wrong = fleet.store.wrong_login(tmp_path / "guess")
     new, staging, stranger = start_all(
         stack,
         Node(tmp_path, "new", fleet=careful),
-        Node(tmp_path, "staging", deployment="staging", fleet=fleet.etcd.settings()),
+        Node(tmp_path, "staging", deployment="staging", fleet=fleet.store.settings()),
         Node(tmp_path, "stranger", fleet=wrong),
     )
 
@@ -139,8 +143,8 @@ def test_a_newcomer_learns_the_latches_of_its_own_deployment(fleet, stack, tmp_p
     everywhere(fleet.nodes, "marker", refused=True)
     assert not any(node.refuses("only-staging") for node in fleet.nodes)
 
-    eventually(lambda: "authentication failed" in stranger.status()["fleet"]["problem"], "a cause")
-    assert "not the password" not in stranger.process.output() + stranger.get("/v1/status").text
+    eventually(lambda: fleet.store.refusal in stranger.status()["fleet"]["problem"], "a cause")
+    assert "not-the-secret" not in stranger.process.output() + stranger.get("/v1/status").text
     new.process.terminate()
     assert {"name": "new", "state": "left"}.items() <= _left(fleet.nodes[0]).items()
 
@@ -155,15 +159,16 @@ def _left(node):
 
 def test_no_disable_is_lost_when_the_leader_is_killed(fleet, scale):
     for turn in range(scale(1, 10)):
-        leader, models = fleet.etcd.leader(), [f"leader-{turn}-{n}" for n in range(9)]
+        leader, models = fleet.store.leader(), [f"leader-{turn}-{n}" for n in range(9)]
         for number, model in enumerate(models):
             if number == 3:
-                fleet.etcd.kill(leader)
+                fleet.store.kill(leader)
             fleet.nodes[number % 3].disable(model).raise_for_status()
-        # The third node knows only one member, which may be the dead one.
-        for model in models[0::3] + models[1::3]:
-            everywhere(fleet.nodes[:2], model, refused=True)
-        fleet.etcd.start(leader)
+        if len(fleet.store.ports) > 1:
+            # The third node knows only one member, which may be the dead one.
+            for model in models[0::3] + models[1::3]:
+                everywhere(fleet.nodes[:2], model, refused=True)
+        fleet.store.start(leader)
         for model in models:
             everywhere(fleet.nodes, model, refused=True)
 
@@ -182,7 +187,7 @@ def test_a_node_that_is_cut_off_protects_itself_says_so_and_catches_up(fleet):
     eventually(lambda: fleet.pagerduty.about("found-alone", "leak"), "its page")
     assert "protects only itself" in far.command("status")
     assert "kvwatch_fleet_connected 0.0" in far.get("/metrics").text
-    assert "etcd is unreachable" in far.enable("mended").json()["detail"]
+    assert f"{fleet.store.name} is unreachable" in far.enable("mended").json()["detail"]
     eventually(lambda: "lost" in {n["state"] for n in a.status()["fleet"]["nodes"]}, "its lease")
     # Both are later than the disable on the far node, and neither can have seen it.
     for model in ("mended", "contested"):
@@ -226,7 +231,7 @@ def test_a_disable_beats_the_enable_that_it_races(fleet, scale):
 def test_one_agent_at_a_time_runs_a_models_canary(fleet, stack, tmp_path):
     endpoint = stack.enter_context(Recorder(404))
     settings = {"deployment": "canary", "router": endpoint.url, "api_key": {"env": "KEY"}}
-    settings |= {"fleet": fleet.etcd.settings(**QUICK), "canary": {"models": ["m"]}}
+    settings |= {"fleet": fleet.store.settings(**QUICK), "canary": {"models": ["m"]}}
     pair = {name: Node(tmp_path, name, env={"KEY": name}, probes=True, **settings) for name in "xy"}
     start_all(stack, *pair.values())
 
@@ -247,59 +252,23 @@ def test_an_unreadable_record_clears_no_latch_and_is_mended(fleet):
     fleet.nodes[0].disable("garbled")
     everywhere(fleet.nodes, "garbled", refused=True)
 
-    fleet.etcd.put("/kvwatch/default/shared/models/garbled", "{")
-    fleet.etcd.put("/kvwatch/default/shared/models/unknown-here", '{"format": 99}')
+    fleet.store.put("/kvwatch/default/shared/models/garbled", "{")
+    fleet.store.put("/kvwatch/default/shared/models/unknown-here", '{"format": 99}')
 
     eventually(lambda: "models/unknown-here" in repr(fleet.nodes[1].findings()), "a blind finding")
     settled(fleet.nodes, "garbled")
     assert all(node.refuses("garbled") for node in fleet.nodes)
 
 
-@contextlib.contextmanager
-def quiet_mirror(fleet, name):
-    config = FleetConfig(**fleet.etcd.settings(**QUICK))
-    with contextlib.closing(Etcd(config)) as etcd:
-        cache = Cache(etcd, f"/kvwatch/{name}/", lambda _name: None)
-        cache.follow()
-        yield cache
-
-
-def test_quiet_watches_share_a_connection(fleet, monkeypatch):
-    connect, connections = socket.create_connection, []
-
-    with quiet_mirror(fleet, "quiet") as cache:
-        monkeypatch.setattr(
-            socket, "create_connection", lambda *a, **k: connections.append(a) or connect(*a, **k)
-        )
-        for _ in range(3):
-            cache.follow()
-
-    assert cache.problem is None
-    # On a busy machine etcd may be late to end one.
-    assert len(connections) < 2
-
-
-def test_a_compaction_while_the_fleet_is_quiet_is_no_outage(fleet):
-    with quiet_mirror(fleet, "compacted") as cache:
-        fleet.etcd.put("/kvwatch/compacted/key", "missed")
-        fleet.etcd.compact(max(fleet.etcd.put("/elsewhere", "busy") for _ in range(2)))
-
-        for _ in range(2):
-            cache.follow()
-            assert cache.problem is None
-
-    assert cache.entry("key").value == b"missed"
-
-
-def test_an_etcd_that_has_lost_everything_is_filled_again(fleet, stack, tmp_path):
+def test_a_store_that_has_lost_everything_is_filled_again(fleet, stack, tmp_path):
     a = fleet.nodes[0]
     for model in ("kept", "returned"):
         a.disable(model)
     a.enable("returned").raise_for_status()
 
-    fleet.etcd.begin_anew()
+    fleet.store.begin_anew()
 
-    (new,) = start_all(stack, Node(tmp_path, "after", fleet=fleet.etcd.settings()))
+    (new,) = start_all(stack, Node(tmp_path, "after", fleet=fleet.store.settings()))
     everywhere([new, *fleet.nodes], "kept", refused=True)
     eventually(lambda: new.model("returned"), "the enable to arrive")
     everywhere([new, *fleet.nodes], "returned", refused=False)

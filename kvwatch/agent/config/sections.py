@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from kvwatch.agent.config.kubernetes import KubernetesConfig
 from kvwatch.agent.config.values import (
     ANY_CASE,
     NUMBER,
@@ -30,6 +31,7 @@ from kvwatch.canary.model import (
 )
 
 _BUILT_IN = ("engines", "load_balancer", "fleet", "router")
+_OF_ETCD = ("endpoints", "ca_file", "cert_file", "key_file", "user", "password")
 _Tokens = Annotated[int, NUMBER, Field(ge=SHORTEST_TOKENS, le=LONGEST_TOKENS)]
 _Seconds = Annotated[float, NUMBER, Field(ge=1)]
 
@@ -87,7 +89,9 @@ class SwitchConfig(Section):
 
 
 class FleetConfig(Section):
-    endpoints: list[Server] = Field(min_length=1)
+    # One of these two: etcd's addresses, or the Kubernetes API.
+    endpoints: list[Server] = Field(default=[])
+    kubernetes: KubernetesConfig | None = None
     prefix: Label = "/kvwatch"
     ca_file: CaFile | None = None
     cert_file: File | None = None
@@ -99,8 +103,16 @@ class FleetConfig(Section):
     lease_s: int = Field(default=10, ge=2, le=3600)
     page_after_s: Seconds = 60
 
+    @property
+    def servers(self) -> list[str]:
+        return [self.kubernetes.url] if self.kubernetes else self.endpoints
+
     @model_validator(mode="after")
     def _is_whole(self) -> "FleetConfig":
+        if not (self.endpoints or self.kubernetes):
+            raise ValueError("give etcd's endpoints, or `kubernetes: {}` in a pod")
+        if self.kubernetes and (given := [name for name in _OF_ETCD if getattr(self, name)]):
+            raise ValueError(f"{given[0]} is for etcd, and does not go with kubernetes")
         if bool(self.user) != bool(self.password):
             raise ValueError("user and password go together")
         if self.key_file and not self.cert_file:

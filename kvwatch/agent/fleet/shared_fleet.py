@@ -160,7 +160,7 @@ class SharedFleet(Fleet, abc.ABC):
         return {name: why for name, why in found if name.startswith(("models/", _SETTINGS))}
 
     def has_published(self, model: str) -> bool:
-        shared = self._cache.read(_key(model), ModelState)
+        shared = self._cache.read(model_key(model), ModelState)
         own = self._switch.state.models.get(model)
         if own is None:
             return True
@@ -171,7 +171,7 @@ class SharedFleet(Fleet, abc.ABC):
         return known[2]
 
     def update_model(self, model: str, change: Callable[[ModelState], ModelState]) -> None:
-        self._take(self._swap(_key(model), lambda: self._switch.state.model(model), change))
+        self._take(self._swap(model_key(model), lambda: self._switch.state.model(model), change))
 
     def update_settings(self, change: Callable[[SharedSettings], SharedSettings]) -> None:
         self._switch.merge_settings(
@@ -210,11 +210,15 @@ class SharedFleet(Fleet, abc.ABC):
         if name.startswith("models/") and (state := self._cache.read(name, ModelState)):
             self._heard.append(state)
             self.has_heard.set()
+            self._on_shared(state)
         elif name == _SETTINGS and (settings := self._cache.read(name, SharedSettings)):
             self._switch.merge_settings(settings)
         elif name.startswith(rpc.FOLDER):
             self._asked.append(name)
             self.has_heard.set()
+
+    def _on_shared(self, state: ModelState) -> None:
+        """With each copy of a model's state that the store is seen to hold. It must not wait."""
 
     def _take_all(self, states: Iterable[ModelState | None]) -> None:
         new = [state for state in states if state and self._taken.get(state.name) is not state]
@@ -230,7 +234,7 @@ class SharedFleet(Fleet, abc.ABC):
             self._switch.merge(state, is_shared=True)
 
 
-def _key(model: str) -> str:
+def model_key(model: str) -> str:
     return f"models/{quote(model, safe='')}"
 
 

@@ -61,8 +61,8 @@ class Known:
 def own_addresses(config: Config) -> tuple[str, ...]:
     """Where other nodes may reach this one. It can wait for a name server, and sends no packet."""
     found = []
-    for endpoint in map(httpx.URL, config.fleet.endpoints[:1] if config.fleet else ()):
-        # The address that leads to etcd is on a network that the fleet shares.
+    for endpoint in map(httpx.URL, config.fleet.servers[:1] if config.fleet else ()):
+        # The address that leads to the store is on a network that the fleet shares.
         with contextlib.suppress(OSError, UnicodeError):
             (family, *_, address), *_ = socket.getaddrinfo(endpoint.host, endpoint.port or 443)
             with socket.socket(family, socket.SOCK_DGRAM) as route:

@@ -57,6 +57,15 @@ class Etcd:
         for key in [key for key, entry in self.entries.items() if lease and entry.lease == lease]:
             self.write(key, None)
 
+    def link(self):
+        return Link(self)
+
+    def settings(self):
+        return {"endpoints": ["http://127.0.0.1:9"]}
+
+    def reached_by(self, link):
+        return mock.patch.object(etcd_fleet, "Etcd", lambda _config: link)
+
 
 class Link:
     """One agent's client."""
@@ -139,7 +148,7 @@ class Node:
     def __init__(self, fleet, name, port):
         self.name, self.url = name, f"http://127.0.0.1:{port}"
         self.folder = Folder(fleet.root / name)
-        self.agent, self.link = None, Link(fleet.etcd)
+        self.agent, self.link = None, fleet.etcd.link()
         self.skew_s = 0
         self.disk_is_full = False
         self.reaches_pagerduty = self.passes_probes = True
@@ -169,11 +178,11 @@ class Node:
         own = {"router": ROUTER} if fleet.has_router else {"engines": [self.url]}
         config = Config(
             node=self.name,
-            fleet={"endpoints": ["http://127.0.0.1:9"], "lease_s": 3600},
+            fleet=fleet.etcd.settings() | {"lease_s": 3600},
             pagerduty={"url": "https://127.0.0.1:9", "routing_key": {"env": "ROUTING_KEY"}},
             **own,
         )
-        with mock.patch.object(etcd_fleet, "Etcd", lambda _config: self.link):
+        with fleet.etcd.reached_by(self.link):
             agent = self.agent = Agent(
                 config,
                 self.folder,
@@ -245,10 +254,13 @@ class Node:
 class Fleet(Site, contextlib.AbstractContextManager):
     """Without a router each agent knows only its own engine."""
 
+    # tests/kubernetes puts a real one here.
+    new_store = Etcd
+
     def __init__(self, root, *, mode=Mode.ENFORCE, has_router=True, version="1.0.1"):
         super().__init__()
         self.root, self.mode, self.has_router, self.version = root, mode, has_router, version
-        self.clock, self.etcd = Clock(time.time()), Etcd()
+        self.clock, self.etcd = Clock(time.time()), self.new_store()
         self.pagerduty = PagerDuty(self.clock)
         # Each wait of an enable.
         self.waits = []

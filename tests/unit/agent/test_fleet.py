@@ -6,7 +6,7 @@ import time
 import pytest
 
 from kvwatch.agent.alerting.manager import STAND_IN_AFTER_S
-from kvwatch.agent.fleet.etcd_fleet import EtcdFleet
+from kvwatch.agent.fleet.shared_fleet import SharedFleet
 from kvwatch.agent.model.state import SharedSettings, Silence
 from kvwatch.agent.workflows.enable import RefusalError
 from kvwatch.core.control import Mode
@@ -257,19 +257,20 @@ def test_an_enable_clears_only_what_its_sender_saw(fleet, forced):
 
 
 def test_a_slow_answer_of_its_own_does_not_cost_a_node_the_others(fleet):
-    a, b, c = fleet.nodes
+    (a, b, c), root = fleet.nodes, "/kvwatch/default/"
 
     def slowly(_question):
         for node in (b, c):
             node.agent.follow_fleet()
         deadline = time.monotonic() + 30
-        while len(a.link.read("/kvwatch/default/answers/")[0]) < 2:
+        (asked,) = (e.key for e in a.link.read(f"{root}shared/")[0] if "/questions/" in e.key)
+        while len(a.link.read(f"{root}answers/{asked.rpartition('/')[2]}/")[0]) < 2:
             assert time.monotonic() < deadline
             time.sleep(0.001)
         return {}
 
     b.agent.answerers["topic"] = c.agent.answerers["topic"] = lambda _question: {}
 
-    answers = EtcdFleet.ask(a.agent.fleet, "topic", {}, 0, slowly)
+    answers = SharedFleet.ask(a.agent.fleet, "topic", {}, 0, slowly)
 
     assert ([answer["node"] for answer in answers.given], answers.missing) == (["a", "b", "c"], [])

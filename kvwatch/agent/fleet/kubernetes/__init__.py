@@ -1,0 +1,1 @@
+"""A fleet whose state is in the Kubernetes API: ConfigMaps, Leases and Events."""

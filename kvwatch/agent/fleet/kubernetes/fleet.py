@@ -1,0 +1,81 @@
+"""The fleet over the Kubernetes API."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+from kvwatch.agent.config.kubernetes import KubernetesConfig
+from kvwatch.agent.config.sections import FleetConfig
+from kvwatch.agent.fleet.base import Answerer
+from kvwatch.agent.fleet.kubernetes.api import Api, RefusedError
+from kvwatch.agent.fleet.kubernetes.events import Events
+from kvwatch.agent.fleet.kubernetes.keeper import Keeper
+from kvwatch.agent.fleet.kubernetes.layout import Layout
+from kvwatch.agent.fleet.kubernetes.store import KubernetesStore
+from kvwatch.agent.fleet.shared_fleet import SharedFleet, model_key, root_of
+from kvwatch.agent.fleet.store import SHARED, Pace, StoreError
+from kvwatch.agent.loops import TICK_S, Step, after
+from kvwatch.agent.model.members import Member
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.state import ModelState
+from kvwatch.agent.switch.switch import Switch
+
+
+class KubernetesFleet(SharedFleet):
+    store_name = "Kubernetes"
+    # The API server is the whole cluster's.
+    pace = Pace(poll_s=0.2, spread_s=0.01)
+
+    def __init__(
+        self, switch: Switch, node: Node, config: FleetConfig, cluster: KubernetesConfig
+    ) -> None:
+        api, root = Api(cluster, config.timeout_s), root_of(config, switch.state.deployment)
+        store = self._store = KubernetesStore(api, root, node.name, config.timeout_s)
+        super().__init__(switch, node, config, store)
+        self._keeper = Keeper(store, self._cache, node, config.timeout_s)
+        self._keeper_tick_s = min(TICK_S, config.timeout_s / 4)
+        self._events = Events(
+            api,
+            Layout(root).labels,
+            lambda model: store.reference(root + SHARED + model_key(model)),
+        )
+
+    def loops(
+        self, answerers: Mapping[str, Answerer], describe: Callable[[], Member]
+    ) -> list[tuple[Step, Step]]:
+        return [
+            *super().loops(answerers, describe),
+            (self._keeper.step, after(self._keeper_tick_s)),
+            (self.catch_up, after(TICK_S)),
+        ]
+
+    def catch_up(self) -> None:
+        """The calls that nobody waits for."""
+        for step in () if self._cache.problem else (self._events.send, self._store.tidy):
+            with contextlib.suppress(StoreError):
+                step()
+
+    def check_room(self) -> None:
+        """A namespace whose quota is used up goes on renewing Leases, and so looks healthy."""
+        if self._cache.problem:
+            return
+        try:
+            self._store.try_a_write()
+            self.lack_of_room = None
+        except RefusedError as error:
+            # The first words stay: a quota's own text changes with its use, and would page anew.
+            if not (error.will_pass or self.lack_of_room):
+                self.lack_of_room = (
+                    f"a new ConfigMap is refused, so a latch may not spread: {error}"
+                )
+        except StoreError:
+            pass
+
+    def leave(self, member: Member) -> None:
+        super().leave(member)
+        if not self.problem:
+            self.catch_up()
+
+    def _on_shared(self, state: ModelState) -> None:
+        # The keeper tells too, in case the node that made the change is gone by now.
+        is_keeping = self._keeper.is_keeping
+        self._events.note(state, lambda change: is_keeping or change.node == self._node.name)

@@ -1,0 +1,281 @@
+"""The Kubernetes back end's own logic. A real API server is in tests/kubernetes."""
+
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+
+import httpx2
+import pytest
+from lightkube.models.core_v1 import ObjectReference
+
+from kvwatch.agent.config.kubernetes import KubernetesConfig
+from kvwatch.agent.config.schema import load
+from kvwatch.agent.fleet.cache import Cache
+from kvwatch.agent.fleet.kubernetes import layout
+from kvwatch.agent.fleet.kubernetes.api import Api
+from kvwatch.agent.fleet.kubernetes.events import Events
+from kvwatch.agent.fleet.kubernetes.keeper import Keeper
+from kvwatch.agent.fleet.kubernetes.store import KubernetesStore, Renewal
+from kvwatch.agent.fleet.leases import Membership
+from kvwatch.agent.fleet.store import CompactedError, StoreError
+from kvwatch.agent.model.members import Member
+from kvwatch.agent.model.node import Node
+from kvwatch.agent.model.state import ModelState, Trip
+from kvwatch.agent.model.wire import changed
+from kvwatch.core.messages import InputError
+from tests.services.certificates import Certificates
+from tests.unit.agent.fleet import Etcd, Link
+from tests.unit.samples import Clock
+
+ROOT, SHARED = "/kvwatch/default/", "/kvwatch/default/shared/"
+LAYOUT = layout.Layout(ROOT)
+SERVER = "https://127.0.0.1:9"
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("authority")).ca_file
+
+
+@pytest.fixture
+def account(tmp_path, authority):
+    """What a kubelet mounts."""
+    (tmp_path / "token").write_text("the.pods.token")
+    (tmp_path / "namespace").write_text("inference")
+    return {"token_file": str(tmp_path / "token"), "ca_file": authority}
+
+
+@pytest.fixture
+def read(tmp_path, account):
+    def read(beside=(), **given):
+        fleet = {"kubernetes": account | given} | dict(beside)
+        (tmp_path / "config.yaml").write_text(json.dumps({"fleet": fleet}))
+        return load(tmp_path / "config.yaml", {}).fleet
+
+    return read
+
+
+@pytest.mark.parametrize(("host", "url"), [("127.0.0.1", SERVER), ("::1", "https://[::1]:9")])
+def test_a_pod_knows_its_server_and_namespace(read, monkeypatch, host, url):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", host)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "9")
+
+    assert (read().servers, read().kubernetes.own_namespace) == ([url], "inference")
+    assert read(namespace="state").kubernetes.own_namespace == "state"
+
+
+@pytest.mark.parametrize(
+    ("given", "beside", "words"),
+    [
+        ({}, {}, "KUBERNETES_SERVICE_HOST .* give server"),
+        ({"server": "http://127.0.0.1:9"}, {}, "must begin with https://"),
+        ({"server": SERVER, "namespace": "../Other"}, {}, "lower-case letters"),
+        ({"server": SERVER, "namespace": ""}, {}, "blank"),
+        ({"server": SERVER, "token_file": "absent"}, {}, "cannot read .*absent"),
+        ({"server": SERVER, "token_file": "config.yaml"}, {}, "must hold one token"),
+        ({"server": SERVER, "ca_file": "token"}, {}, "no PEM certificate"),
+        ({"server": SERVER, "kubeconfig": "k"}, {}, "no such setting"),
+        ({"server": SERVER}, {"endpoints": [SERVER]}, "endpoints is for etcd"),
+        ({"server": SERVER}, {"user": "u"}, "user is for etcd"),
+        ({}, {"kubernetes": None}, "kubernetes"),
+    ],
+)
+def test_a_mistake_is_named(read, given, beside, words):
+    with pytest.raises(InputError, match=words):
+        read(beside, **given)
+
+
+def test_a_token_with_no_namespace_beside_it_needs_one(read, tmp_path):
+    (tmp_path / "namespace").unlink()
+
+    with pytest.raises(InputError, match="give namespace"):
+        read(server=SERVER)
+
+
+def test_an_agent_without_kubernetes_does_not_import_its_client():
+    script = "import sys, kvwatch.agent.fleet.factory; sys.exit('lightkube' in sys.modules)"
+
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_keys_that_look_alike_get_valid_names_of_their_own():
+    models = ("a%2Fb", "a-b", "A-B", "%E6%A8%A1", "x" * 300, "x" * 301)
+    names = {LAYOUT.name(f"{SHARED}models/{model}") for model in models}
+    fleets = {layout.Layout(f"/kvwatch/{model}/").labels[layout.FLEET] for model in models}
+
+    assert len(names) == len(fleets) == len(models)
+    assert all(re.fullmatch("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", n) for n in names | fleets)
+
+
+def test_a_copy_under_another_name_is_no_key_and_damaged_bytes_are_empty():
+    made = LAYOUT.config_map(f"{SHARED}k", b"\xff", None, revision=3)
+    assert (LAYOUT.key_of(made), layout.entry("k", made).value) == (f"{SHARED}k", b"\xff")
+
+    made.metadata.name, made.binaryData = "a-backup", {"value.gz": "bm90IGd6aXA="}
+
+    assert (LAYOUT.key_of(made), layout.entry("k", made).value) == (None, b"")
+
+
+@pytest.fixture
+def answering(account, monkeypatch):
+    def api(answer):
+        monkeypatch.setattr(httpx2, "HTTPTransport", lambda **_: httpx2.MockTransport(answer))
+        return Api(KubernetesConfig(server=SERVER, **account), 1)
+
+    return api
+
+
+@pytest.mark.parametrize(
+    ("status", "body"),
+    [
+        (200, "<html>a portal</html>"),
+        (200, "{}"),
+        (200, '{"type": "ADDED", "object": 7, "items": [7], "metadata": 7}'),
+        (200, ""),
+        (302, ""),
+        (429, '{"kind": "Status", "code": 429}'),
+        (502, "\x1b[2Jbad gateway"),
+        (500, "[]"),
+    ],
+)
+def test_what_is_not_an_api_servers_answer_counts_as_a_failure(answering, status, body):
+    store = KubernetesStore(answering(lambda _: httpx2.Response(status, text=body)), ROOT, "a", 1)
+
+    for call in (
+        lambda: store.read(SHARED),
+        lambda: store.swap(f"{SHARED}k", 0, b"v"),
+        lambda: list(store.watch(SHARED, 1)),
+        store.renewals,
+    ):
+        with pytest.raises(StoreError) as failure:
+            call()
+        assert str(failure.value).isprintable() and failure.type is not CompactedError
+
+
+def test_an_event_waits_for_a_busy_server_and_old_news_is_not_told(answering):
+    statuses, told = [503, 201], []
+
+    def answer(request):
+        if (status := statuses.pop(0)) == 201:
+            told.append(json.loads(request.content)["message"])
+        return httpx2.Response(status, json={"code": status, "metadata": {}, "involvedObject": {}})
+
+    def trip(node, since):
+        return Trip(
+            serial=1, scope="model", node_id=node, node=node, since=since, by="me", reason="r"
+        )
+
+    events = Events(answering(answer), {}, lambda _: ObjectReference(name="m"), lambda: 9000)
+    trips = {"old": trip("a", 1000), "new": trip("a", 8990), "theirs": trip("b", 8990)}
+    for _ in range(2):
+        events.note(ModelState(name="m", trips=trips), lambda change: change.node == "a")
+
+    with pytest.raises(StoreError, match="503"):
+        events.send()
+    events.send()
+
+    assert told == ["m was disabled, by me on a: r"]
+
+
+class Leases(Link):
+    """Keys in memory, with Leases that only a keeper ends."""
+
+    def __init__(self, keys, renewed):
+        super().__init__(keys)
+        self._renewed = renewed
+
+    def renewals(self):
+        return list(self.etcd and self._renewed.values())
+
+    def expire(self, last):
+        return self._renewed.pop(last.lease)
+
+    def delete_keys_of(self, lease):
+        self.etcd.revoke(lease)
+
+
+class Keepers:
+    """Two agents, and the keys of two nodes with Leases of 10 s. Only `live` is renewed."""
+
+    def __init__(self):
+        self.clock, self.keys = Clock(0), Etcd()
+        self.leases = {name: Renewal(name, "0", 10) for name in ("live", "dead")}
+        for name in self.leases:
+            self.keys.write(f"{SHARED}alive/{name}", b"", name)
+        self.all = [self._keeper(name) for name in "ab"]
+
+    def _keeper(self, name):
+        store = Leases(self.keys, self.leases)
+        return Keeper(store, Cache(store, SHARED, lambda _: None), Node(name, name), 2, self.clock)
+
+    def run(self, seconds, *, renews=True):
+        for _ in range(seconds * 2):
+            self.clock.now += 0.5
+            if renews:
+                version = str(self.clock.now)
+                self.leases["live"] = dataclasses.replace(self.leases["live"], version=version)
+            for keeper in self.all:
+                keeper.cache.follow()
+                keeper.step()
+        return {key.rpartition("/")[2] for key in self.keys.entries if "/alive/" in key}
+
+
+def test_one_keeper_beats_and_ends_a_lease_once_it_has_run_out():
+    keepers = Keepers()
+
+    assert keepers.run(10) == {"live", "dead"}
+    assert keepers.run(10) == {"live"}
+    assert [keeper.is_keeping for keeper in keepers.all] == [True, False]
+    assert sum(entry.key.endswith("/keeper") for entry in keepers.keys.log) == 10
+
+
+def test_another_takes_over_from_a_keeper_that_stops():
+    keepers = Keepers()
+    keepers.run(2)
+    del keepers.all[0]
+
+    assert keepers.run(6) == {"live", "dead"} and keepers.all[0].is_keeping
+    assert keepers.run(12) == {"live"}
+
+
+def test_an_outage_of_the_api_server_ends_no_lease():
+    keepers = Keepers()
+    keepers.run(3)
+    keepers.run(3, renews=False)
+    for is_cut, seconds in ((True, 60), (False, 9)):
+        for keeper in keepers.all:
+            keeper.store.is_cut = is_cut
+
+        assert keepers.run(seconds, renews=False) == {"live", "dead"}
+    assert keepers.run(10) == {"live"}
+
+
+def test_the_keys_of_a_lease_that_someone_deleted_go_too():
+    keepers = Keepers()
+    del keepers.leases["dead"]
+
+    assert keepers.run(1) == {"live"}
+
+
+@pytest.mark.parametrize(("nodes", "waits_s"), [(20, 0), (1000, 10)])
+def test_in_a_large_fleet_a_node_waits_its_turn_to_describe_itself(monkeypatch, nodes, waits_s):
+    monkeypatch.setattr("random.uniform", lambda _least, most: most)
+    keys, clock = Etcd(), Clock(0)
+    for number in range(nodes - 1):
+        keys.write(f"{SHARED}nodes/{number}", b"")
+    cache = Cache(Link(keys), SHARED, lambda _: None)
+    membership = Membership(cache, Node("a", "a"), 10, clock, spread_s=0.01)
+    member = Member(id="a", name="a", host="a", version="1", mode="observe")
+
+    def told(member):
+        cache.follow()
+        membership.announce(member)
+        cache.follow()
+        return cache.read("nodes/a", Member) == member
+
+    assert told(member)
+    while not told(changed(member, mode="enforce")) and clock.now < 60:
+        clock.now += 1
+    assert clock.now == waits_s
