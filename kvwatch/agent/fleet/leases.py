@@ -59,10 +59,15 @@ class Membership:
         entry = self.cache.entry(name)
         return bool(entry and self.lease and entry.lease == self.lease)
 
-    def turn_s(self) -> float:
-        """How long to wait before doing what every node now wants to. In a small fleet, 0."""
+    def round_s(self) -> float:
+        """How long all nodes get for what they would do at one moment. In a small fleet, 0."""
         span_s = self.spread_s and self.spread_s * len(self.cache.under("nodes/"))
-        return random.uniform(0, span_s) if span_s > TICK_S else 0
+        return span_s if span_s > TICK_S else 0
+
+    def turn_s(self) -> float:
+        """How long this node waits in such a round."""
+        span_s = self.round_s()
+        return span_s and random.uniform(0, span_s)
 
     def announce(self, member: Member) -> None:
         cache, alive, described = self.cache, f"alive/{member.id}", f"nodes/{member.id}"

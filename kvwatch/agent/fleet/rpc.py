@@ -18,6 +18,8 @@ from kvwatch.core import records
 from kvwatch.core.messages import FormatError, log
 
 FOLDER = "questions/"
+# Each look fetches all the answers so far.
+_LOOKS_A_ROUND = 10
 _MAX_ANSWER_BYTES = 64 << 20
 _WHY = {LIVE: "it did not answer in time", LEFT: "its agent has stopped", LOST: "its agent is lost"}
 
@@ -51,7 +53,8 @@ class FleetRpc:
     ) -> Answers:
         name, peers = FOLDER + new_id(), self._membership.peers()
         store, folder = self._cache.store, self._answers_to(name)
-        deadline, given = time.monotonic() + timeout_s, dict[str, Message]()
+        round_s, given = self._membership.round_s(), dict[str, Message]()
+        deadline = time.monotonic() + round_s + timeout_s
         awaited = {peer.member.id for peer in peers if peer.state == LIVE}
         problem, answers = self._cache.problem, None
         if awaited and not problem:
@@ -63,7 +66,7 @@ class FleetRpc:
                     is_late = False
                     # It looks once more after the deadline, which its own answer may have passed.
                     while awaited - given.keys() and not is_late:
-                        time.sleep(self._poll_s)
+                        time.sleep(max(self._poll_s, round_s / _LOOKS_A_ROUND))
                         is_late = time.monotonic() >= deadline
                         for entry in store.read(folder)[0]:
                             if (node := entry.key.removeprefix(folder)) not in given:
@@ -103,6 +106,8 @@ class FleetRpc:
         return f"{self._answers}{name.removeprefix(FOLDER)}/"
 
     def _reply(self, name: str, question: _Question, answerers: Mapping[str, Answerer]) -> None:
+        if turn_s := self._membership.turn_s():
+            time.sleep(turn_s)
         try:
             answer = answerers[question.topic](question.body)
         except Exception as error:

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -12,6 +13,8 @@ from lightkube.models.core_v1 import ObjectReference
 
 from kvwatch.agent.config.kubernetes import KubernetesConfig
 from kvwatch.agent.config.schema import load
+from kvwatch.agent.fleet import rpc
+from kvwatch.agent.fleet.base import Answers
 from kvwatch.agent.fleet.cache import Cache
 from kvwatch.agent.fleet.kubernetes import layout
 from kvwatch.agent.fleet.kubernetes.api import Api
@@ -279,3 +282,38 @@ def test_in_a_large_fleet_a_node_waits_its_turn_to_describe_itself(monkeypatch, 
     while not told(changed(member, mode="enforce")) and clock.now < 60:
         clock.now += 1
     assert clock.now == waits_s
+
+
+def test_in_a_large_fleet_answers_are_spread_out_and_the_asker_waits_for_the_last(monkeypatch):
+    keys, clock, waits = Etcd(), Clock(0), []
+    for number in range(998):
+        keys.write(f"{SHARED}nodes/{number}", b"")
+
+    def node(name):
+        cache = Cache(Link(keys), SHARED, lambda _: None)
+        membership = Membership(cache, Node(name, name), 10, clock, spread_s=0.01)
+        cache.follow()
+        membership.announce(Member(id=name, name=name, host=name, version="1", mode="observe"))
+        cache.follow()
+        return cache, rpc.FleetRpc(cache, f"{ROOT}answers/", membership, "Kubernetes", 0.2)
+
+    (heard, answerer), (_, asker) = node("b"), node("a")
+
+    def sleep(seconds):
+        waits.append(seconds)
+        clock.now += seconds
+        if len(waits) == 9:
+            heard.follow()
+            answerer.hear(*heard.under(rpc.FOLDER), {"topic": lambda _: {}})
+
+    def at_once(target, args, daemon):
+        return SimpleNamespace(start=lambda: target(*args))
+
+    monkeypatch.setattr("random.uniform", lambda _least, most: most)
+    monkeypatch.setattr(rpc, "time", SimpleNamespace(monotonic=clock, sleep=sleep))
+    monkeypatch.setattr(rpc, "threading", SimpleNamespace(Thread=at_once))
+
+    answers = asker.ask("topic", {}, 5, Answers)
+
+    assert [answer["node"] for answer in answers.given] == ["b"]
+    assert waits == [1] * 9 + [10]
