@@ -1,5 +1,7 @@
 """A responder's note reaches agent processes, and the reply reaches the stand-in for PagerDuty."""
 
+import pytest
+
 from kvwatch.core.findings import Kind
 from tests.services.etcd import Cluster
 from tests.services.monitoring import Alertmanager, Prometheus
@@ -9,6 +11,11 @@ from tests.services.test_paging import SECRET, deliver, note
 MODEL = "Org/GLM-5.3"
 SIGNED = {"webhook_secret": {"env": "SIGNING"}}
 ENV = {"SIGNING": SECRET}
+
+
+@pytest.fixture
+def store(tmp_path, stack):
+    return stack.enter_context(Cluster(tmp_path / "etcd"))
 
 
 def test_a_note_on_an_incident_that_alertmanager_opened_disables_its_model(
@@ -31,10 +38,9 @@ def test_a_note_on_an_incident_that_alertmanager_opened_disables_its_model(
 
 
 def test_a_note_that_reaches_two_nodes_has_one_reply_which_a_second_try_resolves(
-    tmp_path, stack, pagerduty
+    tmp_path, stack, pagerduty, store
 ):
-    etcd = stack.enter_context(Cluster(tmp_path / "etcd"))
-    settings = {"fleet": etcd.settings(etcd.ports), "pagerduty": pagerduty.settings(**SIGNED)}
+    settings = {"fleet": store.settings(), "pagerduty": pagerduty.settings(**SIGNED)}
     a, b = start_all(stack, *(Node(tmp_path, name, env=ENV, **settings) for name in "ab"))
     a.find(MODEL, Kind.DOUBLE_FREE)
     eventually(
