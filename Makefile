@@ -9,8 +9,8 @@ INSTALL := URLLIB3_NO_OVERRIDE=1 $(BIN)/uv pip install --quiet --python $(BIN)/p
 
 .PHONY: demo test newest-lab lint unit inside fuzz-quick fuzz spec soak scorecard own-faults \
 	services services-full kubernetes manifests engine engine-all outage upgrade canary llama-cpp \
-	matrix gpu bench bench-agent bench-canary bench-fleet bench-latch bench-gpu bench-audit \
-	bench-check generate pins
+	matrix gpu two-gpus bench bench-agent bench-canary bench-fleet bench-latch bench-gpu \
+	bench-audit bench-check generate pins
 
 demo: $(VENV)/.lab
 	$(BIN)/kvwatch demo $(if $(STAY),--stay)
@@ -87,12 +87,22 @@ llama-cpp: $(VENV)/.dev
 matrix: $(VENV)/.dev
 	$(BIN)/python -m tests.engine.matrix
 
-gpu: $(VENV)/.dev
-	$(BIN)/pytest tests/gpu
+# These three install nothing, and need only torch, Triton and numpy in $(PYTHON).
+gpu:
+	$(PYTHON) -m unittest discover --start-directory tests/gpu --top-level-directory . --verbose
+
+two-gpus:
+	$(PYTHON) -m unittest tests.gpu.two_gpus --verbose
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.hooks --device cuda:0
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.hooks
+	$(BIN)/python -m benchmarks.counts
+	$(BIN)/python -m benchmarks.scheduler
 	$(BIN)/python -m benchmarks.lab
+	$(BIN)/python -m benchmarks.agent --fleet
 
 bench-agent: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.agent
@@ -106,9 +116,6 @@ bench-fleet: $(VENV)/.dev
 
 bench-latch: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.latch
-
-bench-gpu: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.hooks --device cuda:0
 
 bench-audit: $(VENV)/.lab
 	$(BIN)/python -m benchmarks.audit

@@ -16,7 +16,11 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import ranks
+from kvwatch.cli.output import note
+from kvwatch.lab.cluster import Lab, LabSpec
+from kvwatch.lab.models import Model
 from kvwatch.lab.process import LabError, wait_until
+from tests.services.etcd import Cluster
 from tests.services.gpus import FakeNvml, gpu
 from tests.services.nodes import Node
 from tests.services.otlp import Receiver
@@ -108,13 +112,36 @@ def measure(folder, seconds, loads, *, everything):
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def in_a_fleet(folder, seconds):
+    """One of three agents on a real etcd, with a real pair of engines, between two rounds."""
+    spec = LabSpec(sglang="1.0.1", model=Model.TINY, prefill_pool=2560, saves_cpu=True)
+    with Lab(spec, note) as lab, Cluster(folder / "etcd") as etcd, contextlib.ExitStack() as stack:
+        fleet, own = etcd.settings(etcd.ports), lab.kvwatch_dir()
+        node = stack.enter_context(
+            Node(own.parent, own.name, probes=True, fleet=fleet, router=lab.url())
+        )
+        for name in ("second", "third"):
+            stack.enter_context(Node(folder, name, fleet=fleet))
+        wait_until(lambda: "Canary for" in node.process.output(), "the first round", 600)
+        usage = watch(node, seconds)
+    cells = ("in a fleet, with the canary", "idle", "0", f"{usage.peak_bytes / 1e6:.1f} MB")
+    cells += (f"{usage.growth_bytes / 1e6:+.2f} MB", f"{usage.cpu:.2%}", "")
+    print(f"| {' | '.join(cells)} | {'met' if usage.cpu < MOST_CPU else 'MISSED'} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=60, choices=range(30, 3601, 30), metavar="S")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--fleet", action="store_true", help="only the idle agent in a fleet")
+    options = parser.parse_args()
+    seconds = options.seconds
     logging.getLogger("kvwatch").setLevel(logging.ERROR)  # the ranks would log each finding
     print("| Agent | Handoffs/s | Findings/s | Memory | Growth | CPU | Lost | Target |")
     print("|---" * 8 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        in_a_fleet(Path(folder), seconds)
+    if options.fleet:
+        return
     busy = [(5_000, None), (50_000, None), (5_000, 100)]
     for everything, loads in ((False, [(0, None)]), (True, [(0, None), *busy])):
         with tempfile.TemporaryDirectory() as folder:

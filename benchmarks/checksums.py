@@ -35,7 +35,7 @@ def _whole_pages(device: torch.device) -> list[Row]:
         buffers.memory[: size // 8],
         torch.zeros(size // 8, dtype=torch.int64, device=device),
     )
-    layers = pool.kv.matrices(pool.kv.groups[0])
+    layers = pool.kv.buffers.matrices(pool.kv.buffers.groups[0])
 
     def adler() -> None:
         value = 1
@@ -54,7 +54,7 @@ def _whole_pages(device: torch.device) -> list[Row]:
         lambda: target.copy_(source),
         adler,
     )
-    (scrub,) = best_of(3, device, lambda: pool.kv.zero(pages))
+    (scrub,) = best_of(3, device, lambda: pool.zero(pages, None))
     if device.type == "cpu":
         baseline = f"`zlib.adler32` {rate(adler32)}; memory copy {rate(copy)}"
         ratio = adler32 / full

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from benchmarks import checksums, measures, steps
+from benchmarks import checksums, gpu_load, measures, steps
 
 
 def main() -> None:
@@ -15,7 +15,10 @@ def main() -> None:
         parser.error("torch finds no GPU")
     torch.set_num_threads(1)
     with torch.no_grad():
-        measures.show([*steps.run(device), *checksums.run(device)])
+        rows = [*steps.run(device), *checksums.run(device)]
+        if device.type == "cuda":
+            rows += gpu_load.run(device)
+        measures.show(rows)
 
 
 if __name__ == "__main__":

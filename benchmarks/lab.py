@@ -7,6 +7,7 @@ import json
 import random
 import statistics
 import time
+from dataclasses import replace
 
 import httpx
 
@@ -14,13 +15,21 @@ from benchmarks.measures import Row, duration, show
 from benchmarks.turns import Pausable, taking_turns
 from kvwatch.cli.output import note
 from kvwatch.lab.cluster import Lab, LabSpec
+from kvwatch.lab.speculation import Speculation
+from kvwatch.lab.tiers import Tier
 
 _PROMPT_TOKENS = 256
 # The steps after the first token then include one sweep.
 _ANSWER_TOKENS = 33
 _WARM_UP_PAIRS = 2
 _TARGET = 0.01
-_MEASURES = ("Lab, time to first token", "Lab, time per token")
+_MEASURES = ("time to first token", "time per token")
+_PLAIN = LabSpec(sglang="1.0.1", prefill_pool=2560, page_size=16, saves_cpu=True)
+_LABS = {
+    "plain": _PLAIN,
+    "speculation": replace(_PLAIN, speculation=Speculation.EAGLE),
+    "hicache": replace(_PLAIN, tiers=(Tier.HOST,)),
+}
 # The seconds of one request with hooks, and of the same one without.
 Pair = tuple[float, float]
 
@@ -39,13 +48,12 @@ def _request(client: httpx.Client, lab: Pausable, prompt: list[int]) -> tuple[fl
     return engine_holds[first] - began, per_token
 
 
-def _one_start(sglang: str, pairs: int, rng: random.Random) -> list[list[Pair]]:
+def _one_start(spec: LabSpec, pairs: int, rng: random.Random) -> list[list[Pair]]:
     """The pairs of each measure."""
     with contextlib.ExitStack() as stack:
         labs, measured = {}, []
         for hooks in rng.sample([True, False], 2):
-            spec = LabSpec(sglang=sglang, prefill_pool=2560, page_size=16, hooks=hooks)
-            labs[hooks] = Pausable(stack.enter_context(Lab(spec, note)))
+            labs[hooks] = Pausable(stack.enter_context(Lab(replace(spec, hooks=hooks), note)))
         client = stack.enter_context(httpx.Client(trust_env=False, timeout=120))
         pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(2))
         stack.enter_context(taking_turns(list(labs.values())))
@@ -77,12 +85,16 @@ def compare(measure: str, starts: list[list[Pair]], rng: random.Random) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sglang", default="1.0.1")
+    parser.add_argument("--only", choices=_LABS, action="append", help="all by default")
     parser.add_argument("--starts", type=int, default=5, help="fresh starts of both labs")
     parser.add_argument("--pairs", type=int, default=24, help="pairs of requests in each")
     options, rng = parser.parse_args(), random.Random(0)
-    starts = [_one_start(options.sglang, options.pairs, rng) for _ in range(options.starts)]
-    show([compare(name, [start[n] for start in starts], rng) for n, name in enumerate(_MEASURES)])
+    rows = []
+    for lab in options.only or _LABS:
+        starts = [_one_start(_LABS[lab], options.pairs, rng) for _ in range(options.starts)]
+        for number, measure in enumerate(_MEASURES):
+            rows.append(compare(f"{lab}: {measure}", [start[number] for start in starts], rng))
+    show(rows)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
 import numpy as np
@@ -45,6 +46,7 @@ class Decoding:
         )
         names = ("pull", "allocate", "launch", "result", "stream")
         self.hooks = [engine.hook(name) for name in names]
+        self._worker, self._sampled = engine.model_worker, torch.zeros(REQUESTS, dtype=torch.int64)
         watcher = SimpleNamespace(control=ModelControl(Mode.ENFORCE, disabled=False))
         admission = AdmissionHooks(watcher, None, engine.reporter)
         admission._sent = watcher.control
@@ -55,34 +57,67 @@ class Decoding:
             engine.admit(parts.Request(f"r{number}", prompt[: context - number], [0] * 9))
         (self.first_step_s,) = self.steps(1)
 
-    def steps(self, count: int) -> list[float]:
-        """The seconds that the hooks took in each, with any wait for a GPU's verdict."""
-        engine, (pull, allocate, launch, take_result, stream) = self.engine, self.hooks
-        reqs, times, outcome = engine.running, [], SimpleNamespace()
+    def planned(self, count: int) -> Iterator[SimpleNamespace]:
+        """The next steps, each as the scheduler's batch and as the model's inputs."""
+        engine, reqs = self.engine, self.engine.running
         rows = torch.tensor([req.kv.req_pool_idx for req in reqs], device=engine.rows.device)
-        batch = SimpleNamespace(forward_mode=parts.Mode("decode"), reqs=reqs)
+        lengths, tokens = torch.tensor([req.kv.kv_committed_len for req in reqs]), rows * 0
         for _ in range(count):
-            lengths = batch.seq_lens_cpu = torch.tensor(
-                [req.kv.kv_committed_len + 1 for req in reqs]
-            )
-            places = (lengths - 1).to(rows.device)
+            places, lengths = lengths.to(rows.device), lengths + 1
             last = engine.rows[rows, places - 1]
             slots = parts.Allocator.alloc_decode(engine.allocator, None, lengths, last)
             engine.rows[rows, places] = slots.int()
-            finish(rows.device)
+            yield SimpleNamespace(
+                forward_mode=parts.Mode("decode"),
+                reqs=reqs,
+                seq_lens_cpu=lengths,
+                req_pool_indices=rows,
+                seq_lens=places + 1,
+                input_ids=tokens,
+                positions=places,
+                out_cache_loc=slots,
+            )
 
-            began = time.perf_counter()
-            pull(lambda _receiver: [], None)
-            allocate(lambda _allocator, slots=slots: slots, engine.allocator)
-            launch(lambda *_: outcome, engine, batch)
-            take_result(_nothing, engine, batch, outcome)
-            stream(_nothing, None, reqs)
-            times.append(time.perf_counter() - began)
+    def launch(self, batch: SimpleNamespace, forward: Callable[[], object] = _nothing) -> object:
+        engine, worker, (pull, allocate, launch, _, _) = self.engine, self._worker, self.hooks
 
-            for req in reqs:
-                req.kv.kv_committed_len += 1
-                req.output_ids.append(0)
+        def compute() -> None:
+            forward()
+            worker.model_runner.sampler.forward(batch.input_ids)
+
+        def run_batch(*_: object) -> object:
+            worker.forward_batch_generation(batch, compute)
+            return SimpleNamespace(next_token_ids=self._sampled)
+
+        pull(lambda _receiver: [], None)
+        allocate(lambda _allocator: batch.out_cache_loc, engine.allocator)
+        return launch(run_batch, engine, batch)
+
+    def take_result(self, batch: SimpleNamespace, result: object) -> None:
+        *_, take_result, stream = self.hooks
+        take_result(_nothing, self.engine, batch, result)
+        stream(_nothing, None, batch.reqs)
+
+    def commit(self) -> None:
+        for req in self.engine.running:
+            req.kv.kv_committed_len += 1
+            req.output_ids.append(0)
+
+    def check(self) -> None:
+        engine = self.engine
         assert engine.findings == [] and not engine.ledger.is_broken, engine.findings
+        assert not any(state.unchecked for state in engine.kv.tracker.states.values())
+
+    def steps(self, count: int) -> list[float]:
+        """The seconds that the hooks took in each, with any wait for a GPU's verdict."""
+        times = []
+        for batch in self.planned(count):
+            finish(self.engine.rows.device)
+            began = time.perf_counter()
+            self.take_result(batch, self.launch(batch))
+            times.append(time.perf_counter() - began)
+            self.commit()
+        self.check()
         return times
 
     def every_tag(self, context: int) -> float:
@@ -121,7 +156,7 @@ def _with_two_ranks() -> float:
 
 def _against_tags(measure: str, seconds: float, tags: float) -> Row:
     baseline, saving = f"every page's tag {duration(tags)}", tags / seconds
-    return Row(measure, duration(seconds), baseline, f"{saving:.1f}x less", "8x", saving >= 8)
+    return Row(measure, duration(seconds), baseline, f"{saving:.1f}x less", "20x", saving >= 20)
 
 
 def run(device: torch.device) -> list[Row]:
@@ -176,7 +211,8 @@ def _memory(page_size: int) -> Row:
             parts.Request(f"r{number}", np.zeros(tokens - page_size, dtype=np.int64), [0] * 9)
         )
     bindings = [state.binding for state in tracker.states.values()]
-    size = tracker.table.cells.nbytes + sum(b.pages.nbytes + b.generations.nbytes for b in bindings)
+    size = tracker.table.cells.nbytes + tracker.authors.marks.nbytes
+    size += sum(b.pages.nbytes + b.generations.nbytes for b in bindings)
     pool = _INCIDENT_POOL * LAYERS * TOKEN_BYTES
     return Row(
         f"Ledger and seals, {_INCIDENT_POOL:,} tokens, page size {page_size}",

@@ -1,18 +1,13 @@
-import contextlib
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
+from hypothesis import settings
 
-# The GPU tests do not need it.
-with contextlib.suppress(ImportError):
-    from hypothesis import settings
+from tests.rig.sglang_modules import SGLANG_MODULES
 
-    settings.register_profile(
-        "seeded", derandomize=True, max_examples=60, deadline=None, database=None
-    )
-    settings.load_profile("seeded")
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
@@ -38,12 +33,7 @@ def _no_real_deployment(monkeypatch, tmp_path):
 
 @pytest.fixture
 def without_sglang(monkeypatch):
-    """The two of SGLang's classes that the ledger makes objects of."""
-    modules = {
-        "sglang.srt.mem_cache.base_prefix_cache": SimpleNamespace(EvictParams=dict),
-        "sglang.srt.managers.schedule_batch": SimpleNamespace(FINISH_ABORT=lambda *why: why),
-    }
-    for name, module in modules.items():
+    for name, module in SGLANG_MODULES.items():
         monkeypatch.setitem(sys.modules, name, module)
 
 

@@ -24,7 +24,7 @@ def test_sglangs_real_allocators_pools_and_transports(setup, tmp_path):
     }
     env |= {"LD_LIBRARY_PATH": built.library_path, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
-    tests = ["tests/inside", "tests/unit/hooks/test_kernels.py"]
+    tests = ["tests/inside", "tests/kernels"]
 
     done = subprocess.run([*command, *tests], cwd=CHECKOUT, env=env, capture_output=True, text=True)
 

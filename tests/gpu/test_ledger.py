@@ -1,22 +1,21 @@
-"""The ledger on a real GPU. Needs torch with CUDA and Triton, and no SGLang."""
+"""The ledger on a real GPU. Needs torch with CUDA and Triton, and neither SGLang nor pytest."""
 
-import contextlib
+import sys
+import unittest
 
-import pytest
 import torch
 
+from tests.gpu.waits import LONG_KERNEL_CYCLES, synchronising_is_an_error
 from tests.rig.parts import Allocator, Pool, Request
 from tests.rig.scheduler import Scheduler
+from tests.rig.sglang_modules import SGLANG_MODULES
 
-pytestmark = pytest.mark.usefixtures("without_sglang")
 PAGES, SIZE, DEVICE = 200, 4, "cuda:0"
-# About two seconds of one GPU thread.
-_LONG_KERNEL_CYCLES = 3 * 10**9
 
 
-def start(**options):
-    allocator = Allocator(PAGES, SIZE, Pool(PAGES, SIZE, DEVICE), DEVICE)
-    return Scheduler(allocator, rows=(8, 256), **options)
+def start(device=DEVICE, **options):
+    allocator = Allocator(PAGES, SIZE, Pool(PAGES, SIZE, device), device)
+    return Scheduler(allocator, rows=(8, 256), overlap=options.pop("overlap", True), **options)
 
 
 def admit(engine, rid, answer=100):
@@ -24,60 +23,101 @@ def admit(engine, rid, answer=100):
     return req
 
 
-@contextlib.contextmanager
-def synchronising_is_an_error():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("scrub", [False, True])
-def test_healthy_traffic_adds_no_synchronisation(scrub):
-    engine = start(overlap=True, computes=False, scrub=scrub)
-
-    with synchronising_is_an_error():
-        for rid in ("alice", "again", "bob"):
-            admit(engine, rid, answer=40)
-            for _ in range(30):
-                engine.step()
-
-    # An error inside a hook is caught, and would show here.
-    assert engine.findings == []
-
-
-def test_launching_returns_while_the_device_is_busy():
-    """This also catches a wait on an event, which torch's own check lets pass."""
-    engine = start(overlap=1000, computes=False)
-    admit(engine, "warm")
-    for _ in range(40):
-        engine.step()
-    engine.drain()
-
-    torch.cuda._sleep(_LONG_KERNEL_CYCLES)
-    busy = torch.cuda.current_stream().record_event()
-    admit(engine, "cold")
-    for _ in range(33):
+def steps(engine, count):
+    for _ in range(count):
         engine.step()
 
-    assert not busy.query()
+
+def traffic(engine):
+    for rid in ("alice", "again", "bob"):
+        admit(engine, rid, answer=40)
+        steps(engine, 30)
 
 
-@pytest.mark.parametrize("kind", ["foreign_page", "late_write"])
-def test_a_fault_fails_its_victim_alone(kind):
-    engine = start(overlap=True)
-    victim, bystander = admit(engine, "victim"), admit(engine, "bystander")
-    for _ in range(40):
-        engine.step()
-    slots = engine.rows[victim.kv.req_pool_idx, SIZE : 2 * SIZE].long()
+def said(engine):
+    return [(finding.kind, finding.request_id, finding.blocked) for finding in engine.findings]
 
-    if kind == "foreign_page":
-        engine.allocator.free(slots)
-    else:
-        engine.allocator.get_kvcache().layers[0, slots] = 99
-    while engine.running:
-        engine.step()
 
-    assert [(f.kind, f.request_id, f.blocked) for f in engine.findings] == [(kind, "victim", True)]
-    assert bystander.finished_reason == "length"
+def free_a_page(engine, slots):
+    engine.allocator.free(slots)
+
+
+def overwrite(engine, slots):
+    engine.allocator.get_kvcache().layers[:, slots] = 99
+
+
+def swap_a_position(engine, _slots):
+    engine.spoil_inputs = lambda given: given.positions[:1].sub_(int(len(given.positions) > 1))
+
+
+class Ledger(unittest.TestCase):
+    def setUp(self):
+        sys.modules.update(SGLANG_MODULES)
+
+    def test_the_gpu_and_the_cpu_leave_the_same_table(self):
+        engines = [start(device, sweep_pages=PAGES) for device in (DEVICE, "cpu")]
+
+        for engine in engines:
+            traffic(engine)
+
+        on_gpu, on_cpu = (engine.kv.tracker for engine in engines)
+        assert torch.equal(on_gpu.table.cells.cpu(), on_cpu.table.cells)
+        assert torch.equal(on_gpu.authors.marks.cpu(), on_cpu.authors.marks)
+        assert said(engines[0]) == []
+
+    def test_no_step_synchronises(self):
+        for scrub in (False, True):
+            engine = start(computes=False, scrub=scrub)
+
+            with synchronising_is_an_error():
+                traffic(engine)
+
+            # An error inside a hook is caught, and would show here.
+            assert said(engine) == [] and not engine.ledger.is_broken
+
+    def test_launching_returns_while_the_device_is_busy(self):
+        """This also catches a wait on an event, which torch's own check lets pass."""
+        engine = start(overlap=1000, computes=False)
+        admit(engine, "warm")
+        steps(engine, 40)
+        engine.drain()
+
+        torch.cuda._sleep(LONG_KERNEL_CYCLES)
+        busy = torch.cuda.current_stream().record_event()
+        admit(engine, "cold")
+        steps(engine, 33)
+
+        assert not busy.query()
+        engine.drain()
+
+    def test_a_fault_fails_its_victim_alone(self):
+        faults = {free_a_page: "foreign_page", overwrite: "late_write"}
+        for strike, kind in (faults | {swap_a_position: "request_mismatch"}).items():
+            with self.subTest(kind):
+                engine = start()
+                victim, bystander = admit(engine, "victim"), admit(engine, "bystander")
+                steps(engine, 40)
+
+                strike(engine, engine.rows[victim.kv.req_pool_idx, SIZE : 2 * SIZE].long())
+                steps(engine, 100)
+
+                assert said(engine) == [(kind, "victim", True)]
+                assert bystander.finished_reason == "length"
+
+    def test_a_graph_replays_beside_the_hooks(self):
+        engine, replays = start(graphs=True), torch.zeros(1, device=DEVICE)
+        runner, graph = (
+            engine.tp_worker.model_runner.decode_cuda_graph_runner,
+            torch.cuda.CUDAGraph(),
+        )
+        admit(engine, "victim")
+        with torch.cuda.graph(graph):
+            replays += 1
+        runner.spoil = lambda _buffers: graph.replay()
+        steps(engine, 40)
+        assert (said(engine), int(replays)) == ([], 40)
+
+        runner.spoil = lambda buffers: buffers.input_ids[:1].fill_(99)
+        steps(engine, 2)
+
+        assert said(engine) == [("request_mismatch", "victim", True)]

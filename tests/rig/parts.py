@@ -24,6 +24,7 @@ class Request:
     beam_group = session = multimodal_inputs = lora_id = extra_key = to_finish = None
     finished_reason = finished_len = None
     is_retracted = False
+    bootstrap_room = 0
     send_token_offset = 0
 
     def __init__(self, rid, prompt, answer=(), salt=None):

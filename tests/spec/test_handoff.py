@@ -11,7 +11,7 @@ from kvwatch.core.reports import Gauge
 from kvwatch.detectors.device import digest
 from kvwatch.detectors.handoff import receiver, sender
 from kvwatch.detectors.handoff import rules as handoff_rules
-from kvwatch.detectors.ledger import pool_ledger, rules, seals, sending, unacknowledged
+from kvwatch.detectors.ledger import diagnosis, pool_ledger, seals, sending, unacknowledged
 from kvwatch.engine_hooks.sglang import transports
 from spec.handoff import DEFAULTS, SWEEP_EVERY_STEPS
 from tests.spec.engines import KINDS, Engines
@@ -165,9 +165,6 @@ def test_the_bound_that_the_hooks_export_is_the_one_proved_and_is_reached(handof
     assert (victim.leaks, victim.stage) == (bound, "FAILED")
 
 
-_SEALS_HOLD = rules.Rule(None, "", "owner", lambda check: check.ids < 0)
-
-
 def _blind(*_arguments, **_named):
     return None
 
@@ -184,18 +181,18 @@ def _first_token_only(*arguments, **named):
     [
         (handoff_rules, "STAMP_RULES", (handoff_rules.other_prompt,)),
         (handoff_rules, "other_bytes", _blind),
-        (rules, "RULES", rules.RULES | {rules.SealCheck: [_SEALS_HOLD]}),
+        (diagnosis.Diagnosis, "_judge_seals", _blind),
         (transports, "is_acknowledged", lambda _receiver: True),
         (receiver, "GRACE_S", 0),
         (pool_ledger, "GRACE_S", 0),
         (seals.Seals, "verified", _blind),
-        (seals.Seals, "ending", _blind),
+        (seals.Seals, "ending", lambda _seals, _state, pages: pages[:0]),
         (pool_ledger.PoolLedger, "abandoned", _blind),
         (unacknowledged.Unacknowledged, "verified", _blind),
         (unacknowledged.Unacknowledged, "after_pass", _blind),
         (unacknowledged, "WATCH_S", math.inf),
         (digest.Digester, "first_tokens", lambda _digester, pages: pages),
-        (digest.Digester, "first_tokens", digest.sealing_digest),
+        (digest.Digester, "first_tokens", digest.Digester.seals),
         (digest.Digester, "_sample", _first_token_only),
         (sending.Sending, "check", _blind),
         (sender.HandoffSender, "releasing", _blind),

@@ -5,7 +5,6 @@ reading a page of each costs one kernel launch and not one per layer.
 """
 
 import ctypes
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -74,7 +73,7 @@ class PagedBuffers:
     def bounded(self, page_ids: Ids) -> Int64s:
         """Return a checked copy. The flat view has holes, and one stray access kills a GPU."""
         pages = np.array(page_ids, dtype=np.int64).reshape(-1)
-        if self.groups and pages.size and not 0 <= pages.min() <= pages.max() < self.page_count:
+        if self.groups and np.count_nonzero(pages.view(np.uint64) >= self.page_count):
             raise IndexError("a page id lies outside the pool")
         return pages
 
@@ -86,24 +85,10 @@ class PagedBuffers:
             for first in group.first_words.tolist()
         ]
 
-    def zero(self, page_ids: Ids) -> None:
-        """Enqueue the zeroing of these pages on the current stream."""
-        self.zero_on_device(torch.from_numpy(self.bounded(page_ids)).to(self.words.device))
-
-    def zero_on_device(self, pages: torch.Tensor) -> None:
-        """The same for ids that are on the device, and known to be inside the pool."""
-        with torch.inference_mode():
-            for matrix in self._all_matrices:
-                matrix.index_fill_(0, pages, 0)
-
     def zero_all(self) -> None:
         with torch.inference_mode():
-            for matrix in self._all_matrices:
+            for matrix in (matrix for group in self.groups for matrix in self.matrices(group)):
                 matrix.zero_()
-
-    @functools.cached_property
-    def _all_matrices(self) -> list[torch.Tensor]:
-        return [matrix for group in self.groups for matrix in self.matrices(group)]
 
 
 def regions(*columns: Sequence[int]) -> list[Region]:

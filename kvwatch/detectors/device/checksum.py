@@ -3,26 +3,22 @@
 Being a sum, it does not depend on how the handoff was cut into chunks.
 """
 
-import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from kvwatch.core.stamp import CHECKSUM_BITS, Checksum, PromptId
 from kvwatch.detectors.device.digest import Digester
-from kvwatch.detectors.device.layout import keys
-from kvwatch.detectors.device.streams import Pending, Stream, Upload
+from kvwatch.detectors.device.layout import Terms
+from kvwatch.detectors.device.streams import Stream, Upload
 from kvwatch.detectors.interface import Int64s
 
 # Part of every layout. Raise it when the value changes, and mixed fleets will compare counts only.
 ALGORITHM = 2
-# Bounds the memory that one block needs on the device: 8 bytes a page and buffer, a few times over.
-BLOCK_PAGES = 1024
-# Bounds the launches per poll: a full device queue would block the scheduler.
-_BLOCKS_PER_POLL = 16
+_ZERO = np.zeros(1, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,8 @@ class Span:
     digester: Digester
     pages: Int64s
     places: Int64s
-    # Other ranks send the other buffers of these places, and the sums are to be added.
+    # Other ranks send the other buffers of these places, and the sums are to be added. Otherwise
+    # each digest is raised by 1, so that a page of zeroes counts.
     is_part: bool = False
 
 
@@ -42,48 +39,31 @@ def finish(layout: int, total: int) -> Checksum:
 
 
 class ChecksumJob:
-    """Sampled, it reads each page's ends, and the word of each token that the prompt picks."""
+    """One copy to the device, one launch for each span, and one copy back, at any length."""
 
     def __init__(
         self, stream: Stream, spans: Sequence[Span], prompt: PromptId, *, full: bool
     ) -> None:
-        self._stream = stream
-        self._seed = prompt.crc << 32 | prompt.tokens
-        self._sample = None if full else prompt.crc
-        self._blocks: Iterator[Span] = (
-            replace(span, pages=span.pages[block], places=span.places[block])
-            for span in spans
-            for block in (
-                slice(at, at + BLOCK_PAGES) for at in range(0, len(span.pages), BLOCK_PAGES)
-            )
-        )
-        self._total = 0
-        self._pending = self._submit()
+        seed, sample = prompt.crc << 32 | prompt.tokens, None if full else prompt.crc
 
-    def poll(self) -> int | None:
-        """The sum once it is complete. Never waits for the device."""
-        if self._pending and self._pending.ready():
-            self._advance(self._pending)
-        return None if self._pending else self._total
+        def add_up(upload: Upload) -> torch.Tensor:
+            columns = (column for span in spans for column in (span.pages, span.places))
+            job, first = upload(np.concatenate([_ZERO, *columns])), 1
+            for span in spans:
+                if count := len(span.pages):
+                    span.digester.add(Terms(job, first, count, seed, not span.is_part), sample)
+                first += 2 * count
+            return job[0]
+
+        self._pending = stream.submit(add_up)
+
+    def poll(self, patience_s: float = 0) -> int | None:
+        """The sum, if it is complete within that time."""
+        until = time.perf_counter() + patience_s
+        while not self._pending.ready():
+            if time.perf_counter() >= until:
+                return None
+        return self._pending.result()
 
     def wait(self) -> int:
-        while self._pending:
-            self._advance(self._pending)
-        return self._total
-
-    def _advance(self, pending: Pending) -> None:
-        self._total += pending.result()
-        self._pending = self._submit()
-
-    def _submit(self) -> Pending | None:
-        if not (blocks := list(itertools.islice(self._blocks, _BLOCKS_PER_POLL))):
-            return None
-        return self._stream.submit(
-            lambda upload: functools.reduce(torch.add, (self._sum(b, upload) for b in blocks))
-        )
-
-    def _sum(self, block: Span, upload: Upload) -> torch.Tensor:
-        pages, page_keys = upload(np.stack([block.pages, keys(block.places, self._seed)]))
-        digests = block.digester(pages, self._sample, keyed=not block.is_part)
-        # The 1 makes a page of zeroes count. In parts it would count once for each.
-        return torch.sum((digests + int(not block.is_part)) * page_keys)
+        return self._pending.result()

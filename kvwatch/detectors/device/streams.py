@@ -42,6 +42,9 @@ class _Done:
         return self._value
 
 
+DONE = _Done(0)
+
+
 class Bridge:
     """Copies to and from the device, on whichever stream is current. This one is a CPU's."""
 
@@ -54,11 +57,15 @@ class Bridge:
 
     def download(self, values: torch.Tensor) -> tuple[torch.Tensor, Pending]:
         """Their copy on the host, which is good once the other is ready."""
-        return values, _Done(0)
+        return values, self.mark()
+
+    def shared(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that a kernel can write to. Keep it until that kernel is done."""
+        return torch.empty(count, dtype=dtype, device="cpu")
 
     def mark(self) -> Pending:
         """It is ready once all that was enqueued before it is done."""
-        return _Done(0)
+        return DONE
 
     def follow(self, pending: Pending) -> None:
         """Order the current stream behind it. The host does not wait."""
@@ -109,6 +116,9 @@ class CudaBridge(Bridge):
         host.copy_(values, non_blocking=True)
         return host, self.mark()
 
+    def shared(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
     def mark(self) -> Pending:
         return _CudaPending(torch.cuda.current_stream(self._device).record_event(), 0, self._device)
 
@@ -146,6 +156,11 @@ def following(stream: object) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether the Triton kernels do its work, or their twins."""
+    return device.type != "cpu"
 
 
 def side_stream(device: torch.device) -> Stream:

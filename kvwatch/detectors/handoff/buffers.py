@@ -11,7 +11,7 @@ from kvwatch.core.stamp import PromptId
 from kvwatch.detectors.device.buffers import PagedBuffers
 from kvwatch.detectors.device.checksum import ALGORITHM, ChecksumJob, Span
 from kvwatch.detectors.device.digest import Digester
-from kvwatch.detectors.device.streams import Stream
+from kvwatch.detectors.device.streams import Stream, bridge_to
 from kvwatch.detectors.interface import Ids
 
 # For each kind of state, its page ids.
@@ -57,8 +57,17 @@ class HandoffBuffers:
         for full in (False, True):
             self.checksum(spans, PromptId(0, 0), full=full).wait()
 
+    def warm_up_zeroing(self) -> None:
+        for digester in (self.kv, *self.states):
+            digester.warm_up_zeroing()
+
     def checksum(self, spans: Sequence[Span], prompt: PromptId, *, full: bool) -> ChecksumJob:
         return ChecksumJob(self.stream, spans, prompt, full=full)
+
+    def zero(self, page_ids: Ids, state_indices: StateIds) -> None:
+        """Enqueues that on the current stream."""
+        for span in (self.kv_span(page_ids), *self.state_spans(state_indices)):
+            span.digester.zero(bridge_to(self.kv.buffers.words.device).upload(span.pages))
 
     def kv_span(self, page_ids: Ids, position: int = 0) -> Span:
         return _span(self.kv, page_ids, position)
@@ -80,7 +89,7 @@ class HandoffBuffers:
 
 def _span(digester: Digester, page_ids: Ids, position: int = 0) -> Span:
     pages = digester.buffers.bounded(page_ids)
-    return Span(digester, pages, np.arange(len(pages)) + position)
+    return Span(digester, pages, np.arange(position, position + len(pages)))
 
 
 def layout_of(*parts: object) -> int:

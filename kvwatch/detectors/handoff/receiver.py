@@ -1,4 +1,4 @@
-"""Decode's half of a handoff: verifies it before the first token, without ever waiting.
+"""Decode's half of a handoff: verifies it before the first token.
 
 Call `begin` once the transport reports success, and then `poll` until it gives an answer. Call
 `unchecked` in their place where that cannot be done.

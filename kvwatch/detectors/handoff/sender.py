@@ -42,6 +42,8 @@ class Outbound:
     # By the same: the request's binding as each was queued, and those not yet read to their end.
     bindings: dict[int, Binding] = field(default_factory=dict)
     unread: set[int] = field(default_factory=set)
+    # Several peers get the same pages, which are hashed once.
+    jobs: dict[Hashable, checksum.ChecksumJob] = field(default_factory=dict)
     # Its pages were released while some were unread, and whether it had been aborted by then.
     was_released: bool = False
     was_aborted: bool = False
@@ -102,8 +104,7 @@ class HandoffSender:
         outbound.pages[peer] += len(pages)
         if isinstance(self.buffers, Unhashed) or peer[1] is None:
             return None
-        span = self.buffers.kv_span(pages, position)
-        job = self.buffers.checksum([span], outbound.prompt_id, full=self.full)
+        job = self._job(self.buffers, outbound, [self.buffers.kv_span(pages, position)])
         return lambda: outbound.totals.update({peer: job.wait()})
 
     def as_sent(
@@ -116,7 +117,7 @@ class HandoffSender:
         if buffers and apart is not Unhashed.UNSUPPORTED_PARALLELISM:
             stamp = dataclasses.replace(stamp, full=self.full)
             if spans := buffers.state_spans(state):
-                total = buffers.checksum(spans, stamp.prompt, full=self.full).wait()
+                total = self._job(buffers, outbound, spans).wait()
                 hashed = checksum.finish(buffers.state_layout(spans), total)
                 stamp = dataclasses.replace(stamp, state=hashed)
         stamp = dataclasses.replace(stamp, fault=stamp.fault or self._fault_after_sending(outbound))
@@ -141,6 +142,14 @@ class HandoffSender:
         hashed = {s: hash_part(buffers, s, stamp, outbound.chunks, state) for s in set(shares)}
         fault = kind.value if (kind := stamp.fault or self._fault_after_sending(outbound)) else None
         return [dataclasses.replace(hashed[share], fault=fault) for share in shares]
+
+    def _job(
+        self, buffers: HandoffBuffers, outbound: Outbound, spans: Sequence[checksum.Span]
+    ) -> checksum.ChecksumJob:
+        key = tuple((s.digester, s.pages.tobytes(), s.places[:1].tobytes()) for s in spans)
+        if key not in outbound.jobs:
+            outbound.jobs[key] = buffers.checksum(spans, outbound.prompt_id, full=self.full)
+        return outbound.jobs[key]
 
     def _fault_after_sending(self, outbound: Outbound) -> Kind | None:
         """Asked after the last read, and perhaps once for each peer."""

@@ -1,6 +1,6 @@
-"""Takes one handoff from "the transport says it is done" to a verdict, without ever waiting."""
+"""Takes one handoff from "the transport says it is done" to a verdict, in two polls at most."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvwatch.core import stamp as wire
@@ -23,6 +23,9 @@ ABORTED = Unhashed.ABORTED.name.lower()
 _SPLIT = Unhashed.UNSUPPORTED_PARALLELISM.name.lower()
 _UNKNOWN_STATE = "unknown_state"
 _FIRST_RETRY_S = 0.005
+# How long the first poll of a checksum, and the second, wait for it. Each that comes back without
+# it costs the request a whole pass of the scheduler.
+PATIENCE_S = (0.0005, 0.05)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class _Comparison:
     job: checksum.ChecksumJob | None = None
     began: float = 0.0
     next_read: float = 0.0
+    patience_s: Iterator[float] = field(default_factory=lambda: iter(PATIENCE_S))
 
 
 class Verification:
@@ -191,7 +195,7 @@ class Verification:
             buffers = self._source[0]
             comparison.job = buffers.checksum(comparison.spans, stamp.prompt, full=stamp.full)
             comparison.began = now
-        return comparison.job.poll() if comparison.job else None
+        return comparison.job.poll(next(comparison.patience_s, 0)) if comparison.job else None
 
     def _fail(self, check: Check, violation: Violation) -> VerificationResult:
         violation = rules.reattribute(violation, self.reservation, self._stamp)

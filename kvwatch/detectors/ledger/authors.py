@@ -9,7 +9,7 @@ import torch
 from kvwatch.core.findings import Exposure, Victim
 from kvwatch.core.messages import printable
 from kvwatch.detectors.interface import PoolSpec, Seq
-from kvwatch.detectors.ledger.page_table import STRANGER
+from kvwatch.detectors.ledger.page_ops import Marks
 from kvwatch.detectors.ledger.sequences import SequenceState
 
 # A finding can name a request among this many of the latest.
@@ -33,20 +33,17 @@ class Authors:
     def name(self, serial: int) -> str | None:
         return printable(self._names[serial][0]) if serial in self._names else None
 
-    def sign(self, state: SequenceState, pages: torch.Tensor, is_own: torch.Tensor) -> None:
-        """Enters what the request has written so far, in those of its pages that are its own."""
-        size, serial, seq = self.marks.shape[1], state.serial, state.seq
-        marks = self.marks.new_zeros(len(pages) * size)
+    @staticmethod
+    def marks_of(state: SequenceState, page_size: int) -> Marks:
+        """What the request has written so far."""
         copied = state.allocated if state.is_in_doubt else state.written
-        if state.is_copied and copied % size:
-            # The rest of the last page came along, with whatever the sender had there.
-            marks[copied : copied + -copied % size] = STRANGER
-        marks[:copied] = -serial if state.is_in_doubt else serial
+        # The rest of the last page came along, with whatever the sender had there.
+        stranger_end = copied + -copied % page_size * state.is_copied
+        marks = Marks(stranger_end, copied, -state.serial if state.is_in_doubt else state.serial)
         if state.decoding:
-            marks[state.allocated : seq.committed_tokens] = serial
-            if seq.allocated_tokens > seq.committed_tokens:  # drafts
-                marks[seq.committed_tokens : seq.allocated_tokens] = -serial
-        self.enter(pages, marks.view(-1, size) * is_own[:, None])
+            marks.decoded, marks.committed = state.allocated, state.seq.committed_tokens
+            marks.drafted = state.seq.allocated_tokens
+        return marks
 
     def enter(self, pages: torch.Tensor, marks: torch.Tensor) -> None:
         """A 0 leaves the slot's mark as it is."""

@@ -15,8 +15,7 @@ import torch
 
 from kvwatch.core.reports import FAILED, PASSED, UNSEALED, Check
 from kvwatch.detectors.device import streams
-from kvwatch.detectors.device.checksum import BLOCK_PAGES
-from kvwatch.detectors.device.digest import Digester, sealing_digest
+from kvwatch.detectors.device.digest import Digester
 from kvwatch.detectors.interface import Ids, Int64s, Seq, Sink
 from kvwatch.detectors.ledger import rules
 from kvwatch.detectors.ledger.host_pages import LABEL_OWNER, LABEL_SEAL, LABEL_WRITTEN, HostPages
@@ -185,8 +184,7 @@ class Copies:
         """The same for pages that have so far only been on the host, laid out as on the device."""
         if self._seals and len(host_pages):
             pages = torch.from_numpy(host.buffers.bounded(host_pages))
-            digests = [sealing_digest(host, block) for block in torch.split(pages, BLOCK_PAGES)]
-            self.keep(seq, self._tracker.bridge.upload(seal_of(torch.cat(digests)).numpy()))
+            self.keep(seq, self._tracker.bridge.upload(seal_of(host.seals(pages)).numpy()))
 
     def restored(self, state: SequenceState) -> None:
         seals, state.restored = self._kept.pop(state.seq, None), None

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-from kvwatch.core.findings import PageMap
+from kvwatch.core.findings import Kind, PageMap
 from kvwatch.detectors.interface import Read, Violation
 from kvwatch.detectors.ledger import rules
 from kvwatch.detectors.ledger.ownership import Evidence, OwnershipTracker
@@ -34,24 +34,22 @@ class Diagnosis:
 
     def run(self, evidence: Iterable[Evidence]) -> None:
         for mask, event in evidence:
-            if not (event and mask.any()):
+            if not event or not (mask is None or mask.any()):
                 continue
-            if not isinstance(event, rules.PageEvent):
+            if isinstance(event, rules.SealCheck):
+                self._judge_seals(event)
+            elif not isinstance(event, rules.PageEvent):
                 event()
             elif (violation := rules.judge(event, self._page_size)) is None:
                 continue
             elif isinstance(event, rules.PrefixHit | rules.Holding):
                 self._tracker.mark_violation(event.reader, violation)
             elif isinstance(event, rules.Release):
-                counts = {"pages": len(set(event.ids[mask].tolist()))}
+                counts = {"pages": len(set(event.ids[rules.mask(event)].tolist()))}
                 self.double_frees.append(dataclasses.replace(violation, counts=counts, pages=None))
-            elif isinstance(event, rules.SealCheck):
-                stray = Read(stray_tokens=violation.counts["pages"] * self._page_size)
-                found = dataclasses.replace(violation, pages=None, read=stray)
-                if not self._mark_readers(event, mask, found) or event.ending:
-                    self.overwritten.append((int(event.page.owner[mask][0]), event.ending, found))
             elif isinstance(event, rules.Load):
-                self._mark_readers(event, mask, violation)
+                wrong = rules.mask(event)
+                self._mark_readers(event.ids[wrong], event.page.generation[wrong], violation)
         for state in self._pages:
             self._judge(state)
         self.recount_readers()
@@ -63,19 +61,26 @@ class Diagnosis:
         table.columns[READERS].copy_(readers)
         return readers
 
+    def _judge_seals(self, check: rules.SealCheck) -> None:
+        pages, generations, owners, previous = check.rows[check.rows[:, 0] > 0].long().T
+        if len(pages):
+            found = rules.overwritten(len(pages), self._page_size, int(previous[0]))
+            if not self._mark_readers(pages, generations, found) or check.ending:
+                self.overwritten.append((int(owners[0]), check.ending, found))
+
     def _mark_readers(
-        self, check: rules.SealCheck | rules.Load, mask: torch.Tensor, found: Violation
+        self, pages: torch.Tensor, generations: torch.Tensor, found: Violation
     ) -> bool:
         """Returns whether the faulty pages have any."""
-        pages, page = check.ids[mask].cpu(), Entries(check.page.cells[mask].cpu())
+        pages, generations = pages.cpu(), generations.cpu()
         # A page that has been freed since is no longer what was checked.
-        current, has_readers = pages[self._cells[pages, GENERATION] == page.generation], False
+        current, has_readers = pages[self._cells[pages, GENERATION] == generations], False
         for state, held in self._pages.items():
             if places := torch.isin(held, current).nonzero().flatten().tolist():
                 has_readers, where = True, PageMap.of(len(held), places)
                 # A load that copied nothing leaves what was there. Other writers are unknown.
                 read = Read(stray_tokens=len(places) * self._page_size)
-                if isinstance(check, rules.Load):
+                if found.kind is not Kind.LATE_WRITE:
                     read = Read(rules.positions_of(places, self._page_size), is_partial=True)
                 counts = {"pages": len(places)}
                 placed = dataclasses.replace(found, counts=counts, pages=where, read=read)

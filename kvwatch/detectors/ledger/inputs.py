@@ -14,13 +14,13 @@ import numpy.typing as npt
 import torch
 
 from kvwatch.detectors.device import passes
-from kvwatch.detectors.device.passes import UNREAD, Reading, Seen
+from kvwatch.detectors.device.passes import Seen
 from kvwatch.detectors.device.streams import Pending
 from kvwatch.detectors.interface import Due, Given, Int64s, Seq
 from kvwatch.detectors.ledger import wrong_inputs
 from kvwatch.detectors.ledger.ownership import OwnershipTracker
 from kvwatch.detectors.ledger.page_table import OWNER
-from kvwatch.detectors.ledger.row_sums import RowSums
+from kvwatch.detectors.ledger.row_sums import RowSums, differ
 from kvwatch.detectors.ledger.sequences import SequenceState
 
 NOT_SEEN = "pass_not_seen"
@@ -57,20 +57,17 @@ class Inputs:
     def __init__(self, tracker: OwnershipTracker) -> None:
         spec = tracker.spec
         self._tracker = tracker
-        self._read = passes.reader_for(spec.slots.device)
+        owners = tracker.table.columns[OWNER]
+        self._reader = passes.reader_for(spec.slots, owners, spec.page_size, tracker.bridge)
         self._sums = RowSums(len(spec.slots), spec.page_size)
         self._passes = collections.deque[_Pass]()
         self._bound: set[SequenceState] = set()
         tracker.on_bind = self._bound.add
-        # Loads the kernel now: a load in mid-service can run out of memory.
-        zero = spec.slots.new_zeros(1, dtype=torch.int64)
-        given = Given(rows=zero, lengths=zero, token_ids=zero, positions=zero, slots=zero)
-        self._read(self._reading(given, zero, 1, 1))
 
     def plan(self, step: int, rows: int, prefixes: Sequence[int], counts: Sequence[int]) -> None:
         tracker = self._tracker
         bound = [
-            (state, tracker.bridge.download(state.binding.pages))
+            (state, (self._reader.copy(state.binding.pages), tracker.bridge.mark()))
             for state in self._bound
             if state.binding and not state.awaited_pages
         ]
@@ -93,14 +90,13 @@ class Inputs:
         now.tokens, now.drafts, now.is_tree = tokens, given.drafts, given.is_tree
         now.padded, now.has_allotted = by_token, allotted is not None and len(allotted) == tokens
         allotted = allotted.long() if allotted is not None and now.has_allotted else given.slots
-        copied = self._read(self._reading(given, allotted, now.rows, by_token))
-        now.copy = self._tracker.bridge.download(copied)
+        copied = self._reader.read(given, allotted, now.rows, by_token)
+        now.copy = copied, self._tracker.bridge.mark()
 
     def drawn(self, token_ids: torch.Tensor) -> None:
         """On the stream of the pass."""
-        if self._passes:
-            copy = token_ids.clone() if token_ids.is_cpu else token_ids
-            self._passes[-1].drawn = self._tracker.bridge.download(copy)
+        if self._passes and not self._passes[-1].drawn:
+            self._passes[-1].drawn = self._reader.copy(token_ids), self._tracker.bridge.mark()
 
     def launched(self) -> None:
         """The tables must not change before the pass has read them."""
@@ -112,31 +108,37 @@ class Inputs:
         now = None
         while self._passes and self._passes[0].step <= step:
             now = self._passes.popleft()
+            # A kernel writes to their memory, so none is let go of before that is done.
+            for copy in filter(None, (now.copy, now.drawn)):
+                copy[1].result()
             for state, pages in now.bound:
                 self._sums.bind(state.row, state.serial, _landed(pages))
         if not (now and now.step == step and now.copy and now.rows == len(seqs)):
             for state in filter(None, map(self._tracker.states.get, seqs)):
                 state.unchecked = now.unchecked if now else NOT_SEEN
             return None
-        seen = Seen.of(_landed(now.copy), now.rows, now.tokens, now.padded)
-        self._compare(now, seen, seqs, due)
+        seen = Seen.of(now.copy[0].numpy(), now.rows, now.tokens, now.padded)
+        if now.tokens > now.rows or now.counts or not self._is_quiet(now, seen, due):
+            self._compare(now, seen, seqs, due)
         if now.drawn and due.sampled is not None:
-            drawn = _landed(now.drawn)[: now.rows].tolist()
+            drawn = now.drawn[0].tolist()[: now.rows]
             if len(drawn) == now.rows and drawn != due.sampled[: now.rows]:
                 wrong_inputs.blame_sampling(self._tracker, seqs, drawn, due.sampled)
         return seen.slots
 
-    def _reading(self, given: Given, allotted: torch.Tensor, rows: int, tokens: int) -> Reading:
-        spec, owners = self._tracker.spec, self._tracker.table.columns[OWNER]
-        return Reading(
-            table=spec.slots,
-            owners=owners,
-            page_size=spec.page_size,
-            given=given,
-            allotted=allotted,
-            rows=rows,
-            tokens=tokens,
-        )
+    def _is_quiet(self, now: _Pass, seen: Seen, due: Due) -> bool:
+        """A shorter way to pass a step of one token for each row. If not, `_compare` says why."""
+        if now.drafts or len(seen.padded_over):
+            return False
+        if now.has_allotted and seen.slots.tobytes() != seen.allotted.tobytes():
+            return False
+        wanted = [due.rows, due.lengths, due.last_tokens]
+        if -1 in due.rows:
+            live = [place for place, row in enumerate(due.rows) if row >= 0]
+            seen, wanted = seen.among(live), [[column[at] for at in live] for column in wanted]
+        if wanted != [seen.rows.tolist(), seen.lengths.tolist(), seen.token_ids.tolist()]:
+            return False
+        return self._sums.follows_on(seen, may_be_unclaimed=now.has_allotted)
 
     def _compare(self, now: _Pass, seen: Seen, seqs: Sequence[Seq], due: Due) -> None:
         size, prompts = self._tracker.spec.page_size, len(now.counts)
@@ -173,7 +175,7 @@ class Inputs:
         by_row: dict[str, npt.NDArray[np.bool_]] = {
             wrong_inputs.ROW: seen.rows != rows,
             wrong_inputs.LENGTH: seen.lengths + now.drafts != starts + counts,
-            wrong_inputs.TABLE: (seen.sums != expected.sums) & (seen.sums != UNREAD),
+            wrong_inputs.TABLE: differ(seen.sums, expected.sums),
         }
         is_wrong = np.logical_or.reduce([*by_row.values()])
         is_wrong[row_of[np.logical_or.reduce([*by_token.values()])]] = True

@@ -6,31 +6,22 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from kvwatch.detectors.device.streams import Bridge
-from kvwatch.detectors.interface import Ids, Pool, Seq, Violation
+from kvwatch.detectors.device import streams
+from kvwatch.detectors.interface import Ids, Int64s, Pool, Seq, Violation
 from kvwatch.detectors.ledger import rules, sequences
 from kvwatch.detectors.ledger.authors import Authors
-from kvwatch.detectors.ledger.page_table import (
-    IDENTITY,
-    OWNER,
-    PREFIX_HASH,
-    READERS,
-    STRANGER,
-    WRITTEN,
-    Entries,
-    PageTable,
-)
+from kvwatch.detectors.ledger.page_ops import Flags, Leaving, Marks, PageOps, Run, Taking
+from kvwatch.detectors.ledger.page_table import STRANGER, Entries, PageTable
+from kvwatch.detectors.ledger.page_twins import PageTwins, spread
 from kvwatch.detectors.ledger.sequences import Binding, SequenceState
 
 _MOST_WAITING_STEPS = 32
-# A mask on the device, and the event to judge or the function to call if it is set.
-Evidence = tuple[torch.Tensor, rules.PageEvent | Callable[[], None] | None]
-# Some of a request's pages: the place of the first in the engine's table, its serial, and how many.
-Run = tuple[int, int, int]
+# A mask on the device, or None for the step's flag. Then what to judge or call if that is set.
+Evidence = tuple[torch.Tensor | None, rules.PageEvent | rules.SealCheck | Callable[[], None] | None]
 
 
 class OwnershipTracker:
-    def __init__(self, pool: Pool, bridge: Bridge) -> None:
+    def __init__(self, pool: Pool, bridge: streams.Bridge) -> None:
         self.pool = pool
         self.spec = spec = pool.spec
         self.table = PageTable(spec)
@@ -40,6 +31,8 @@ class OwnershipTracker:
         # Those with a violation, until they are released.
         self.violators: set[Seq] = set()
         self.authors = Authors(spec)
+        self.flags = Flags(bridge)
+        self.ops = self._open_ops()
         # Those whose pages have been bound anew, for whoever follows the engine's table.
         self.on_bind: Callable[[SequenceState], None] = lambda _state: None
         # A page that is in use is on the free list, so new pages are entered at once.
@@ -51,14 +44,23 @@ class OwnershipTracker:
         self.allocated: list[torch.Tensor] = []
         # The new pages of the last decode steps can wait until the next free: only a wrong free
         # puts a page that is in use on the free list.
-        self._waited_steps = self._step_slot_count = 0
+        self._step_slot_count = 0
         self._step_slots: list[torch.Tensor] = []
-        # A place among those slots, and the owner of the page that begins there.
-        self._claims: list[tuple[int, int]] = []
+        # Places among those slots, and the owners of the pages that begin there.
+        self._places: list[int] = []
+        self._owners: list[int] = []
         self._grown: list[Run] = []
         # Pages that are cached already count as written by nobody known.
         self.table.set_held(torch.arange(1, spec.pages + 1, device=spec.slots.device), 1)
         self.table.set_held(pool.free_pages(), 0)
+
+    def _open_ops(self) -> PageOps:
+        given = (self.spec, self.table, self.authors.marks, self.flags)
+        if not streams.has_kernels(self.table.cells.device):
+            return PageTwins(*given)
+        from kvwatch.detectors.ledger.page_kernels import PageKernels
+
+        return PageKernels(*given, self.bridge)
 
     @property
     def step_slots(self) -> torch.Tensor | None:
@@ -75,9 +77,8 @@ class OwnershipTracker:
 
     def freed(self, pages: torch.Tensor) -> None:
         self.flush_pending()
-        before, holds_left = self.table.free(pages)
-        self.check(rules.Release(before, pages, holds_left))
-        self.suspect((before.readers > 0) & (pages > 0))
+        if (kept := self.ops.free(pages)) is not None:
+            self.evidence.append((None, rules.Release(Entries(kept))))
 
     def cleared(self) -> None:
         self._drop_pending()
@@ -87,21 +88,24 @@ class OwnershipTracker:
         self.table.free_all()
 
     def flush_pending(self) -> None:
-        table = self.table
+        if not (self.allocated or self._step_slots or self._grown):
+            return
         if self.allocated:
-            table.set_held(table.pages_of(torch.cat(self.allocated)), 1)
-        if self._claims:
-            places, owners = self.bridge.upload(np.array(self._claims).T.copy())
-            pages = table.pages_of(torch.cat(self._step_slots).index_select(0, places))
-            self.suspect(table.claim(pages, owners.int()))
+            self.ops.hold(_joined(self.allocated))
+        if self._places:
+            self._claim(_joined(self._step_slots), np.array([self._places, self._owners]))
         if self._grown:
-            pages, owners = self.pages_of_runs(self._grown)
-            self.suspect(table.claim(pages, owners.int()))
+            self._claim(self._slots, spread(self._grown, self.spec.slots_per_page))
         self._drop_pending()
 
+    def _claim(self, slots: torch.Tensor, claims: Int64s) -> None:
+        if self.ops.claim(slots, claims):
+            self.evidence.append((None, None))
+
     def _drop_pending(self) -> None:
-        self.allocated, self._claims, self._step_slots, self._grown = [], [], [], []
-        self._step_slot_count = self._waited_steps = 0
+        self.allocated, self._step_slots, self._grown = [], [], []
+        self._places, self._owners = [], []
+        self._step_slot_count = 0
 
     # Requests
 
@@ -113,7 +117,7 @@ class OwnershipTracker:
             return None
         self.flush_pending()
         if state := self.states.get(seq):
-            self.unbind_for_rebind(state)
+            self.unbind(state, rebinds=True)
         else:
             identity, serial = sequences.identity_of(seq), next(self._serials)
             state = self.states[seq] = SequenceState(seq, serial, row, identity, seq.output_tokens)
@@ -133,11 +137,12 @@ class OwnershipTracker:
         # Usually the only allocation since the last entry is this step's, a slot for each request.
         is_alone = len(self.allocated) == 1 and self.allocated[0].numel() == count
         if is_alone and len(known) == len(turning):
-            self._claims += [(self._step_slot_count + i, state.serial) for i, state in known]
+            for i, state in known:
+                self._places.append(self._step_slot_count + i)
+                self._owners.append(state.serial)
+                state.page_count = max(state.page_count, -(-lengths[i] // size))
             self._step_slots.append(self.allocated.pop())
             self._step_slot_count += count
-            for i, state in known:
-                state.page_count = max(state.page_count, -(-lengths[i] // size))
         else:
             for i, state in known:
                 self._grow(state, lengths[i])
@@ -148,8 +153,7 @@ class OwnershipTracker:
         """The same where each may have any number of new slots."""
         for state in filter(None, map(self.states.get, seqs)):
             self._grow(state, state.seq.allocated_tokens)
-        if self._grown or self._step_slots:
-            self.flush_pending()
+        self.flush_pending()
         return self._begin_decoding(seqs)
 
     def _grow(self, state: SequenceState, tokens: int) -> None:
@@ -158,8 +162,7 @@ class OwnershipTracker:
             state.page_count += new
 
     def _begin_decoding(self, seqs: Sequence[Seq]) -> Sequence[SequenceState]:
-        self._waited_steps += 1
-        if self._waited_steps >= _MOST_WAITING_STEPS or self.violators or self.free_list_corrupt:
+        if len(self._step_slots) > _MOST_WAITING_STEPS or self.violators or self.free_list_corrupt:
             self.flush_pending()
         if not (starting := self._not_decoding and self._not_decoding.intersection(seqs)):
             return ()
@@ -191,12 +194,7 @@ class OwnershipTracker:
 
     def pages_of_runs(self, runs: list[Run]) -> tuple[torch.Tensor, torch.Tensor]:
         """The pages, and the serial that goes with each."""
-        columns, step = np.array(runs, dtype=np.int64).reshape(-1, 3).T, self.spec.slots_per_page
-        counts = columns[2]
-        columns[0] -= (counts.cumsum() - counts) * step
-        listed = columns[:2].repeat(counts, axis=1)
-        listed[0] += np.arange(0, listed.shape[1] * step, step)
-        places, serials = self.bridge.upload(listed)
+        places, serials = self.bridge.upload(spread(runs, self.spec.slots_per_page))
         return self.table.pages_of(self._slots.index_select(0, places)), serials
 
     def listed(self, state: SequenceState, first: int, end: int) -> torch.Tensor:
@@ -214,43 +212,61 @@ class OwnershipTracker:
 
     def bind(self, state: SequenceState, inherited: int) -> None:
         """The first `inherited` pages were there before, or came from the prefix cache."""
-        table, pages = self.table, self.listed(state, state.awaited_pages, state.page_count)
-        old, new = pages[:inherited], pages[inherited:]
-        if inherited:
-            table.add(READERS, old, 1)
-        if len(new):
-            self.suspect(table.claim(new, torch.full_like(new, state.serial, dtype=torch.int32)))
-        entries = table.read(pages)
-        if inherited:
-            hit, is_shared = Entries(entries.cells[:inherited]), self.spec.has_prefix_cache
-            hashes = self._prefix_hashes(state, len(old)) if is_shared else None
-            self.check(rules.PrefixHit(hit, state, hashes, self.spec.page_size))
-        state.binding = Binding(pages.int(), entries.generation.clone(), self.bridge.mark())
+        first, hashes = state.awaited_pages, None
+        if inherited and self.spec.has_prefix_cache:
+            hashes = self._prefix_hashes(state, inherited)
+        place, count = self.place(state, first), state.page_count - first
+        taking = Taking(place, count, min(inherited, count), state.serial, state.identity, hashes)
+        pages, generations, kept = self.ops.bind(taking)
+        if kept is not None:
+            hit = rules.PrefixHit(Entries(kept), state, hashes, self.spec.page_size)
+            self.evidence.append((None, hit))
+        state.binding = Binding(pages, generations, self.bridge.mark())
         self.on_bind(state)
         if state.allocated >= state.seq.prompt_tokens:
             state.prefix_hashes = None
 
-    def unbind_for_rebind(self, state: SequenceState) -> None:
-        """A new binding would hide any page that the request has lost."""
-        if binding := state.binding:
-            self.check(rules.Holding(self.table.read(binding.pages), state, binding.generations))
-        self.unbind(state)
+    def unbind(self, state: SequenceState, *, rebinds: bool = False) -> torch.Tensor | None:
+        """Let go of the pages, which others may then find cached. Returns them.
 
-    def unbind(self, state: SequenceState) -> torch.Tensor:
-        """Let go of the pages, which others may then find cached."""
-        self.flush_pending()
-        pages = self.held_pages(state)
+        A new binding would hide any page that the request has lost, so those are looked for now.
+        """
+        pages = self.enter(state, signs=True, describes=True, lets_go=True, checks=rebinds)
         state.binding = None
-        self.table.add(READERS, pages, -1)
-        self.sign(state, pages)
-        if self.spec.has_prefix_cache:
-            self.describe(state, pages)
         return pages
 
-    def sign(self, state: SequenceState, pages: torch.Tensor) -> None:
-        if len(pages) and not state.awaited_pages:
-            owners = self.table.columns[OWNER].index_select(0, pages)
-            self.authors.sign(state, pages, owners == state.serial)
+    def enter(
+        self,
+        state: SequenceState,
+        *,
+        signs: bool = False,
+        describes: bool = False,
+        lets_go: bool = False,
+        checks: bool = False,
+    ) -> torch.Tensor | None:
+        """Enter who wrote the pages that are its own, and for the prefix cache what they hold."""
+        self.flush_pending()
+        if (binding := state.binding) is None:
+            return None
+        first, hashes, written = state.awaited_pages, None, 0
+        if describes and self.spec.has_prefix_cache and not first:
+            hashes, written = self._prefix_hashes(state, state.page_count), state.sound_tokens()
+        leaving = Leaving(
+            bound=binding.pages,
+            place=self.place(state, first + len(binding.pages)),
+            count=state.page_count - first,
+            serial=state.serial,
+            lets_go=lets_go,
+            generations=binding.generations if checks else None,
+            marks=Authors.marks_of(state, self.spec.page_size) if signs and not first else Marks(),
+            hashes=hashes,
+            written=written,
+            identity=state.identity,
+        )
+        pages, kept = self.ops.leave(leaving)
+        if kept is not None:
+            self.evidence.append((None, rules.Holding(Entries(kept), state, binding.generations)))
+        return pages
 
     def readers_of(self, pages: Ids) -> dict[SequenceState, list[int]]:
         """Each with the places of those pages among its own. It waits for the device."""
@@ -259,24 +275,6 @@ class OwnershipTracker:
         places = {s: np.flatnonzero(np.isin(own, pages)).tolist() for s, own in held.items()}
         return {state: found for state, found in places.items() if found}
 
-    def describe(self, state: SequenceState, pages: torch.Tensor) -> None:
-        """Enter what they hold, for those of the request's `held_pages` that are its own."""
-        if state.awaited_pages or not len(pages):
-            return
-        size, entries = self.spec.page_size, self.table.read(pages)
-        # A request that began with a gap never fills it.
-        is_whole = state.decoding and state.written >= state.allocated
-        written = state.seq.committed_tokens if is_whole else state.written
-        if state.spoilt_from is not None:
-            written = min(written, state.spoilt_from)
-        filled = np.clip(written - np.arange(len(pages)) * size, 0, size).astype(np.int32)
-        content = entries.cells.clone()
-        content[:, WRITTEN] = self.bridge.upload(filled)
-        content[:, PREFIX_HASH] = self._prefix_hashes(state, len(pages))
-        content[:, IDENTITY] = state.identity
-        own = (entries.owner == state.serial)[:, None]
-        self.table.cells.index_copy_(0, pages, torch.where(own, content, entries.cells))
-
     def _prefix_hashes(self, state: SequenceState, pages: int) -> torch.Tensor:
         """Worked out once for the whole prompt, as each of its chunks needs them."""
         if state.decoding or state.prefix_hashes is None or len(state.prefix_hashes) < pages:
@@ -284,7 +282,12 @@ class OwnershipTracker:
             count = max(pages, self._pages_in(seq.prompt_tokens + seq.output_tokens))
             hashes = sequences.prefix_hashes(seq, count, self.spec.page_size)
             state.prefix_hashes = self.bridge.upload(hashes)
-        return state.prefix_hashes[:pages]
+        hashes_now = state.prefix_hashes
+        return hashes_now if len(hashes_now) == pages else hashes_now[:pages]
 
     def _pages_in(self, tokens: int) -> int:
         return -(-tokens // self.spec.page_size)
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -53,7 +53,6 @@ class PageTable:
         self.cells = spec.slots.new_zeros((spec.pages + 1, SEAL + 1), dtype=torch.int32)
         self.columns = self.cells.unbind(1)
         self._slots_per_page = spec.slots_per_page
-        self._content = self.cells[:, WRITTEN:]
         self._one = self.cells.new_ones(1)
 
     def bounded(self, page_ids: torch.Tensor) -> torch.Tensor:
@@ -73,33 +72,9 @@ class PageTable:
     def add(self, column: int, pages: torch.Tensor, change: int) -> None:
         self.columns[column].index_add_(0, pages, self._one.expand(len(pages)), alpha=change)
 
-    def claim(self, pages: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-        """These pages are new to their owners. Returns which of them somebody else had."""
-        earlier = self.columns[OWNER].index_select(0, pages)
-        self.set_held(pages, 1)
-        self.add(READERS, pages, 1)
-        self.add(GENERATION, pages, 1)
-        self.columns[OWNER].index_copy_(0, pages, owners)
-        self._content.index_fill_(0, pages, 0)
-        return earlier.logical_or(self.columns[READERS].index_select(0, pages) > 1)
-
-    def free(self, pages: torch.Tensor) -> tuple[Entries, torch.Tensor]:
-        """Returns them as they were, and how many holds each had left."""
-        before = self.read(pages)
-        # Counting down also finds a page that one call names twice.
-        self.add(HELD, pages, -1)
-        left = self.columns[HELD].index_select(0, pages)
-        self.cells.index_copy_(0, pages, _freed(before))
-        return before, left
-
     def free_all(self) -> None:
-        self.cells.copy_(_freed(Entries(self.cells)))
-        self.columns[READERS].zero_()
-
-
-def _freed(before: Entries) -> torch.Tensor:
-    after = torch.zeros_like(before.cells)
-    after[:, GENERATION] = before.generation + 1
-    after[:, READERS] = before.readers
-    after[:, PREVIOUS] = before.last_owner
-    return after
+        """In place: the pool has left little memory beside it."""
+        self.columns[PREVIOUS].copy_(Entries(self.cells).last_owner)
+        self.columns[GENERATION].add_(1)
+        self.cells[:, OWNER:PREVIOUS] = 0
+        self.cells[:, WRITTEN:] = 0

@@ -45,7 +45,9 @@ _REPEAT_S = 60.0
 @dataclass(frozen=True)
 class _Flag:
     step: int
+    # Whether any mask is set, and the place of the word that the kernels have written by then.
     is_set: streams.Pending
+    place: int
     evidence: list[Evidence]
 
 
@@ -84,7 +86,7 @@ class PoolLedger:
         self._clock = clock
         self._sending = Sending(tracker)
         self._flags = collections.deque[_Flag]()
-        self._last_read: streams.Pending | None = None
+        self._last_read: streams.Pending = streams.DONE
         self._is_mapped = True
         self._owes_scrub = False
         # Failed requests' own pages that their rows no longer listed, so that nobody frees them.
@@ -97,10 +99,10 @@ class PoolLedger:
 
     def freed(self, page_ids: torch.Tensor) -> None:
         """Their content is void. A page that stays in a prefix cache is not freed."""
-        pages = self.tracker.table.bounded(page_ids)
-        if len(pages) and not self.is_containing:
-            self.tracker.freed(pages)
-            self._scrub(pages)
+        if len(page_ids) and not self.is_containing:
+            self.tracker.freed(page_ids)
+            if self._scrubbed:
+                self._scrub(self.tracker.table.bounded(page_ids))
 
     def cleared(self) -> None:
         self.tracker.cleared()
@@ -112,7 +114,7 @@ class PoolLedger:
     def unmapping(self) -> None:
         """The engine is about to give the pool's memory back. Touching it then kills the GPU."""
         self._is_mapped = False
-        self.offering()
+        self.offering(None)
 
     def mapped(self) -> None:
         self._is_mapped = True
@@ -120,14 +122,14 @@ class PoolLedger:
             self._owes_scrub = False
             self._scrub(None)
 
-    def offering(self) -> None:
-        """RDMA follows no stream, so no page is offered while a scrub or last check is queued.
+    def offering(self, seq: Seq | None) -> None:
+        """RDMA follows no stream, so no page is offered while its scrub or last check is queued.
 
-        The engine has just read the page ids back through that same stream, so this seldom waits.
+        Those came before the request's reservation. The engine has since read its page ids back
+        through that same stream, so this does not wait.
         """
-        if self._last_read:
-            self._last_read.result()
-            self._last_read = None
+        state = self._state(seq) if seq else None
+        (state.earlier_reads if state else self._last_read).result()
 
     def _scrub(self, pages: torch.Tensor | None) -> None:
         if self._is_mapped and self._scrubbed:
@@ -136,7 +138,7 @@ class PoolLedger:
             self._note_read()
 
     def _note_read(self) -> None:
-        self._last_read = self.tracker.bridge.fetch(self.tracker.table.cells[0, 0])
+        self._last_read = self.tracker.bridge.mark()
 
     # Requests
 
@@ -145,6 +147,7 @@ class PoolLedger:
         state = self.tracker.take(seq, cached, allocated, written=False, awaits_prefix=is_loading)
         if state:
             state.is_copied = state.is_in_doubt = True
+            state.earlier_reads = self._last_read
             self._took(state, cached, is_new=not is_loading, is_computed=False)
 
     def _took(self, state: SequenceState, cached: int, *, is_new: bool, is_computed: bool) -> None:
@@ -155,7 +158,7 @@ class PoolLedger:
 
     def prefix_loaded(self, seq: Seq) -> None:
         if (state := self._state(seq)) and (pages := state.awaited_pages):
-            self.tracker.unbind_for_rebind(state)
+            self.tracker.unbind(state, rebinds=True)
             state.awaited_pages = 0
             self.tracker.bind(state, state.page_count)
             if self.seals:
@@ -179,8 +182,7 @@ class PoolLedger:
     def offloading(self, seq: Seq) -> None:
         """Some of its pages are about to be copied to the host, though it goes on."""
         if state := self._state(seq):
-            self.tracker.flush_pending()
-            self.tracker.describe(state, self.tracker.held_pages(state))
+            self.tracker.enter(state, describes=True)
 
     def verified(self, seq: Seq) -> None:
         """Its checksum has passed. It may now wait long for its first step."""
@@ -203,7 +205,7 @@ class PoolLedger:
 
     def rebinding(self, seq: Seq) -> None:
         if self._pool.spec.has_prefix_cache and (state := self._state(seq)):
-            self.tracker.unbind_for_rebind(state)
+            self.tracker.unbind(state, rebinds=True)
 
     def rebound(self, seq: Seq) -> None:
         if (state := self._state(seq)) and state.binding is None:
@@ -227,10 +229,12 @@ class PoolLedger:
         self._last_released = state
         pages = self.tracker.unbind(state)
         self.is_containing |= state.failed is not None
-        if self.seals and not state.reported:
+        if self.seals and pages is not None and not state.reported:
             complete = self.seals.ending(state, pages)
             if may_resume:
-                self.copies.keep(state.seq, self.tracker.table.columns[SEAL][complete])
+                self.copies.keep(
+                    state.seq, self.tracker.table.columns[SEAL].index_select(0, complete)
+                )
             self._note_read()
 
     def exposure(self, seq: Seq, read: Read) -> Exposure:
@@ -298,20 +302,23 @@ class PoolLedger:
             self.copies.step_begins(step)
         if tracker.evidence:
             evidence, tracker.evidence = tracker.evidence, []
-            is_set = torch.cat([mask for mask, _ in evidence]).any()
-            self._flags.append(_Flag(step, tracker.bridge.fetch(is_set), evidence))
+            masks, bridge = [mask for mask, _ in evidence if mask is not None], tracker.bridge
+            is_set = bridge.fetch(torch.cat(masks).any()) if masks else bridge.mark()
+            self._flags.append(_Flag(step, is_set, tracker.flags.close(), evidence))
 
     def collect_flags(self, step: int) -> None:
         flags, tracker = self._flags, self.tracker
         is_flagged = self.copies.in_flight and self.copies.collect(step)
         while flags and flags[0].step <= step and not is_flagged:
-            if not (is_flagged := bool(flags[0].is_set.result())):
+            is_flagged = bool(flags[0].is_set.result() or tracker.flags.are_raised[flags[0].place])
+            if not is_flagged:
                 flags.popleft()
         if is_flagged:
             tracker.flush_pending()
             evidence = [item for flag in flags for item in flag.evidence] + tracker.evidence
             flags.clear()
             tracker.evidence = []
+            tracker.flags.close()
             self._diagnose(evidence)
 
     def settle(self) -> None:

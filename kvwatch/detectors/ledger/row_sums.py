@@ -7,11 +7,17 @@ entry that changes then shows, though no entry is kept.
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 
 from kvwatch.detectors.device.passes import UNREAD, Seen
 from kvwatch.detectors.interface import Int64s
 
 _UNKNOWN = -1
+_any = np.count_nonzero
+
+
+def differ(seen: Int64s, expected: Int64s) -> npt.NDArray[np.bool_]:
+    return ((seen - expected) << 32).astype(np.bool_) & np.not_equal(seen, UNREAD)
 
 
 @dataclass(slots=True)
@@ -39,9 +45,7 @@ class RowSums:
         self, rows: Int64s, starts: Int64s, counts: Int64s, firsts: Int64s, seen: Seen, depth: int
     ) -> Expected:
         """Each row writes so many slots from its start. The next pass may go `depth` back."""
-        for place in (self._ends[rows] == _UNKNOWN).nonzero()[0].tolist() if self._bound else ():
-            if (pages := self._bound.pop(int(rows[place]), None)) is not None:
-                self._begin(int(rows[place]), int(starts[place]), pages)
+        self._begin_bound(rows, starts)
         back, last, slots = self._ends[rows] - starts, self._last[rows], seen.slots
         is_known = (back >= 0) & (back < last.shape[1])
         sums = self._sums[rows] + np.add.reduceat(slots, firsts)
@@ -63,12 +67,37 @@ class RowSums:
         self._ends[rows] = np.where(sums == UNREAD, _UNKNOWN, starts + counts)
         return Expected(self._serials[rows], sums, next_slots)
 
+    def follows_on(self, seen: Seen, *, may_be_unclaimed: bool) -> bool:
+        """Advances rows of one token each, if every one is just as it must be."""
+        rows, slots, starts, size = seen.rows, seen.slots, seen.lengths - 1, self._page_size
+        self._begin_bound(rows, starts)
+        is_next = starts.tobytes() == seen.positions.tobytes() == self._ends[rows].tobytes()
+        if not is_next or self._last.shape[1] > 1:
+            return False
+        is_others, last = seen.owners != self._serials[rows], self._last[:, 0]
+        if _any(is_others * seen.owners if may_be_unclaimed else is_others):
+            return False
+        if size > 1 and _any((slots - starts) % size | (slots - last[rows] - 1) * (starts % size)):
+            return False
+        sums = self._sums[rows] + slots
+        if _any(differ(seen.sums, sums)):
+            return False
+        self._sums[rows], self._ends[rows], last[rows] = sums, seen.lengths, slots
+        return True
+
+    def _begin_bound(self, rows: Int64s, starts: Int64s) -> None:
+        for place in (self._ends[rows] == _UNKNOWN).nonzero()[0].tolist() if self._bound else ():
+            if (pages := self._bound.pop(int(rows[place]), None)) is not None:
+                self._begin(int(rows[place]), int(starts[place]), pages)
+
     def _begin(self, row: int, start: int, pages: Int64s) -> None:
         size = self._page_size
         whole, rest = divmod(start, size)
         if start > len(pages) * size:
             return
-        total = int(pages[:whole].sum(dtype=np.int64)) * size * size + whole * sum(range(size))
+        total = int(np.add.reduce(pages[:whole], dtype=np.int64)) * size * size + whole * sum(
+            range(size)
+        )
         if rest:
             total += int(pages[whole]) * size * rest + sum(range(rest))
             self._last[row, 0] = int(pages[whole]) * size + rest - 1

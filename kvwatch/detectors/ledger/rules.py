@@ -1,7 +1,8 @@
 """The page rules. Each is one function from an event to a mask of the pages that break it.
 
-A step ORs the masks on the device, so no rule may read a tensor's values. Diagnosis applies the
-same functions to say what is wrong. Where a page breaks several rules, the first here counts.
+Diagnosis applies them to say what is wrong, once `page_ops` has raised a flag. Some steps OR the
+masks on the device, so no rule may read a tensor's values. Where a page breaks several rules, the
+first here counts.
 """
 
 import collections
@@ -77,14 +78,18 @@ class Listing(PageEvent):
 
 @dataclass
 class Release(PageEvent):
-    ids: torch.Tensor
-    holds_left: torch.Tensor
+    """Each row ends with its page's id."""
+
+    @property
+    def ids(self) -> torch.Tensor:
+        return self.page.cells[:, -1]
 
 
 @dataclass
-class SealCheck(PageEvent):
-    ids: torch.Tensor
-    digests: torch.Tensor
+class SealCheck:
+    """What `PageOps.seal` has found."""
+
+    rows: torch.Tensor
     # The request whose last check this is.
     ending: SequenceState | None
 
@@ -180,14 +185,7 @@ def page_is_misplaced(listing: Listing) -> torch.Tensor:
 
 @rule(Kind.DOUBLE_FREE, "pages were freed twice", "last_owner")
 def freed_twice(release: Release) -> torch.Tensor:
-    return (release.holds_left < 0) & (release.ids > 0)
-
-
-# The usual writer is a transfer for the page's last owner, which was aborted.
-@rule(Kind.LATE_WRITE, "a complete page was overwritten", "previous")
-def seal_is_broken(check: SealCheck) -> torch.Tensor:
-    seal = check.page.seal
-    return (seal != check.digests).logical_and_(seal)
+    return (release.page.held < 1) & (release.ids > 0)
 
 
 @rule(Kind.UNWRITTEN_PAGES, "a page that was loaded back is not the one that left", "previous")
@@ -224,6 +222,12 @@ def starts_unwritten(state: SequenceState) -> Violation | None:
     detail = f"it began to decode with {written} of its {reserved} tokens written"
     counts = {"reserved_tokens": reserved, "written_tokens": written}
     return Violation(Kind.UNWRITTEN_PAGES, detail, counts, read=Read(range(written, reserved)))
+
+
+def overwritten(pages: int, page_size: int, previous: int) -> Violation:
+    """The usual writer is a transfer for a page's previous owner, which was aborted."""
+    detail, read = "a complete page was overwritten", Read(stray_tokens=pages * page_size)
+    return Violation(Kind.LATE_WRITE, detail, {"pages": pages}, previous, read=read)
 
 
 def shares_with(writer: SequenceState) -> Violation:

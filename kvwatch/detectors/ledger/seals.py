@@ -1,27 +1,22 @@
 """Seals complete pages with their digest, and checks them again and again within a budget."""
 
 import collections
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from kvwatch.detectors.device.checksum import BLOCK_PAGES
 from kvwatch.detectors.interface import PageBytes, Seq
 from kvwatch.detectors.ledger import rules
 from kvwatch.detectors.ledger.ownership import OwnershipTracker
+from kvwatch.detectors.ledger.page_ops import NOBODY, Run
 from kvwatch.detectors.ledger.page_table import SEAL, Entries
 from kvwatch.detectors.ledger.sequences import SequenceState
 
 # Checked again for each step. A GPU reads them all at once, where a CPU takes each page in turn.
 _CPU_SWEEP_PAGES, _GPU_SWEEP_TOKENS = 4, 32_768
-# A GPU makes a page's digest in one kernel, and needs some 100 bytes for each page of a block.
-_GPU_BLOCK_PAGES = 1 << 18
 # The budgets of this many steps are spent at once, which saves as many launches.
 SWEEP_EVERY_STEPS = 32
 _ROW_PAGES_PER_SWEEP = 1024
-# No request has this serial, so a page given it as its sealer is only checked.
-_NOBODY = -1
 _UNREAD = Entries(torch.empty(0, SEAL + 1, device="cpu"))
 
 
@@ -50,11 +45,14 @@ class Seals:
         self._content = content
         self._clock = clock
         self._sweep_pages = min(pages_per_step * SWEEP_EVERY_STEPS, tracker.table.pages)
-        self._block = _GPU_BLOCK_PAGES if self._table.cells.is_cuda else BLOCK_PAGES
+        # Unless the inputs of each pass are checked, which covers that.
+        self.reads_page_tables = True
         self._cursor = 1
         self._steps = 0
         # Whose page table is to be read next, and from which page on.
         self._rota: collections.deque[tuple[SequenceState, int]] = collections.deque()
+        # Loads its kernel now.
+        tracker.ops.seal(content, (), range(1, 1), NOBODY, lambda _rows: None)
 
     @property
     def delay_steps(self) -> int:
@@ -68,48 +66,46 @@ class Seals:
         if not (sweeping or has_newcomer):
             return
         self._tracker.flush_pending()
-        pages, sealers = self._newly_complete(seqs)
+        runs, swept = self._newly_complete(seqs), range(1, 1)
         if sweeping:
-            end = min(self._cursor + self._sweep_pages, self._table.pages + 1)
-            swept = torch.arange(self._cursor, end, device=pages.device)
-            self._cursor = end if end <= self._table.pages else 1
-            pages = torch.cat([pages, swept])
-            sealers = torch.constant_pad_nd(sealers, (0, len(swept)), _NOBODY)
-            self._read_a_page_table()
-        self._check(pages, sealers, None)
+            swept = range(
+                self._cursor, min(self._cursor + self._sweep_pages, self._table.pages + 1)
+            )
+            self._cursor = swept.stop if swept.stop <= self._table.pages else 1
+            if self.reads_page_tables:
+                self._read_a_page_table()
+        self._check(runs, swept, NOBODY, None)
 
     def verified(self, state: SequenceState) -> None:
         """Seal a prompt whose checksum has just passed. Its first step checks it again."""
         if state.binding:
             count = state.written // self._page_size - state.awaited_pages
-            complete = state.binding.pages[:count].long()
-            self._check(complete, torch.full_like(complete, state.serial), None)
+            self._check((), state.binding.pages[:count], state.serial, None)
 
     def adopted(self, state: SequenceState, pages: int) -> None:
         """Check a cached prefix before its first token. Some of it may not be complete yet."""
         if pages and state.binding:
-            prefix = state.binding.pages[:pages].long()
-            self._check(prefix, torch.full_like(prefix, _NOBODY), None)
+            self._check((), state.binding.pages[:pages], NOBODY, None)
 
     def ending(self, state: SequenceState, pages: torch.Tensor) -> torch.Tensor:
         """The last check of a request's pages, which also seals and returns the complete ones."""
         complete = pages[: self._complete_pages(state, self._clock())]
-        self._check(complete, torch.full_like(complete, state.serial), state)
+        self._check((), complete, state.serial, state)
         return complete
 
     def now(self, pages: torch.Tensor) -> torch.Tensor:
         """The seals that they would get, read on the current stream. 0 if the bytes are remote."""
         digests: list[torch.Tensor] = []
-        for block in () if self._content.is_remote else torch.split(pages, self._block):
-            self._content.digest(block, digests.append)
-        return seal_of(torch.cat(digests)) if digests else torch.zeros_like(pages).int()
+        if len(pages) and not self._content.is_remote:
+            self._content.digest(pages, digests.append)
+        return seal_of(digests[0]) if digests else torch.zeros_like(pages).int()
 
     def _complete_pages(self, state: SequenceState, now: float) -> int:
         if now < state.seal_after:
             return 0
         return min(state.landed_tokens() // self._page_size, state.page_count)
 
-    def _newly_complete(self, seqs: Iterable[Seq]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _newly_complete(self, seqs: Iterable[Seq]) -> list[Run]:
         tracker, now, runs = self._tracker, self._clock(), []
         for state in filter(None, map(tracker.states.get, seqs)):
             # Its last page is still being filled.
@@ -118,33 +114,20 @@ class Seals:
             ) > 0:
                 runs.append((tracker.place(state, first), state.serial, count))
                 state.sealed_pages += count
-        return tracker.pages_of_runs(runs)
+        return runs
 
     def _check(
-        self, pages: torch.Tensor, sealers: torch.Tensor, state: SequenceState | None
-    ) -> None:
-        """Check the pages that have a seal. Seal those that have none, if the sealer owns them."""
-        for first in range(0, len(pages), self._block):
-            block, own = pages[first : first + self._block], sealers[first : first + self._block]
-            compare = functools.partial(self._compare, block, self._table.read(block), own, state)
-            self._content.digest(block, compare)
-
-    def _compare(
         self,
-        pages: torch.Tensor,
-        asked: Entries,
-        sealers: torch.Tensor,
+        runs: Sequence[Run],
+        more: torch.Tensor | range,
+        sealer: int,
         ending: SequenceState | None,
-        digests: torch.Tensor,
     ) -> None:
-        digests, now = seal_of(digests), asked
-        self._tracker.check(rules.SealCheck(asked, pages, digests, ending))
-        if self._content.is_remote:  # a page may have been sealed, or given out anew, meanwhile
-            now = self._table.read(pages)
-            sealers = torch.where(now.generation == asked.generation, sealers, _NOBODY)
-        sealing = (now.seal == 0) & (now.owner == sealers)
-        # Added and not assigned, as the sweep may name the same page again.
-        self._table.columns[SEAL].index_add_(0, pages, digests * sealing)
+        def keep(rows: torch.Tensor) -> None:
+            self._tracker.evidence.append((None, rules.SealCheck(rows, ending)))
+
+        if runs or len(more):
+            self._tracker.ops.seal(self._content, runs, more, sealer, keep)
 
     def _read_a_page_table(self) -> None:
         """A stray write to the engine's own table changes no page's owner, so it is looked for."""

@@ -10,7 +10,7 @@ import torch
 
 from kvwatch.core.findings import Kind
 from kvwatch.detectors.device.layout import keys
-from kvwatch.detectors.device.streams import Pending
+from kvwatch.detectors.device.streams import DONE, Pending
 from kvwatch.detectors.interface import Int64s, Seq, Violation
 
 _PREFIX_SEED = 0x6B76
@@ -56,12 +56,20 @@ class SequenceState:
     spoilt_from: int | None = None
     # Why the inputs of one of its passes were not checked.
     unchecked: str | None = None
+    # The last reads and scrubs of its pages, for their earlier owners.
+    earlier_reads: Pending = DONE
     sealed_pages: int = 0
     seal_after: float = 0.0
     violation: Violation | None = None
     reported: bool = False
     # Set on every rank, once they have agreed to fail it.
     failed: Kind | None = None
+
+    def sound_tokens(self) -> int:
+        """Tokens whose KV others may use. A request that began with a gap never fills it."""
+        is_whole = self.decoding and self.written >= self.allocated
+        written = self.seq.committed_tokens if is_whole else self.written
+        return written if self.spoilt_from is None else min(written, self.spoilt_from)
 
     def landed_tokens(self) -> int:
         """Tokens whose KV is certainly in memory: the step that wrote them has given its result."""
@@ -81,6 +89,11 @@ def _place_keys(page_size: int) -> Int64s:
     return keys(np.arange(page_size), _PREFIX_SEED)
 
 
+@functools.cache
+def _page_keys(count: int) -> Int64s:
+    return keys(np.arange(count), ~_PREFIX_SEED % 2**64)
+
+
 def prefix_hashes(seq: Seq, pages: int, page_size: int) -> npt.NDArray[np.int32]:
     """For each page, a hash of all tokens and media up to its end, or 0 if there is none."""
     hashes, tokens, media = np.zeros(pages, dtype=np.int32), seq.token_ids(), seq.media
@@ -90,8 +103,8 @@ def prefix_hashes(seq: Seq, pages: int, page_size: int) -> npt.NDArray[np.int32]
         tokens[span.start : span.stop] ^= number % 2**63
     whole = min(pages, len(tokens) // page_size)
     matrix = tokens[: whole * page_size].reshape(whole, page_size)
-    own = np.einsum("ij,j", matrix, _place_keys(page_size)) + 1
-    sums = np.cumsum(own * keys(np.arange(whole), ~_PREFIX_SEED % 2**64))
+    own = matrix.dot(_place_keys(page_size)) + 1
+    sums = (own * _page_keys(1 << whole.bit_length())[:whole]).cumsum()
     hashes[:whole] = sums >> 33 & ~HAS_MEDIA | 1
     if media:
         hashes[min(span.start for span, _ in media) // page_size : whole] |= HAS_MEDIA

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from kvwatch.core.findings import Kind
-from kvwatch.detectors.device.digest import Digester, sealing_digest
+from kvwatch.detectors.device.digest import Digester
 from kvwatch.detectors.device.streams import Pending
 from kvwatch.detectors.interface import Ids, Int64s, Read, Violation
 from kvwatch.detectors.ledger.copies import Copies
@@ -127,7 +127,7 @@ class Unacknowledged:
 
     def _read(self, look: _Look) -> None:
         pages, table = look.on_device, self._tracker.table
-        digests = [sealing_digest(self._digester, pages), self._digester.first_tokens(pages)]
+        digests = [self._digester.seals(pages), self._digester.first_tokens(pages)]
         # Last: a page that is given out anew meanwhile has its generation raised before it changes.
         holds = table.columns[GENERATION].index_select(0, pages) == look.generations
         found = [look.generations * holds, *((digest >> 32).int() for digest in digests)]

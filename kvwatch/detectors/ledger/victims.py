@@ -45,6 +45,6 @@ def _marks(tracker: OwnershipTracker, reader: SequenceState, read: Read) -> dict
     owners = set(table.columns[OWNER][pages].tolist())
     for state in tracker.states.values():
         if state.serial in owners and state is not reader:
-            tracker.sign(state, tracker.held_pages(state))
+            tracker.enter(state, signs=True)
     found = collections.Counter(tracker.authors.marks[pages, places].tolist()).items()
     return {mark: count for mark, count in found if abs(mark) not in (0, reader.serial)}

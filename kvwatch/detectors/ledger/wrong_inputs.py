@@ -40,7 +40,7 @@ def blame(tracker: OwnershipTracker, row: Row) -> None:
     # A chunk is cached before its result is in, so others may have found it already.
     state.spoilt_from, pages = row.start, tracker.held_pages(state)
     if tracker.spec.has_prefix_cache:
-        tracker.describe(state, pages)
+        tracker.enter(state, describes=True)
         detail = "the prefix cache gave it KV that was made from wrong inputs"
         spoilt, read = pages[row.start // size :].cpu().numpy(), Read(is_partial=True)
         _mark_others(tracker, state, spoilt, Kind.REQUEST_MISMATCH, detail, read)

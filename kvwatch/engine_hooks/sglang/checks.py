@@ -208,6 +208,8 @@ class Checks:
             buffers = transports.handoff_buffers(*given, without=draft, heads=heads)
             buffers.warm_up()
             whole = buffers if draft is None else transports.handoff_buffers(*given)
+            if Check.FAKE_TRANSFER in users:
+                whole.warm_up_zeroing()
             if self._launch.receives_on_host and not self._launch.is_old:
                 host = (manager.kv_args, torch.device("cpu"), InlineStream())
                 on_host = transports.handoff_buffers(

@@ -36,8 +36,7 @@ class FakeTransfers:
         if self._buffers is None:
             return
         self._after_forward()
-        for span in (self._buffers.kv_span(page_ids), *self._buffers.state_spans(state_indices)):
-            span.digester.buffers.zero(span.pages)
+        self._buffers.zero(page_ids, state_indices)
         receiver._kvwatch = _ROW if self._buffers.has_unknown_state else _PAGES
 
     def is_harmless(self, decode_req: Any) -> bool:

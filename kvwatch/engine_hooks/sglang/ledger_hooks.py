@@ -1,5 +1,7 @@
 """Tells the ledger what the allocator, the prefix cache and the scheduler do."""
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from kvwatch.detectors.ledger.ledger import CLIENT_ERROR, Ledger
 from kvwatch.engine_hooks.sglang import memory, requests
 from kvwatch.engine_hooks.sglang.input_hooks import due
-from kvwatch.engine_hooks.sglang.record import Views, record_of
+from kvwatch.engine_hooks.sglang.record import RequestView, Views, record_of
 
 # Among the tensors that a pipeline's stages pass on: the votes by request id, and on a purge.
 _VOTES = "__kvwatch_votes__"
@@ -33,6 +35,11 @@ def _computes(batch: Any) -> bool:
 
 class LedgerHooks(_Part):
     """These stop after an error, when the ledger's entries may be wrong."""
+
+    @functools.cached_property
+    def _unoffered(self) -> weakref.WeakValueDictionary[int, RequestView]:
+        """The requests that have their pages, by room."""
+        return weakref.WeakValueDictionary()
 
     def after_arrive(self, _result: Any, req: Any, *_: Any, **given: Any) -> None:
         """From its constructor's arguments, before the engine can drop or merge any part."""
@@ -80,9 +87,10 @@ class LedgerHooks(_Part):
         on_device, cached = prefix_len or 0, total_prefix_len or prefix_len or 0
         tokens = req.kv.kv_committed_len
         self._kv.reserved(record_of(req), cached, tokens, is_loading=cached > on_device)
+        self._unoffered[req.bootstrap_room] = record_of(req)
 
-    def before_offer(self, *_: Any, **__: Any) -> None:
-        self._kv.offering()
+    def before_offer(self, receiver: Any, *_: Any, **__: Any) -> None:
+        self._kv.offering(self._unoffered.pop(receiver.bootstrap_room, None))
 
     def after_restore(self, _result: Any, req: Any, *_: Any, **__: Any) -> None:
         self._kv.restored(record_of(req))

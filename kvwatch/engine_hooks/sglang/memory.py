@@ -203,7 +203,10 @@ def open_ledger(
         sweep = sweep_pages or default_sweep_pages(pool.spec.slots.device, pool.spec.page_size)
     scrubs = checks.get(Check.SCRUB) == ACTIVE
     ledger = PoolLedger(pool, content, sink, sweep_pages=sweep, scrubs=scrubs)
-    if content and sweep and checks[Check.INPUTS] == ACTIVE:
+    if content and scrubs:
+        content.digester.warm_up_zeroing()
+    if content and ledger.seals and checks[Check.INPUTS] == ACTIVE:
+        ledger.seals.reads_page_tables = False
         given = (ledger.tracker, ledger.copies, content.digester)
         ledger.unacknowledged = Unacknowledged(*given, time.monotonic)
     return ledger

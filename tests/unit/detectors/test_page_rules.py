@@ -1,15 +1,12 @@
 """The ledger through its interface alone, in forms that SGLang's adapter does not use."""
 
-import copy
 import re
 from pathlib import Path
 
 import pytest
 
 import kvwatch.detectors
-from kvwatch.detectors.ledger import rules
 from tests.unit.detectors.engine import Engine
-from tests.unit.test_docs import DOCS
 
 POOLS = ("kv", "draft")
 anywhere = pytest.mark.parametrize("is_remote", [False, True])
@@ -76,19 +73,6 @@ def test_a_digest_that_comes_after_its_page_was_given_out_anew_seals_nothing():
 
     assert heir.pages["kv"][:2] == ended.pages["kv"][:2]
     assert engine.said() == []
-
-
-def test_the_manuals_rule_is_one_function_and_its_test_needs_it(monkeypatch):
-    new_rule, test = re.findall(r"(?s)```python\n(.*?)```", (DOCS / "contributing.md").read_text())
-    monkeypatch.setattr(rules, "RULES", copy.deepcopy(rules.RULES))
-    names = vars(rules) | {"Engine": Engine}
-    exec(test, names)
-    with pytest.raises(AssertionError):
-        names["test_a_third_reader_is_failed"]()
-
-    exec(new_rule, names)
-
-    names["test_a_third_reader_is_failed"]()
 
 
 def test_the_detectors_name_no_engine_and_have_no_any():

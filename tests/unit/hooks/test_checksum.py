@@ -1,4 +1,5 @@
 import itertools
+import threading
 from unittest import mock
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvwatch.core.stamp import PromptId
-from kvwatch.detectors.device import checksum
+from kvwatch.detectors.device import checksum, digest_twins
 from kvwatch.detectors.device.streams import InlineStream
 from tests.unit.hooks.devices import PAGES, LateStream, Memory, copy_pages
 
@@ -106,18 +107,18 @@ def test_it_is_bound_to_order_position_buffer_and_prompt(full):
 @both_depths
 def test_zeroed_pages_do_not_pass_for_fewer_pages(full):
     memory = Memory()
-    memory.buffers.kv.buffers.zero(USED[-1:])
+    memory.buffers.zero(USED[-1:], None)
 
     assert digest(memory, full=full) != digest(memory, USED[:-1], full=full)
 
 
-@given(cuts=st.sets(st.integers(0, 5)), block_pages=st.integers(1, 6), full=st.booleans())
-def test_neither_chunks_nor_blocks_change_the_value(cuts, block_pages, full):
+@given(cuts=st.sets(st.integers(0, 5)), block_words=st.integers(9, 60), full=st.booleans())
+def test_neither_chunks_nor_blocks_change_the_value(cuts, block_words, full):
     memory = Memory()
     chunks = itertools.pairwise(sorted({0, 5, *cuts}))
     spans = [memory.buffers.kv_span(USED[first:end], first) for first, end in chunks]
 
-    with mock.patch.object(checksum, "BLOCK_PAGES", block_pages):
+    with mock.patch.object(digest_twins, "_GATHER_WORDS", block_words):
         jobs = (checksum.ChecksumJob(InlineStream(), [span], PROMPT, full=full) for span in spans)
         total = sum(job.wait() for job in jobs)
 
@@ -152,23 +153,20 @@ def test_a_page_outside_the_pool_never_reaches_the_device(page):
     with pytest.raises(IndexError, match="outside the pool"):
         pool.kv_span([1, page])
     with pytest.raises(IndexError, match="outside the pool"):
-        pool.kv.buffers.zero([page])
+        pool.zero([page], None)
 
 
 def test_pools_of_different_shapes_have_different_layouts():
     assert Memory([64, 64]).buffers.kv_layout != Memory([32, 32]).buffers.kv_layout
 
 
-def test_a_long_job_is_fed_to_the_device_in_parts_and_polling_never_waits(monkeypatch):
-    monkeypatch.setattr(checksum, "BLOCK_PAGES", 1)
+def test_a_job_is_one_piece_of_work_and_polling_waits_only_as_long_as_it_may():
     memory, stream = Memory(), LateStream()
     job = checksum.ChecksumJob(stream, [memory.buffers.kv_span(USED * 10)], PROMPT, full=True)
 
-    parts = 0
-    while (total := job.poll()) is None:
-        assert len(stream.queue) == 1
-        stream.finish()
-        parts += 1
+    assert (job.poll(), job.poll(0.001), len(stream.queue)) == (None, None, 1)
+    threading.Timer(0.01, stream.finish).start()
+    total = job.poll(30)
 
-    assert (parts, stream.waits) == (4, 0)
     assert checksum.finish(memory.buffers.kv_layout, total) == digest(memory, USED * 10, full=True)
+    assert stream.waits == 0

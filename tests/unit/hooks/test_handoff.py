@@ -2,7 +2,9 @@ import itertools
 
 import pytest
 
+from benchmarks import handoffs
 from kvwatch.core.control import Mode
+from kvwatch.detectors.device.checksum import ChecksumJob
 from kvwatch.detectors.handoff.receiver import CLIENT_ERROR
 from kvwatch.detectors.handoff.verification import DEVICE_DEADLINE_S
 from kvwatch.detectors.interface import GRACE_S
@@ -84,10 +86,17 @@ def test_a_pipelined_engine_is_only_observed_as_a_vote_would_split_its_stages():
     assert kinds(nodes) == [("unwritten_pages", False)]
 
 
-def test_decode_never_waits_for_the_device(nodes):
-    transfer = Transfer(nodes).deliver()
+def test_prefill_hashes_a_page_once_for_all_its_peers():
+    assert handoffs.hashings(peers=3) == 1
+
+
+def test_decode_waits_for_the_device_only_twice_and_briefly(nodes, monkeypatch):
+    transfer, waits = Transfer(nodes).deliver(), []
+    poll = ChecksumJob.poll
+    monkeypatch.setattr(ChecksumJob, "poll", lambda job, wait_s: waits.append(wait_s) or poll(job))
 
     assert [transfer.vote() for _ in range(3)] == [TRANSFERRING] * 3
+    assert waits == [0.0005, 0.05, 0]
     assert len(nodes.stream.queue) == 1
     nodes.stream.finish()
     assert transfer.vote() == SUCCESS

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from kvwatch.core.control import Mode
-from kvwatch.detectors.device import passes
 from tests.rig.parts import Mode as ForwardMode
 from tests.rig.parts import Request
 from tests.unit.hooks.test_ledger import SIZE, admit, said, start, steps
@@ -135,7 +134,7 @@ def test_an_entry_that_is_wrong_from_the_start_is_found_in_the_first_step():
 
 def test_a_cpu_takes_the_rows_of_a_large_batch_in_turn():
     engine, victim, other = pair()
-    engine.kv.inputs._read = passes.CpuReader(entries=5)
+    engine.kv.inputs._reader._entries = 5
     steps(engine, 20)
     assert said(engine) == []
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import multiprocessing
+import unittest
 
 import torch
 
@@ -26,10 +27,11 @@ def hash_on_a_worker_of_the_second_gpu():
     return total, [torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)]
 
 
-def test_a_thread_without_a_device_opens_no_context_on_gpu_0():
-    assert torch.cuda.device_count() >= 2, "this test needs two GPUs"
+class TwoGpus(unittest.TestCase):
+    def test_a_thread_without_a_device_opens_no_context_on_gpu_0(self):
+        assert torch.cuda.device_count() >= 2, "this test needs two GPUs"
 
-    with multiprocessing.get_context("spawn").Pool(1) as rank:
-        total, contexts = rank.apply(hash_on_a_worker_of_the_second_gpu)
+        with multiprocessing.get_context("spawn").Pool(1) as rank:
+            total, contexts = rank.apply(hash_on_a_worker_of_the_second_gpu)
 
-    assert (total, contexts) == (checksum(Memory()), [False, True])
+        assert (total, contexts) == (checksum(Memory()), [False, True])
