@@ -23,9 +23,9 @@ from kvwatch.lab.process import run
 _CLIENTS, _PROMPT_TOKENS, _ANSWER_TOKENS = 24, 100, 64
 _WARM_UP_S, _TARGET = 5, 0.05
 # The hooks call the engine's own functions from here.
-_PASSING_ON = re.compile(r"(wrapper|of_class) \(.*engine_hooks/")
+_PASSING_ON = re.compile(r"\S*(wrapper|of_class) \(.*engine_hooks/")
 # On a GPU these would only be enqueued. An idle scheduler's time is not work.
-_NOT_OWN = re.compile(r"(forward|sample) \(.*/model_runner\.py|on_idle ")
+_NOT_OWN = re.compile(r"\S*\b((forward|sample) \(.*/model_runner\.py|on_idle )")
 
 
 def _ask(url: str, seed: int, done: threading.Event) -> None:

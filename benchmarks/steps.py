@@ -35,14 +35,14 @@ def _nothing(*_arguments: object) -> None:
 class Decoding:
     """A full batch on the rig, whose hooks are called around functions that do nothing."""
 
-    def __init__(self, context: int, device: torch.device, ranks: GroupVote | None = None) -> None:
+    def __init__(self, context: int, device: torch.device, **options: object) -> None:
         width = context + 2 * _STEPS_PER_TURN * _TURNS
         pages = REQUESTS * (width // PAGE_SIZE + 1)
         buffers = Buffers(pages, device, _NARROW_PAGE_BYTES, overlaid=True)
         allocator = parts.Allocator(pages, PAGE_SIZE, buffers, device)
         allocator.free_pages = allocator.free_pages[torch.randperm(pages)]
         self.engine = engine = Scheduler(
-            allocator, rows=(REQUESTS, width), sharing=False, computes=False, ranks=ranks
+            allocator, rows=(REQUESTS, width), sharing=False, computes=False, **options
         )
         names = ("pull", "allocate", "launch", "result", "stream")
         self.hooks = [engine.hook(name) for name in names]
@@ -138,7 +138,7 @@ def _on_a_rank(rank: int, store: str, results: "multiprocessing.Queue[float]") -
     ranks = GroupVote(torch.distributed.group.WORLD)
     assert ranks.all_ready(True)
     with torch.no_grad():
-        case = Decoding(CONTEXT, torch.device("cpu"), ranks)
+        case = Decoding(CONTEXT, torch.device("cpu"), ranks=ranks)
         results.put(np.median([np.mean(case.steps(_STEPS_PER_TURN)) for _ in range(_TURNS)]))
 
 
@@ -161,9 +161,10 @@ def _against_tags(measure: str, seconds: float, tags: float) -> Row:
 
 def run(device: torch.device) -> list[Row]:
     short, long = Decoding(CONTEXT, device), Decoding(10 * CONTEXT, device)
-    turns = [[case.steps(_STEPS_PER_TURN) for case in (short, long)] for _ in range(_TURNS)]
+    cases = (short, long, Decoding(CONTEXT, device, inputs=False))
+    turns = [[case.steps(_STEPS_PER_TURN) for case in cases] for _ in range(_TURNS)]
     # A turn's mean holds its sweeps. The median of the turns leaves out the machine's hiccups.
-    step, long_step = np.median(np.mean(turns, axis=2), axis=0)
+    step, long_step, lesser = np.median(np.mean(turns, axis=2), axis=0)
     sweep = np.percentile([turn[0] for turn in turns], 98.5)
     tags = short.every_tag(CONTEXT)
     began = time.perf_counter()
@@ -180,6 +181,12 @@ def run(device: torch.device) -> list[Row]:
             f"Hooks in one decode step, {REQUESTS} requests of {CONTEXT:,} tokens", step, tags
         ),
         *ranks,
+        Row(
+            "One rank, without the check of inputs",
+            duration(lesser),
+            f"every page's tag {duration(tags)}",
+            f"{tags / lesser:.1f}x less",
+        ),
         Row(
             "One rank, contexts ten times longer",
             duration(long_step),

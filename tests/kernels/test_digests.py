@@ -118,7 +118,7 @@ def test_the_kernel_that_copies_a_pass_agrees_with_a_cpus_way(drafts, longest):
     given = Given(rows=rows, lengths=lengths, drafts=drafts, **columns)
 
     def read(reader):
-        seen = passes.Seen.of(reader.read(given, allotted[:1000], 4, 1030).numpy(), 4, 1010, 1030)
+        seen = passes.Seen.of(reader.read(given, allotted[:1000], 4, 1030), 4, 1010, 1030)
         seen.sums %= 2**32
         return [c.tolist() for c in (*dataclasses.astuple(seen), reader.copy(table[1, :1100]))]
 

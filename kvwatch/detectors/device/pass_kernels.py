@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kvwatch.detectors.device.streams import Bridge
-from kvwatch.detectors.interface import Given
+from kvwatch.detectors.interface import Given, Int64s
 
 # So many programs share a row, which keeps a long one from holding the pass up.
 PARTS = 16
@@ -91,16 +91,16 @@ class KernelReader:
         bridge.mark().result()
         del written
 
-    def read(self, given: Given, allotted: torch.Tensor, rows: int, tokens: int) -> torch.Tensor:
+    def read(self, given: Given, allotted: torch.Tensor, rows: int, tokens: int) -> Int64s:
         copied = self._bridge.shared((2 + PARTS) * rows + 5 * tokens, torch.int64)
         columns = (given.rows, given.lengths, given.token_ids, given.positions, given.slots)
         _read[(rows * PARTS + triton.cdiv(tokens, BLOCK),)](
             *(*self._tables, *columns, allotted, copied),
-            *(rows, tokens, len(allotted), given.drafts, *self._shape, BLOCK),
+            *(rows, tokens, allotted.numel(), given.drafts, *self._shape, BLOCK),
         )
-        return copied
+        return copied.numpy()
 
-    def copy(self, numbers: torch.Tensor) -> torch.Tensor:
+    def copy(self, numbers: torch.Tensor) -> Int64s:
         copied = self._bridge.shared(count := numbers.numel(), numbers.dtype)
         _copy[(max(1, triton.cdiv(count, BLOCK)),)](numbers.contiguous(), copied, count, BLOCK)
-        return copied
+        return copied.numpy()

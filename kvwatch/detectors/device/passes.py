@@ -35,7 +35,8 @@ class Seen:
     @classmethod
     def of(cls, copied: Int64s, rows: int, tokens: int, padded: int) -> "Seen":
         if len(copied) == 8 * rows:
-            return cls(_NONE, *copied.reshape(8, rows))
+            r = copied.reshape(8, rows)  # an array unpacks slowly
+            return cls(_NONE, r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7])
         by_row, by_token = copied[: -5 * padded].reshape(-1, rows), copied[-5 * padded :]
         columns = by_token.reshape(5, padded)
         over = columns[2, tokens:][columns[4, tokens:] > 0]
@@ -49,12 +50,12 @@ class Seen:
 
 
 class Reader(Protocol):
-    """Gives tensors on the host, which are good once the current stream has come this far."""
+    """Gives arrays on the host, which are good once the current stream has come this far."""
 
-    def read(self, given: Given, allotted: torch.Tensor, rows: int, tokens: int) -> torch.Tensor:
+    def read(self, given: Given, allotted: torch.Tensor, rows: int, tokens: int) -> Int64s:
         """What `Seen.of` takes apart. `allotted` is what the allocator gave, without padding."""
 
-    def copy(self, numbers: torch.Tensor) -> torch.Tensor: ...
+    def copy(self, numbers: torch.Tensor) -> Int64s: ...
 
 
 class CpuReader:
@@ -65,45 +66,52 @@ class CpuReader:
         page_size: int,
         entries: int = CPU_TABLE_ENTRIES,
     ) -> None:
-        self._table, self._owners, self._page_size = table.numpy(), owners.numpy(), page_size
+        self._table, self._owners = table.numpy(), owners.numpy()
+        self._page_size, self._last = np.uint64(page_size), np.uint64(len(owners) - 1)
         self._entries = entries
         self._credit = self._turn = 0
         self._places = np.arange(min(entries, self._table.shape[1]))
-        self._unread = np.full(len(self._table), UNREAD)
 
-    def read(self, given: Given, allotted: torch.Tensor, rows: int, tokens: int) -> torch.Tensor:
-        by_row = [given.rows.numpy()[:rows], given.lengths.numpy()[:rows]]
-        columns = [c.numpy()[:tokens] for c in (given.token_ids, given.positions, given.slots)]
-        columns.append(allotted.numpy()[:tokens])
-        if missing := tokens - len(columns[3]):
-            columns.append(np.zeros(missing, dtype=np.int64))
-        pages = np.minimum(columns[2].view(np.uint64) // self._page_size, len(self._owners) - 1)
-        columns.append(self._owners[pages])
-        sums = self._sums(by_row[0], by_row[1], given.drafts)
-        return torch.from_numpy(np.concatenate([*by_row, sums, *columns]))
+    def read(self, given: Given, allotted: torch.Tensor, rows: int, tokens: int) -> Int64s:
+        # The second lengths become the sums, and the second slots their owners.
+        by_row = (given.rows, given.lengths, given.lengths)
+        by_token = (given.token_ids, given.positions, given.slots, allotted, given.slots)
+        copied: Int64s = torch.cat((*by_row, *by_token)).numpy()
+        if len(copied) != 3 * rows + 5 * tokens or allotted.numel() != tokens:
+            copied = np.zeros(3 * rows + 5 * tokens, dtype=np.int64)
+            parts = (*copied[: 3 * rows].reshape(3, rows), *copied[3 * rows :].reshape(5, tokens))
+            for part, column in zip(parts, (*by_row, *by_token), strict=True):
+                part[: column.numel()] = column.numpy()[: len(part)]
+        last = copied[-tokens:]
+        last[:] = self._owners[np.minimum(last.view(np.uint64) // self._page_size, self._last)]
+        sums = copied[2 * rows : 3 * rows]
+        self._add_up(copied[:rows], sums, given.drafts)
+        return copied
 
-    def copy(self, numbers: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(numbers.numpy().copy())
+    def copy(self, numbers: torch.Tensor) -> Int64s:
+        copied: Int64s = numbers.numpy().copy()
+        return copied
 
-    def _sums(self, rows: Int64s, lengths: Int64s, drafts: int) -> Int64s:
+    def _add_up(self, rows: Int64s, sums: Int64s, drafts: int) -> None:
+        """`sums` comes with the lengths."""
         table, count = self._table, len(rows)
         self._credit = min(self._credit, 0) + self._entries
-        if self._credit == self._entries:
-            longest = max(0, *lengths.tolist()) + drafts
-            if count * longest <= self._entries:
-                block = table[np.minimum(rows.view(np.uint64), len(table) - 1), :longest]
-                is_read = self._places[: block.shape[1]] < (lengths + drafts)[:, None]
-                found: Int64s = np.einsum("ij,ij->i", block, is_read)
-                return found
-        sums = self._unread[:count].copy() if count <= len(table) else np.full(count, UNREAD)
-        for _ in range(count if self._credit > 0 else 0):
+        ends = sums.tolist() if self._credit > 0 else ()
+        if self._credit == self._entries and count * (max(ends) + drafts) <= self._entries:
+            block = table[
+                np.minimum(rows.view(np.uint64), len(table) - 1), : max(0, *ends) + drafts
+            ]
+            is_read = self._places[: block.shape[1]] < sums[:, None] + drafts
+            sums[:] = np.einsum("ij,ij->i", block, is_read)
+            return
+        sums.fill(UNREAD)
+        for _ in ends:
             place = self._turn = (self._turn + 1) % count
             row = min(int(rows[place]) % 2**64, len(table) - 1)
-            entries = table[row, : max(lengths[place] + drafts, 0)]
+            entries = table[row, : max(ends[place] + drafts, 0)]
             sums[place], self._credit = entries.sum(dtype=np.int32), self._credit - len(entries)
             if self._credit <= 0:
                 break
-        return sums
 
 
 def reader_for(

@@ -24,7 +24,7 @@ from kvwatch.detectors.ledger.row_sums import RowSums, differ
 from kvwatch.detectors.ledger.sequences import SequenceState
 
 NOT_SEEN = "pass_not_seen"
-_Copy = tuple[torch.Tensor, Pending]
+_Copy = tuple[Int64s, Pending]
 
 
 @dataclass(slots=True)
@@ -50,7 +50,7 @@ class _Pass:
 
 def _landed(copy: _Copy) -> Int64s:
     copy[1].result()
-    return copy[0].numpy()
+    return copy[0]
 
 
 class Inputs:
@@ -66,12 +66,12 @@ class Inputs:
 
     def plan(self, step: int, rows: int, prefixes: Sequence[int], counts: Sequence[int]) -> None:
         tracker = self._tracker
-        bound = [
-            (state, (self._reader.copy(state.binding.pages), tracker.bridge.mark()))
-            for state in self._bound
-            if state.binding and not state.awaited_pages
-        ]
-        self._bound.clear()
+        bound = []
+        while self._bound:
+            if (state := self._bound.pop()).binding and not state.awaited_pages:
+                bound.append(
+                    (state, (self._reader.copy(state.binding.pages), tracker.bridge.mark()))
+                )
         plan = (list(prefixes), counts[: len(prefixes)], bound, tracker.step_slots)
         self._passes.append(_Pass(step, rows, *plan))
 
@@ -83,12 +83,12 @@ class Inputs:
             now.unchecked = given
             return
         tokens = sum(now.counts) + (now.rows - len(now.counts)) * (given.drafts or 1)
-        by_token = min(map(len, (given.token_ids, given.positions, given.slots)))
+        by_token = min(given.token_ids.numel(), given.positions.numel(), given.slots.numel())
         # A kernel must not read past their ends.
-        if by_token < tokens or min(len(given.rows), len(given.lengths)) < now.rows:
+        if by_token < tokens or min(given.rows.numel(), given.lengths.numel()) < now.rows:
             return
         now.tokens, now.drafts, now.is_tree = tokens, given.drafts, given.is_tree
-        now.padded, now.has_allotted = by_token, allotted is not None and len(allotted) == tokens
+        now.padded, now.has_allotted = by_token, allotted is not None and allotted.numel() == tokens
         allotted = allotted.long() if allotted is not None and now.has_allotted else given.slots
         copied = self._reader.read(given, allotted, now.rows, by_token)
         now.copy = copied, self._tracker.bridge.mark()
@@ -109,15 +109,15 @@ class Inputs:
         while self._passes and self._passes[0].step <= step:
             now = self._passes.popleft()
             # A kernel writes to their memory, so none is let go of before that is done.
-            for copy in filter(None, (now.copy, now.drawn)):
-                copy[1].result()
+            if last := now.drawn or now.copy:
+                last[1].result()
             for state, pages in now.bound:
                 self._sums.bind(state.row, state.serial, _landed(pages))
         if not (now and now.step == step and now.copy and now.rows == len(seqs)):
             for state in filter(None, map(self._tracker.states.get, seqs)):
                 state.unchecked = now.unchecked if now else NOT_SEEN
             return None
-        seen = Seen.of(now.copy[0].numpy(), now.rows, now.tokens, now.padded)
+        seen = Seen.of(now.copy[0], now.rows, now.tokens, now.padded)
         if now.tokens > now.rows or now.counts or not self._is_quiet(now, seen, due):
             self._compare(now, seen, seqs, due)
         if now.drawn and due.sampled is not None:
@@ -133,10 +133,11 @@ class Inputs:
         if now.has_allotted and seen.slots.tobytes() != seen.allotted.tobytes():
             return False
         wanted = [due.rows, due.lengths, due.last_tokens]
-        if -1 in due.rows:
+        if (rows := seen.rows.tolist()) != due.rows:
             live = [place for place, row in enumerate(due.rows) if row >= 0]
             seen, wanted = seen.among(live), [[column[at] for at in live] for column in wanted]
-        if wanted != [seen.rows.tolist(), seen.lengths.tolist(), seen.token_ids.tolist()]:
+            rows = seen.rows.tolist()
+        if wanted != [rows, seen.lengths.tolist(), seen.token_ids.tolist()]:
             return False
         return self._sums.follows_on(seen, may_be_unclaimed=now.has_allotted)
 

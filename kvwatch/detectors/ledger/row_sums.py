@@ -17,7 +17,8 @@ _any = np.count_nonzero
 
 
 def differ(seen: Int64s, expected: Int64s) -> npt.NDArray[np.bool_]:
-    return ((seen - expected) << 32).astype(np.bool_) & np.not_equal(seen, UNREAD)
+    found: npt.NDArray[np.bool_] = np.logical_and((seen - expected) << 32, seen - UNREAD)
+    return found
 
 
 @dataclass(slots=True)
@@ -74,13 +75,16 @@ class RowSums:
         is_next = starts.tobytes() == seen.positions.tobytes() == self._ends[rows].tobytes()
         if not is_next or self._last.shape[1] > 1:
             return False
-        is_others, last = seen.owners != self._serials[rows], self._last[:, 0]
-        if _any(is_others * seen.owners if may_be_unclaimed else is_others):
+        serials, last = self._serials[rows], self._last[:, 0]
+        is_own = seen.owners.tobytes() == serials.tobytes()
+        if not is_own and (not may_be_unclaimed or _any((seen.owners - serials) * seen.owners)):
             return False
-        if size > 1 and _any((slots - starts) % size | (slots - last[rows] - 1) * (starts % size)):
-            return False
+        # Few rows begin a page, and only those may leave their run of slots.
+        for place in (slots - last[rows] - 1).nonzero()[0].tolist() if size > 1 else ():
+            if int(slots[place]) % size or int(starts[place]) % size:
+                return False
         sums = self._sums[rows] + slots
-        if _any(differ(seen.sums, sums)):
+        if sums.tobytes() != seen.sums.tobytes() and _any(differ(seen.sums, sums)):
             return False
         self._sums[rows], self._ends[rows], last[rows] = sums, seen.lengths, slots
         return True

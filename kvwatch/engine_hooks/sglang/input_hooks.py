@@ -57,12 +57,19 @@ def due(reqs: Sequence[Any], result: Any = None) -> Due:
     sampled = getattr(result, "next_token_ids", None)
     if copied := getattr(result, "copy_done", None):
         copied.synchronize()  # as the engine is about to
-    return Due(
-        rows=[-1 if (row := req.kv.req_pool_idx) is None else row for req in reqs],
-        lengths=[len(req.origin_input_ids) + len(req.output_ids) for req in reqs],
-        last_tokens=[(req.output_ids or (0,))[-1] for req in reqs],
-        sampled=sampled.tolist() if isinstance(sampled, torch.Tensor) else None,
-    )
+    rows, lengths, last_tokens = [], [], []
+    for req in reqs:
+        row, output = req.kv.req_pool_idx, req.output_ids
+        rows.append(-1 if row is None else row)
+        lengths.append(len(req.origin_input_ids) + len(output))
+        last_tokens.append(output[-1] if output else 0)
+    sampled = sampled.tolist() if isinstance(sampled, torch.Tensor) else None
+    return Due(rows=rows, lengths=lengths, last_tokens=last_tokens, sampled=sampled)
+
+
+def _plain(numbers: torch.Tensor) -> torch.Tensor:
+    is_plain = numbers.dtype is torch.int64 and numbers.is_contiguous()
+    return numbers if is_plain else numbers.long().contiguous()
 
 
 class InputHooks:
@@ -112,11 +119,11 @@ class InputHooks:
             return
         verifies = batch.forward_mode.is_target_verify()
         given = Given(
-            rows=batch.req_pool_indices.long().contiguous(),
-            lengths=batch.seq_lens.long().contiguous(),
-            token_ids=token_ids.long().contiguous(),
-            positions=positions.long().contiguous(),
-            slots=(batch.out_cache_loc if slots is None else slots).long().contiguous(),
+            rows=_plain(batch.req_pool_indices),
+            lengths=_plain(batch.seq_lens),
+            token_ids=_plain(token_ids),
+            positions=_plain(positions),
+            slots=_plain(batch.out_cache_loc if slots is None else slots),
             drafts=batch.spec_info.draft_token_num if verifies else 0,
             is_tree=verifies and self._has_trees,
         )

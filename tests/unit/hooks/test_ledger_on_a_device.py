@@ -102,8 +102,7 @@ def test_healthy_traffic_reads_nothing_from_the_device_and_a_diagnosis_does(brid
         steps(engine, 3)
 
     # The batch's lengths, and what has been copied by the time of the result, are on the host.
-    on_host = {("_launch", "tolist"), ("due", "tolist"), ("_landed", "numpy")}
-    on_host |= {("judge", "numpy"), ("judge", "tolist")}
+    on_host = {("_launch", "tolist"), ("due", "tolist"), ("read", "numpy"), ("copy", "numpy")}
     assert healthy.calls > 100
     assert set(healthy.found) == on_host
     assert ("__init__", "cpu") in faulty.found
