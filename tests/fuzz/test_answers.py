@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from kvwatch.agent.actions.base import ActionError
 from kvwatch.agent.actions.router.api import RouterApi
 from kvwatch.agent.config.sections import FleetConfig
-from kvwatch.agent.fleet.etcd_client import Etcd, EtcdError
+from kvwatch.agent.fleet.etcd_client import Etcd
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.canary import catalogue
 from kvwatch.canary.lanes import Lane, LaneNode
 from kvwatch.core import records
@@ -182,13 +183,13 @@ def etcd(monkeypatch):
 def test_etcd_is_understood_or_counts_as_failed(etcd, case):
     call, body = case
 
-    with refusing(EtcdError):
+    with refusing(StoreError):
         call(etcd(body))
 
 
 @fuzz(cost=2, login=damage.json_bytes(_HEADER | {"token": "t"}))
 def test_etcds_login_is_understood_or_counts_as_failed(etcd, login):
-    with refusing(EtcdError):
+    with refusing(StoreError):
         assert etcd(_HEADER, login).read("/k/") == ([], 5)
 
 
@@ -196,7 +197,7 @@ def test_etcds_login_is_understood_or_counts_as_failed(etcd, login):
     "call", [call for call, _ in ETCD_CALLS[:3]], ids=["read", "swap", "grant"]
 )
 def test_an_answer_that_lacks_its_fields_is_not_etcds(etcd, call):
-    with pytest.raises(EtcdError, match="does not answer as etcd does"):
+    with pytest.raises(StoreError, match="does not answer as etcd does"):
         call(etcd({"header": {"cluster_id": "1"}}))
 
 

@@ -15,7 +15,7 @@ import httpx
 from kvwatch.agent.config.schema import Config
 from kvwatch.agent.fleet import etcd_fleet
 from kvwatch.agent.fleet.base import Answers
-from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.workflows.enable import RefusalError
@@ -63,7 +63,7 @@ class _Enable:
     def end(self, *, killed=False):
         """Returns whether it went through."""
         self._may_go_on.put(not killed)
-        with contextlib.suppress(RefusalError, EtcdError, _KilledError):
+        with contextlib.suppress(RefusalError, StoreError, _KilledError):
             return self._outcome.result(_PATIENCE_S).changed
         return False
 

@@ -2,7 +2,8 @@
 
 import itertools
 
-from kvwatch.agent.fleet.etcd_client import Entry, EtcdError
+from kvwatch.agent.fleet.etcd_client import Entry
+from kvwatch.agent.fleet.store import StoreError
 
 
 class Server:
@@ -52,5 +53,5 @@ class Link:
 
     def _reach(self):
         if not self.is_up:
-            raise EtcdError("the link is cut")
+            raise StoreError("the link is cut")
         return self._server

@@ -8,7 +8,7 @@ import contextlib
 import random
 from dataclasses import dataclass
 
-from kvwatch.agent.fleet.etcd_client import EtcdError
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.model.state import SharedSettings, Silence
 from kvwatch.agent.storage.database import STORAGE_ERRORS, Filter
 from kvwatch.agent.workflows.enable import RefusalError
@@ -101,7 +101,7 @@ class History:
         self.log[-1] += "".join(f", {n.name} gives no verdict" for n in unlucky)
         for other in unlucky:
             other.passes_probes = False
-        with contextlib.suppress(RefusalError, EtcdError, *STORAGE_ERRORS):
+        with contextlib.suppress(RefusalError, StoreError, *STORAGE_ERRORS):
             if node.agent and (result := node.enable()).changed:
                 self._enabled_at = self._fleet.clock.now
                 self.seen["enable"] += 1
@@ -113,7 +113,7 @@ class History:
     def set_mode(self, node):
         mode = self._chance.choice([Mode.ENFORCE, *Mode])
         self.log[-1] += f" {mode.value}"
-        with contextlib.suppress(EtcdError):
+        with contextlib.suppress(StoreError):
             if node.agent:
                 node.agent.settings.set_mode(mode, "me")
                 self._require(

@@ -31,8 +31,6 @@ _STALE_LOGIN = (
 )
 _SIZE, _QUOTA = "etcd_mvcc_db_total_size_in_bytes", "etcd_server_quota_backend_bytes"
 _SIZES = re.compile(rf"^({_SIZE}|{_QUOTA}) (\S+)$", re.MULTILINE)
-# What this client raises.
-EtcdError = StoreError
 
 
 @contextlib.contextmanager
@@ -40,7 +38,7 @@ def _reading_an_answer() -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, AttributeError, TypeError) as error:
-        raise EtcdError(f"it does not answer as etcd does: {error!r:.120}") from None
+        raise StoreError(f"it does not answer as etcd does: {error!r:.120}") from None
 
 
 class Etcd:
@@ -148,22 +146,22 @@ class Etcd:
                     entries, started = self._changes(line, after), True
                     yield entries
             if not (started and time.monotonic() >= due):
-                raise EtcdError("it ended the watch")
+                raise StoreError("it ended the watch")
         except CompactedError:
             raise
-        except (httpx.HTTPError, EtcdError) as error:
+        except (httpx.HTTPError, StoreError) as error:
             if not (started and isinstance(error, httpx.ReadTimeout)):
                 self._move_on(current)
-                raise EtcdError(f"{endpoint}: {_cause(error)}") from None
+                raise StoreError(f"{endpoint}: {_cause(error)}") from None
 
     def _changes(self, line: str, after: int) -> list[Entry]:
         cluster, result = self._cluster, self._result(line)
         if result.get("compact_revision"):
             raise CompactedError("it no longer has the changes that this node has missed")
         if result.get("canceled"):
-            raise EtcdError(printable(result.get("cancel_reason", "it canceled the watch")))
+            raise StoreError(printable(result.get("cancel_reason", "it canceled the watch")))
         if cluster != self._cluster or int(result["header"]["revision"]) < after:
-            raise EtcdError("it has gone back in time")
+            raise StoreError("it has gone back in time")
         return [_entry(event["kv"], event.get("type")) for event in result.get("events", ())]
 
     def _call(self, path: str, request: dict[str, Any]) -> dict[str, Any]:
@@ -172,10 +170,10 @@ class Etcd:
             current = (first + step) % len(endpoints)
             try:
                 return self._call_one(endpoints[current], path, request)
-            except (httpx.HTTPError, EtcdError) as error:
+            except (httpx.HTTPError, StoreError) as error:
                 self._move_on(current)
                 causes.append(f"{endpoints[current]}: {_cause(error)}")
-        raise EtcdError("; ".join(sorted(causes)))
+        raise StoreError("; ".join(sorted(causes)))
 
     @_reading_an_answer()
     def _call_one(self, endpoint: str, path: str, request: dict[str, Any]) -> dict[str, Any]:
@@ -185,7 +183,7 @@ class Etcd:
 
         try:
             return send()
-        except EtcdError as error:
+        except StoreError as error:
             if not (self._config.user and any(sign in str(error) for sign in _STALE_LOGIN)):
                 raise
         self._token = None
@@ -203,11 +201,11 @@ class Etcd:
         try:
             body = documents.parse(text)
             if error := body.get("error") or body.get("message"):
-                raise EtcdError(printable(error["message"] if isinstance(error, dict) else error))
+                raise StoreError(printable(error["message"] if isinstance(error, dict) else error))
             result: dict[str, Any] = body.get("result", body)
             self._cluster = result["header"]["cluster_id"]
         except (ValueError, LookupError, AttributeError, TypeError):
-            raise EtcdError(f"it does not answer as etcd does: {printable(text, 120)}") from None
+            raise StoreError(f"it does not answer as etcd does: {printable(text, 120)}") from None
         return result
 
     def _move_on(self, failed: int) -> None:

@@ -1,8 +1,9 @@
 """The fleet over etcd."""
 
 from kvwatch.agent.config.sections import FleetConfig
-from kvwatch.agent.fleet.etcd_client import Etcd, EtcdError
+from kvwatch.agent.fleet.etcd_client import Etcd
 from kvwatch.agent.fleet.shared_fleet import SharedFleet, root_of
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.switch.switch import Switch
 
@@ -25,7 +26,7 @@ class EtcdFleet(SharedFleet):
             return
         try:
             self._etcd.try_a_write(self._probe_key)
-        except EtcdError as error:
+        except StoreError as error:
             if _NO_SPACE in str(error):
                 self.lack_of_room = f"etcd is full, so a latch cannot spread: {_MAKE_ROOM}"
             return

@@ -99,7 +99,9 @@ class IdHooks:
                     _rename(*ending)
 
     def before_hear_abort(self, manager: Any, recv_obj: Any) -> None:
-        if self._workers and isinstance(name := recv_obj.rid, str):
+        """The engine also calls this itself, by the bare id, for a request not yet sent."""
+        is_unsent = not getattr(manager.rid_to_state.get(recv_obj.rid), "dispatched", True)  # 1.0
+        if self._workers and isinstance(name := recv_obj.rid, str) and not is_unsent:
             recv_obj.rid = self._addressee(manager, name)
             _rename(recv_obj.finished_reason, name, recv_obj.rid)
 

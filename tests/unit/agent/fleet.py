@@ -19,7 +19,8 @@ from kvwatch.agent.alerting.pagerduty import DeliveryError
 from kvwatch.agent.config.schema import Config
 from kvwatch.agent.fleet import etcd_fleet
 from kvwatch.agent.fleet.base import Answers
-from kvwatch.agent.fleet.etcd_client import Entry, EtcdError
+from kvwatch.agent.fleet.etcd_client import Entry
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.inventory import locate
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.storage.database import STORAGE_ERRORS
@@ -76,7 +77,7 @@ class Link:
     @property
     def etcd(self):
         if self.is_cut:
-            raise EtcdError("the link is cut")
+            raise StoreError("the link is cut")
         return self._etcd
 
     def read(self, prefix):

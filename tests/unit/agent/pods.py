@@ -9,7 +9,8 @@ import httpx
 
 from kvwatch.agent.config.schema import Config
 from kvwatch.agent.fleet import etcd_fleet
-from kvwatch.agent.fleet.etcd_client import Entry, EtcdError
+from kvwatch.agent.fleet.etcd_client import Entry
+from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.inventory import locate
 from kvwatch.agent.model.clocks import Clocks
 from kvwatch.agent.model.wire import changed
@@ -74,7 +75,7 @@ class Link:
 
     def __getattr__(self, name):
         if self.is_cut:
-            raise EtcdError("no route")
+            raise StoreError("no route")
         return getattr(self.etcd, name)
 
 

@@ -87,6 +87,17 @@ def test_no_alias_is_given_that_might_not_be_taken_off(monkeypatch, situation):
     assert [front.send("same") for _ in range(2)] == ["same"] * 2
 
 
+def test_the_engine_can_abort_a_request_that_it_has_not_sent(monkeypatch):
+    front, abort = Front(monkeypatch), Thing(rid="same", finished_reason=None)
+    for _ in range(2):
+        front.send("same")
+    front.rid_to_state["same"].dispatched = False
+
+    front.hooks.before_hear_abort(front, abort)
+
+    assert abort.rid == "same"
+
+
 def test_an_abort_that_has_overtaken_its_request_still_finds_it(monkeypatch):
     front = Front(monkeypatch, tokenizer_worker_num=2)
 
