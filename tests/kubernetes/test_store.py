@@ -95,6 +95,17 @@ def test_answers_reach_neither_the_mirror_nor_another_question(store, root, shar
     assert values(store, f"{root}answers/two/") and values(store, shared)
 
 
+def test_answers_go_once_their_question_is_gone(store, root, shared):
+    for key in ("answers/open/a", "answers/gone/a", "answers/gone/b", "shared/questions/open"):
+        store.put(root + key, b"v")
+
+    store.delete_answers_without("questions/")
+    store.tidy()
+
+    assert values(store, f"{root}answers/gone/") == {}
+    assert values(store, f"{root}answers/open/") and values(store, shared)
+
+
 def test_a_lease_ends_only_as_it_was_seen_and_then_stays_ended(store, shared):
     lease, other = store.grant(10), store.grant(10)
     for name, on in {"mine": lease, "theirs": other, "latch": None}.items():

@@ -47,7 +47,7 @@ class Fleet:
     canary = CanaryClaims()
 
     def __init__(self, switch: Switch, node: Node) -> None:
-        # Why a latch might not be written to the fleet's store, although it answers.
+        # Why the fleet's store cannot be relied on, although it answers. It pages `blind`.
         self.lack_of_room: str | None = None
         self._switch = switch
         self._node = node

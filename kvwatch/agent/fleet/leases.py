@@ -20,6 +20,9 @@ from kvwatch.agent.model.wire import Record, changed
 
 # Long enough for a restart, and for someone to notice a node that vanished.
 _FORGET_AFTER_S = {LEFT: 300.0, LOST: 3600.0}
+_LONGEST_ROUND_S = 10.0
+# Enough for a round and a long read. A node that stays deaf must lose its claims to others.
+_HOLD_ON_S = 30.0
 _FOLDER = "canary/"
 _KEY = "canary-key"
 
@@ -46,6 +49,7 @@ class Membership:
         self.problem: str | None = None
         self._renewed = float("-inf")
         self._retry_at = float("-inf")
+        self._hold_until = float("-inf")
         self._describe_at: float | None = None
         self._gone_since: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -61,8 +65,8 @@ class Membership:
 
     def round_s(self) -> float:
         """How long all nodes get for what they would do at one moment. In a small fleet, 0."""
-        span_s = self.spread_s and self.spread_s * len(self.cache.under("nodes/"))
-        return span_s if span_s > TICK_S else 0
+        span_s = self.spread_s and self.spread_s * len(self.cache.under("alive/"))
+        return min(span_s, _LONGEST_ROUND_S) if span_s > TICK_S else 0
 
     def turn_s(self) -> float:
         """How long this node waits in such a round."""
@@ -79,10 +83,25 @@ class Membership:
                 if not self.holds(alive):
                     cache.put(alive, self.holder, self.lease)
                 self._describe(described, member)
-                self.problem = None
+                self.problem, self._hold_until = None, self.clock() + _HOLD_ON_S
             except StoreError as error:
                 self.problem = str(error)
-                self._retry_at = self.clock() + min(self.turn_s(), self.lease_s / 4)
+                self._back_off()
+
+    def hold_on(self) -> None:
+        """Keeps the lease that it has, while this node waits for its turn to read anew."""
+        with self._lock:
+            now = self.clock()
+            if self._has_left or not (self.lease and self.spread_s):
+                return
+            if max(self._retry_at, self._renewed + self.lease_s / 4) <= now < self._hold_until:
+                try:
+                    if self.cache.store.renew(self.lease):
+                        self._renewed = now
+                    else:
+                        self._hold_until = now
+                except StoreError:
+                    self._back_off()
 
     def leave(self, member: Member) -> None:
         with self._lock, contextlib.suppress(StoreError):
@@ -121,6 +140,9 @@ class Membership:
                 return
             self.cache.put(name, member)
         self._describe_at = None
+
+    def _back_off(self) -> None:
+        self._retry_at = self.clock() + min(self.turn_s(), self.lease_s / 4)
 
     def _renew(self) -> None:
         now, store = self.clock(), self.cache.store

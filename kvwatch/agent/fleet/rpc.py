@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import threading
 import time
 import zlib
@@ -20,6 +21,8 @@ from kvwatch.core.messages import FormatError, log
 FOLDER = "questions/"
 # Each look fetches all the answers so far.
 _LOOKS_A_ROUND = 10
+_ANSWER_TRIES = 5
+_RETRY_S = (0.25, 0.75)
 _MAX_ANSWER_BYTES = 64 << 20
 _WHY = {LIVE: "it did not answer in time", LEFT: "its agent has stopped", LOST: "its agent is lost"}
 
@@ -47,6 +50,7 @@ class FleetRpc:
         self._unreachable = f"{store_name} is unreachable"
         self._poll_s = poll_s
         self._heard: set[str] = set()
+        self._asking: set[str] = set()
 
     def ask(
         self, topic: str, body: Message, timeout_s: float, own: Callable[[], Answers]
@@ -59,6 +63,7 @@ class FleetRpc:
         problem, answers = self._cache.problem, None
         if awaited and not problem:
             question = _Question(asker=self._node.id, topic=topic, body=body)
+            self._asking.add(name)
             try:
                 self._cache.put(name, question, self._membership.lease)
                 try:
@@ -72,10 +77,14 @@ class FleetRpc:
                             if (node := entry.key.removeprefix(folder)) not in given:
                                 given[node] = _unpack(entry.value or b"")
                 finally:
-                    self._cache.delete(name)
-                    store.delete_under(folder)
+                    try:
+                        self._cache.delete(name)
+                    finally:
+                        store.delete_under(folder)
             except StoreError as error:
                 problem = str(error)
+            finally:
+                self._asking.discard(name)
         answers = answers or own()
         for peer in peers:
             member, why = peer.member, self._unreachable if problem else _WHY[peer.state]
@@ -102,6 +111,13 @@ class FleetRpc:
                 target=self._reply, args=(name, question, answerers), daemon=True
             ).start()
 
+    def withdraw(self) -> None:
+        """Deletes the questions that a failed call of this node left, so that their answers go."""
+        for name in self._cache.under(FOLDER):
+            question = self._cache.read(name, _Question)
+            if question and question.asker == self._node.id and name not in self._asking:
+                self._cache.delete(name)
+
     def _answers_to(self, name: str) -> str:
         return f"{self._answers}{name.removeprefix(FOLDER)}/"
 
@@ -115,9 +131,16 @@ class FleetRpc:
             answer = {"error": f"it failed with {type(error).__name__}"}
         content = zlib.compress(json.dumps({"format": records.FORMAT_VERSION, **answer}).encode())
         store, key = self._cache.store, self._answers_to(name) + self._node.id
-        with contextlib.suppress(StoreError):
-            store.put(key, content, self._membership.lease)
-            if self._cache.entry(name) is None:  # too late: nobody else will delete it
+        for _ in range(_ANSWER_TRIES):
+            try:
+                store.put(key, content, self._membership.lease)
+                break
+            except StoreError:
+                time.sleep(random.uniform(*_RETRY_S))
+                if self._cache.entry(name) is None:
+                    break
+        if self._cache.entry(name) is None:  # too late: the asker will not delete it
+            with contextlib.suppress(StoreError):
                 store.delete(key)
 
 

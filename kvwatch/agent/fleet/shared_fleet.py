@@ -78,12 +78,9 @@ class SharedFleet(Fleet, abc.ABC):
     def loops(
         self, answerers: Mapping[str, Answerer], describe: Callable[[], Member]
     ) -> list[tuple[Step, Step]]:
-        def reconnect() -> None:
-            time.sleep(_RECONNECT_S + self._membership.turn_s() if self._cache.problem else 0)
-
         return [
             (lambda: self.take_heard(answerers), after(TICK_S, self.has_heard)),
-            (self.follow, reconnect),
+            (self.follow, self.wait_to_reconnect),
             (self.publish, after(TICK_S, self.wake)),
             (lambda: self.announce(describe()), after(TICK_S)),
             (self.check_room, lambda: time.sleep(TICK_S if self._cache.problem else _ROOM_EVERY_S)),
@@ -96,6 +93,15 @@ class SharedFleet(Fleet, abc.ABC):
     def follow(self) -> None:
         """Blocks for the length of one watch."""
         self._cache.follow()
+
+    def wait_to_reconnect(self) -> None:
+        """A node that has a latch to publish does not wait for its turn."""
+        if not self._cache.problem:
+            return
+        turn = time.monotonic() + self._membership.turn_s()
+        time.sleep(_RECONNECT_S)
+        while time.monotonic() < turn and all(map(self.has_published, self._switch.state.models)):
+            time.sleep(_RECONNECT_S)
 
     def publish(self) -> None:
         """Write what the store lacks. Only once it has taken what that holds has a node joined."""
@@ -129,7 +135,9 @@ class SharedFleet(Fleet, abc.ABC):
             self._rpc.hear(self._asked.popleft(), answerers)
 
     def announce(self, member: Member) -> None:
-        if not self._cache.problem:
+        if self._cache.problem:
+            self._membership.hold_on()
+        else:
             self._membership.announce(member)
         problem = self.problem
         if problem != CONNECTING and self._was_connected != (problem is None):

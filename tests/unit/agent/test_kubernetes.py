@@ -1,23 +1,26 @@
 """The Kubernetes back end's own logic. A real API server is in tests/kubernetes."""
 
+import contextlib
 import dataclasses
 import json
 import re
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx2
 import pytest
 from lightkube.models.core_v1 import ObjectReference
 
 from kvwatch.agent.config.kubernetes import KubernetesConfig
-from kvwatch.agent.config.schema import load
-from kvwatch.agent.fleet import rpc
+from kvwatch.agent.config.schema import Config, load
+from kvwatch.agent.fleet import rpc, shared_fleet
 from kvwatch.agent.fleet.base import Answers
 from kvwatch.agent.fleet.cache import Cache
+from kvwatch.agent.fleet.kubernetes import fleet as kubernetes_fleet
 from kvwatch.agent.fleet.kubernetes import layout
-from kvwatch.agent.fleet.kubernetes.api import Api
+from kvwatch.agent.fleet.kubernetes.api import Api, RefusedError
 from kvwatch.agent.fleet.kubernetes.events import Events
 from kvwatch.agent.fleet.kubernetes.keeper import Keeper
 from kvwatch.agent.fleet.kubernetes.store import KubernetesStore, Renewal
@@ -27,10 +30,13 @@ from kvwatch.agent.model.members import Member
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.state import ModelState, Trip
 from kvwatch.agent.model.wire import changed
+from kvwatch.core.folder import Folder
 from kvwatch.core.messages import InputError
 from tests.services.certificates import Certificates
+from tests.unit.agent.built import Agent
 from tests.unit.agent.fleet import Etcd, Link
 from tests.unit.samples import Clock
+from tests.unit.servers import Deployment
 
 ROOT, SHARED = "/kvwatch/default/", "/kvwatch/default/shared/"
 LAYOUT = layout.Layout(ROOT)
@@ -262,12 +268,12 @@ def test_the_keys_of_a_lease_that_someone_deleted_go_too():
     assert keepers.run(1) == {"live"}
 
 
-@pytest.mark.parametrize(("nodes", "waits_s"), [(20, 0), (1000, 10)])
+@pytest.mark.parametrize(("nodes", "waits_s"), [(20, 0), (1000, 10), (5000, 10)])
 def test_in_a_large_fleet_a_node_waits_its_turn_to_describe_itself(monkeypatch, nodes, waits_s):
     monkeypatch.setattr("random.uniform", lambda _least, most: most)
     keys, clock = Etcd(), Clock(0)
     for number in range(nodes - 1):
-        keys.write(f"{SHARED}nodes/{number}", b"")
+        keys.write(f"{SHARED}alive/{number}", b"")
     cache = Cache(Link(keys), SHARED, lambda _: None)
     membership = Membership(cache, Node("a", "a"), 10, clock, spread_s=0.01)
     member = Member(id="a", name="a", host="a", version="1", mode="observe")
@@ -287,7 +293,7 @@ def test_in_a_large_fleet_a_node_waits_its_turn_to_describe_itself(monkeypatch, 
 def test_in_a_large_fleet_answers_are_spread_out_and_the_asker_waits_for_the_last(monkeypatch):
     keys, clock, waits = Etcd(), Clock(0), []
     for number in range(998):
-        keys.write(f"{SHARED}nodes/{number}", b"")
+        keys.write(f"{SHARED}alive/{number}", b"")
 
     def node(name):
         cache = Cache(Link(keys), SHARED, lambda _: None)
@@ -317,3 +323,193 @@ def test_in_a_large_fleet_answers_are_spread_out_and_the_asker_waits_for_the_las
 
     assert [answer["node"] for answer in answers.given] == ["b"]
     assert waits == [1] * 9 + [10]
+
+
+@pytest.fixture
+def agent(account, tmp_path, monkeypatch):
+    """It has joined a fleet of 1,000 in memory. Sleeping moves its `clock`."""
+    keys, clock = Etcd(), Clock(0)
+    for number in range(999):
+        keys.write(f"{SHARED}alive/{number}", b"")
+    store = Leases(keys, {})
+    store.is_deaf, store.try_a_write, store.renew = False, mock.Mock(), mock.Mock()
+
+    def sleep(seconds):
+        clock.now += seconds
+
+    monkeypatch.setattr("random.uniform", lambda _least, most: most)
+    monkeypatch.setattr(kubernetes_fleet, "KubernetesStore", lambda *_: store)
+    for module in (rpc, shared_fleet):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=clock, sleep=sleep))
+    config = Config(fleet={"kubernetes": account | {"server": SERVER}})
+    made = Agent(config, Folder(tmp_path / "agent"), Deployment().client())
+    made.clock = made.fleet._membership.clock = clock
+    made.link = store
+    made.fleet.follow()
+    made.fleet.announce(made.member.describe())
+    made.fleet.follow()
+    yield made
+    made.close()
+
+
+def test_a_node_with_a_latch_to_publish_does_not_wait_its_turn_to_reconnect(agent):
+    agent.fleet._cache.problem = "the watch broke"
+    agent.fleet.wait_to_reconnect()
+    assert agent.clock.now == pytest.approx(10, abs=0.3)
+
+    agent.switch.disable("m", "me", "a test")
+    agent.clock.now = 0
+    agent.fleet.wait_to_reconnect()
+    assert agent.clock.now == 0.2
+
+
+@pytest.mark.parametrize(("spread_s", "renewals"), [(0.01, 9), (0, 0)], ids=["kubernetes", "etcd"])
+def test_a_node_without_a_watch_renews_its_lease_for_a_while(agent, spread_s, renewals):
+    agent.fleet._cache.problem, agent.fleet._membership.spread_s = "the watch broke", spread_s
+
+    for agent.clock.now in range(60):
+        agent.fleet.announce(agent.member.describe())
+
+    assert agent.link.renew.call_count == renewals
+
+
+def test_nodes_that_are_gone_do_not_lengthen_a_round(agent):
+    for number in range(999):
+        agent.link.delete(f"{SHARED}alive/{number}")
+        agent.link.put(f"{SHARED}nodes/{number}", b"")
+    agent.fleet.follow()
+
+    assert agent.fleet._membership.round_s() == 0
+
+
+def test_a_question_that_could_not_be_deleted_goes_later_and_its_answers_at_once(agent):
+    fleet, link = agent.fleet, agent.link
+    fleet._cache.put("nodes/0", changed(agent.member.describe(), id="0"))
+    fleet.follow()
+
+    def own(_question):
+        fleet.follow()
+        fleet._rpc.withdraw()
+        fleet.follow()
+        (name,) = fleet._cache.under(rpc.FOLDER)
+        link.put(f"{ROOT}answers/{name.removeprefix(rpc.FOLDER)}/0", b"")
+        return {}
+
+    with mock.patch.object(fleet._cache, "delete", side_effect=StoreError("429")):
+        assert fleet.ask("topic", {}, 1, own).given
+    assert link.read(f"{ROOT}answers/")[0] == [] and link.read(SHARED + rpc.FOLDER)[0]
+
+    fleet._rpc.withdraw()
+    assert link.read(SHARED + rpc.FOLDER)[0] == []
+
+
+@pytest.mark.parametrize(("refusals", "tries"), [(2, 3), (9, 5)])
+def test_an_answer_is_tried_again_but_not_for_ever(agent, refusals, tries):
+    question = rpc._Question(asker="other", topic="topic", body={})
+    agent.fleet._cache.put("questions/q", question)
+    agent.fleet.follow()
+    agent.link.put = mock.Mock(side_effect=[RefusedError("busy", 429)] * refusals + [None])
+
+    agent.fleet._rpc._reply("questions/q", question, {"topic": lambda _: {}})
+
+    assert agent.link.put.call_count == tries
+
+
+def test_only_two_refusals_in_a_row_are_reported(agent):
+    outcomes = [RefusedError("no", 401), None, *[RefusedError("no", 403)] * 2, None]
+    agent.link.try_a_write.side_effect = outcomes
+
+    reported = [bool(agent.fleet.check_room() or agent.fleet.lack_of_room) for _ in outcomes]
+
+    assert reported == [False, False, False, True, False]
+
+
+def test_a_deaf_node_says_so_and_still_publishes(agent):
+    agent.link.is_deaf = True
+    agent.switch.disable("m", "me", "a test")
+    agent.fleet.keep()
+    agent.fleet.publish()
+
+    assert "hears nothing" in agent.monitor.fleet.findings()[0].detail
+    assert agent.fleet.has_published("m")
+
+
+def test_a_watch_is_deaf_until_it_hears_a_change(answering):
+    change = {"type": "ADDED", "object": LAYOUT.config_map(f"{SHARED}k", b"v", None, 2).to_dict()}
+
+    def stream(lines):
+        yield from lines
+        raise httpx2.ReadTimeout("quiet")
+
+    streams = [stream([]) for _ in range(4)]
+    streams.append(stream([json.dumps(change).encode() + b"\n"]))
+    api = answering(lambda _: httpx2.Response(200, content=streams.pop(0)))
+    store, deaf = KubernetesStore(api, ROOT, "a", 1), []
+
+    while streams:
+        with contextlib.suppress(StoreError):
+            list(store.watch(SHARED, 1))
+        deaf.append(store.is_deaf)
+
+    assert deaf == [False, False, True, True, False]
+
+
+def test_an_expired_watch_is_not_a_silent_one(answering):
+    def silent():
+        yield from ()
+        raise httpx2.ReadTimeout("quiet")
+
+    expired = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}}
+    streams = [silent(), json.dumps(expired), silent()]
+    api = answering(lambda _: httpx2.Response(200, content=streams.pop(0)))
+    store = KubernetesStore(api, ROOT, "a", 1)
+
+    list(store.watch(SHARED, 1))
+    with pytest.raises(CompactedError):
+        list(store.watch(SHARED, 1))
+
+    assert list(store.watch(SHARED, 2)) == [[]] and not store.is_deaf
+
+
+@pytest.mark.parametrize("call", ["renewals", "expire"])
+def test_a_keeper_that_cannot_sweep_says_so_until_it_can(call, caplog):
+    keepers = Keepers()
+    keeper = keepers.all[0]
+
+    with mock.patch.object(keeper.store, call, side_effect=StoreError("forbidden")):
+        keepers.run(2)
+        assert keeper.problem is None
+        assert keepers.run(60) == {"live", "dead"}
+        assert "forbidden" in keeper.problem and "forbidden" in caplog.text
+
+    assert keepers.run(20) == {"live"} and keeper.problem is None
+
+
+def test_only_the_keeper_looks_for_old_answers_and_says_if_it_cannot():
+    keepers = Keepers()
+    for keeper in keepers.all:
+        keeper.store.delete_answers_without = mock.Mock(side_effect=StoreError("forbidden"))
+
+    for _ in range(30):
+        alive = keepers.run(1)
+        for keeper in keepers.all:
+            keeper.sweep_answers()
+
+    assert [k.store.delete_answers_without.call_count for k in keepers.all] == [3, 0]
+    assert "old answers" in keepers.all[0].problem and alive == {"live"}
+
+
+@pytest.mark.parametrize(
+    ("reason", "calls"), [("AlreadyExists", ["POST", "PUT"]), ("Conflict", ["POST"])]
+)
+def test_a_conflict_over_the_quota_does_not_mean_that_a_key_exists(answering, reason, calls):
+    made = []
+
+    def answer(request):
+        made.append(request.method)
+        return httpx2.Response(409, json={"code": 409, "reason": reason})
+
+    with pytest.raises(RefusedError) as refusal:
+        KubernetesStore(answering(answer), ROOT, "a", 1).put(f"{SHARED}k", b"v")
+
+    assert made == calls and refusal.value.will_pass

@@ -40,7 +40,7 @@ class RefusedError(StoreError):
     @property
     def will_pass(self) -> bool:
         """It is busy, starting or broken, and has nothing against the call."""
-        return self.code == HTTPStatus.TOO_MANY_REQUESTS or self.code >= 500
+        return self.code in (HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS) or self.code >= 500
 
 
 class AbsentError(RefusedError):
@@ -48,7 +48,11 @@ class AbsentError(RefusedError):
 
 
 class ConflictError(RefusedError):
-    """The object exists already, or is no longer at the version that was given."""
+    """Another write came first: to the object, or to the quota that counts it."""
+
+
+class ExistsError(ConflictError):
+    pass
 
 
 class SilenceError(StoreError):
@@ -150,6 +154,8 @@ class Api:
             message = f"{url} answers {code}: {printable(error.status.message or '', 400)}"
             if code == HTTPStatus.GONE:
                 raise CompactedError(message) from None
+            if code == HTTPStatus.CONFLICT and error.status.reason == "AlreadyExists":
+                raise ExistsError(message, code) from None
             raise _REFUSALS.get(code, RefusedError)(message, code) from None
         except (httpx2.LocalProtocolError, UnicodeError, ConfigError, OSError):
             # The error may quote the token. And the client would read the file again only after

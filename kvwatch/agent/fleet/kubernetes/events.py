@@ -10,7 +10,7 @@ from lightkube.models.core_v1 import EventSource, ObjectReference
 from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.core_v1 import Event
 
-from kvwatch.agent.fleet.kubernetes.api import Api, ConflictError, RefusedError
+from kvwatch.agent.fleet.kubernetes.api import Api, ExistsError, RefusedError
 from kvwatch.agent.model import history
 from kvwatch.agent.model.node import id_of
 from kvwatch.agent.model.state import ModelState
@@ -68,7 +68,7 @@ class Events:
         try:
             self._api.create(self._event(change))
             self._refusal = None
-        except ConflictError:
+        except ExistsError:
             pass
         except RefusedError as error:
             if error.will_pass:

@@ -8,6 +8,7 @@ from kvwatch.agent.config.sections import FleetConfig
 from kvwatch.agent.fleet.base import Answerer
 from kvwatch.agent.fleet.kubernetes.api import Api, RefusedError
 from kvwatch.agent.fleet.kubernetes.events import Events
+from kvwatch.agent.fleet.kubernetes.failures import Failures
 from kvwatch.agent.fleet.kubernetes.keeper import Keeper
 from kvwatch.agent.fleet.kubernetes.layout import Layout
 from kvwatch.agent.fleet.kubernetes.store import KubernetesStore
@@ -18,6 +19,8 @@ from kvwatch.agent.model.members import Member
 from kvwatch.agent.model.node import Node
 from kvwatch.agent.model.state import ModelState
 from kvwatch.agent.switch.switch import Switch
+
+_DEAF = "this node's watch on Kubernetes opens but hears nothing, so a latch may come late"
 
 
 class KubernetesFleet(SharedFleet):
@@ -33,6 +36,8 @@ class KubernetesFleet(SharedFleet):
         super().__init__(switch, node, config, store)
         self._keeper = Keeper(store, self._cache, node, config.timeout_s)
         self._keeper_tick_s = min(TICK_S, config.timeout_s / 4)
+        # One may be a token that has just been replaced, or a server that has yet to read the Role.
+        self._refusals = Failures("a new ConfigMap is refused, so a latch may not spread", 2)
         self._events = Events(
             api,
             Layout(root).labels,
@@ -44,13 +49,18 @@ class KubernetesFleet(SharedFleet):
     ) -> list[tuple[Step, Step]]:
         return [
             *super().loops(answerers, describe),
-            (self._keeper.step, after(self._keeper_tick_s)),
-            (self.catch_up, after(TICK_S)),
+            (self.keep, after(self._keeper_tick_s)),
+            (self._tidy_up, after(TICK_S)),
         ]
+
+    def keep(self) -> None:
+        self._keeper.step()
+        self._report()
 
     def catch_up(self) -> None:
         """The calls that nobody waits for."""
-        for step in () if self._cache.problem else (self._events.send, self._store.tidy):
+        steps = (self._events.send, self._rpc.withdraw, self._store.tidy)
+        for step in () if self._cache.problem else steps:
             with contextlib.suppress(StoreError):
                 step()
 
@@ -60,20 +70,29 @@ class KubernetesFleet(SharedFleet):
             return
         try:
             self._store.try_a_write()
-            self.lack_of_room = None
+            self._refusals.clear()
         except RefusedError as error:
-            # The first words stay: a quota's own text changes with its use, and would page anew.
-            if not (error.will_pass or self.lack_of_room):
-                self.lack_of_room = (
-                    f"a new ConfigMap is refused, so a latch may not spread: {error}"
-                )
+            if not error.will_pass:
+                self._refusals.add(error)
         except StoreError:
             pass
+        self._report()
 
     def leave(self, member: Member) -> None:
         super().leave(member)
         if not self.problem:
             self.catch_up()
+
+    def _tidy_up(self) -> None:
+        """On one thread, as both call the store's `tidy`."""
+        self.catch_up()
+        if not self._cache.problem:
+            self._keeper.sweep_answers()
+
+    def _report(self) -> None:
+        """None of these stops this node from publishing, as the cache's problem would."""
+        deafness = _DEAF if self._store.is_deaf else None
+        self.lack_of_room = self._refusals.problem or deafness or self._keeper.problem
 
     def _on_shared(self, state: ModelState) -> None:
         # The keeper tells too, in case the node that made the change is gone by now.

@@ -13,7 +13,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvwatch.agent.fleet import rpc
 from kvwatch.agent.fleet.cache import Cache
+from kvwatch.agent.fleet.kubernetes.failures import Failures
 from kvwatch.agent.fleet.kubernetes.store import KubernetesStore, Renewal
 from kvwatch.agent.fleet.store import StoreError
 from kvwatch.agent.model.node import Node, new_id
@@ -22,6 +24,9 @@ from kvwatch.agent.model.wire import Record
 KEY = "keeper"
 # In beats. Each agent draws its own wait, so that few try at once.
 _TAKE_OVER_AFTER = (1.75, 2.75)
+# In beats, as that list fetches every answer.
+_ANSWERS_EVERY = 5
+_MOST_FAILURES = 3
 
 
 class Beat(Record):
@@ -46,6 +51,18 @@ class Keeper:
         self._revision, self._due = 0, float("-inf")
         # When each Lease was first seen as it now is. No other node's clock has a say.
         self._unchanged_since: dict[Renewal, float] = {}
+        # Since when no sweep has failed, and when answers are next looked for.
+        self._sweeping_since, self._answers_due = 0.0, float("-inf")
+        self._of_leases = Failures(
+            "the keeper cannot end Leases, so a dead node may look alive", _MOST_FAILURES
+        )
+        self._of_answers = Failures(
+            "the keeper cannot delete old answers, which use up the quota", _MOST_FAILURES
+        )
+
+    @property
+    def problem(self) -> str | None:
+        return self._of_leases.problem or self._of_answers.problem
 
     @property
     def is_keeping(self) -> bool:
@@ -57,13 +74,31 @@ class Keeper:
             if self.cache.problem:
                 raise StoreError(self.cache.problem)
             if self._beat():
-                self._sweep()
+                try:
+                    self._sweep()
+                except StoreError as error:
+                    self._of_leases.add(error)
+                    raise
             elif not self.is_keeping:
                 self._unchanged_since = {}
+                self._of_leases.clear()
         except StoreError:
             # Others may have been as unable to renew, so each gets a whole lease's time again.
             self._unchanged_since = {}
             self._schedule()
+
+    def sweep_answers(self) -> None:
+        """Those that an asker left behind. It may take longer than a beat."""
+        if not self.is_keeping:
+            self._of_answers.clear()
+        elif self.clock() >= self._answers_due:
+            self._answers_due = self.clock() + _ANSWERS_EVERY * self.beat_s
+            try:
+                self.store.delete_answers_without(rpc.FOLDER)
+                self.store.tidy()
+                self._of_answers.clear()
+            except StoreError as error:
+                self._of_answers.add(error)
 
     def _beat(self) -> bool:
         """Returns whether this agent has just written one."""
@@ -92,6 +127,8 @@ class Keeper:
         asked = self.clock()
         renewals = self.store.renewals()
         answered, known = self.clock(), self._unchanged_since
+        if not known:
+            self._sweeping_since = answered
         since = self._unchanged_since = {last: known.get(last, answered) for last in renewals}
         # After a mass failure there is more to do than fits between two beats.
         for lease in in_use - {last.lease for last in renewals}:
@@ -101,3 +138,6 @@ class Keeper:
             has_run_out = asked - since[last] >= last.seconds
             if has_run_out and self.clock() < self._due and self.store.expire(last):
                 self.store.delete_keys_of(last.lease)
+        # After a failure no Lease is due for a while, so until then a sweep proves nothing.
+        if all(asked - self._sweeping_since >= last.seconds for last in renewals):
+            self._of_leases.clear()

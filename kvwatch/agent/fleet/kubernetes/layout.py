@@ -36,6 +36,10 @@ class Layout:
     def everything(self) -> str:
         return f"{FLEET}={self.labels[FLEET]}"
 
+    @property
+    def answers(self) -> str:
+        return f"{self.everything},{FOLDER}!={self._folder(self.root + SHARED)}"
+
     def under(self, prefix: str) -> str:
         return f"{self.everything},{FOLDER}={self._folder(prefix)}"
 

@@ -12,9 +12,15 @@ from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.coordination_v1 import Lease
 from lightkube.resources.core_v1 import ConfigMap
 
-from kvwatch.agent.fleet.kubernetes.api import AbsentError, Api, ConflictError, SilenceError
+from kvwatch.agent.fleet.kubernetes.api import (
+    AbsentError,
+    Api,
+    ConflictError,
+    ExistsError,
+    SilenceError,
+)
 from kvwatch.agent.fleet.kubernetes.layout import Layout, entry, metadata, revision_of
-from kvwatch.agent.fleet.store import SHARED, Entry, StoreError
+from kvwatch.agent.fleet.store import ANSWERS, SHARED, CompactedError, Entry, StoreError
 from kvwatch.agent.model.node import new_id
 
 # In time-outs. The keeper writes once in each, so a watch that hears nothing for two may be dead.
@@ -44,7 +50,9 @@ class KubernetesStore:
         self._timeout_s = timeout_s
         # By name: the key and uid of each shared ConfigMap.
         self._seen: dict[str | None, tuple[str, str | None]] = {}
-        self._silences = 0
+        # How many watches have opened since a change was last heard.
+        self._unheard = 0
+        self.is_deaf = False
         self._unwanted: collections.deque[str] = collections.deque()
 
     def close(self) -> None:
@@ -71,15 +79,22 @@ class KubernetesStore:
                     ConfigMap, labels, after, _PATIENCE * self._timeout_s
                 ):
                     if changes:
-                        self._silences, has_heard = 0, True
+                        self._unheard, self.is_deaf, has_heard = 0, False, True
+                    else:
+                        self._unheard += 1
                     yield [e for is_gone, found in changes for e in self._change(is_gone, found)]
+        except CompactedError:
+            # That is no silence, and the next watch starts from a new list.
+            self._unheard = self._unheard if self.is_deaf else 0
+            raise
         except SilenceError:
-            self._silences = (self._silences + 1) % _MOST_SILENCES
-            if not self._silences:
+            if self._unheard and self._unheard % _MOST_SILENCES == 0:
                 raise
         else:
             if not has_heard:  # or the caller would open one after another without a pause
                 raise StoreError("the API server ended the watch")
+        finally:
+            self.is_deaf = self._unheard >= _MOST_SILENCES
 
     def put(self, key: str, value: bytes, lease: str | None = None) -> None:
         api, new = self._api, self._layout.config_map(key, value, lease)
@@ -89,7 +104,7 @@ class KubernetesStore:
                 return
         try:
             api.create(new)
-        except ConflictError:
+        except ExistsError:
             api.replace(new)
 
     def swap(
@@ -120,7 +135,21 @@ class KubernetesStore:
 
     def delete_under(self, prefix: str) -> None:
         """That is one call for each node, which the caller need not wait for. See `tidy`."""
-        self._unwanted.append(prefix)
+        if prefix not in self._unwanted:
+            self._unwanted.append(prefix)
+
+    def delete_answers_without(self, questions: str) -> None:
+        """Those whose question is not in that shared folder. They too go with `tidy`."""
+        layout, answers = self._layout, self._layout.root + ANSWERS
+        found, _ = self._api.find(
+            ConfigMap, labels=layout.answers, timeout_s=self._timeout_s * _LONG_LIST
+        )
+        keys = [key for each in found if (key := layout.key_of(each)) and key.startswith(answers)]
+        for asked in {key.removeprefix(answers).partition("/")[0] for key in keys}:
+            # The server is asked, since a watch may not have heard of a new question yet.
+            name = layout.name(f"{layout.root}{SHARED}{questions}{asked}")
+            if not self._api.find(ConfigMap, name=name)[0]:
+                self.delete_under(f"{answers}{asked}/")
 
     def tidy(self) -> None:
         while self._unwanted:
