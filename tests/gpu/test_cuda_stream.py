@@ -68,7 +68,8 @@ class Checksums(unittest.TestCase):
             torch.zeros(4, dtype=torch.int32, device=DEVICE),
             torch.cuda.Stream(DEVICE),
         )
-        torch.cuda.synchronize(DEVICE)
+        values += 0  # loading its kernel later would wait
+        streams.bridge_to(DEVICE).download(values)[1].result()
         with torch.cuda.stream(engines):
             torch.cuda._sleep(LONG_KERNEL_CYCLES)
             values += 7

@@ -5,6 +5,8 @@ import unittest
 
 import torch
 
+from benchmarks.pools import Buffers
+from kvwatch.engine_hooks.sglang.record import record_of
 from tests.gpu.waits import LONG_KERNEL_CYCLES, synchronising_is_an_error
 from tests.rig.parts import Allocator, Pool, Request
 from tests.rig.scheduler import Scheduler
@@ -103,6 +105,34 @@ class Ledger(unittest.TestCase):
 
                 assert said(engine) == [(kind, "victim", True)]
                 assert bystander.finished_reason == "length"
+
+    def test_a_write_by_an_abandoned_transfer_lets_no_token_out(self):
+        engine, aborted = start(sharing=False), Request("aborted", [3] * 40)
+        engine.reserve(aborted)
+        pages = (engine.rows[aborted.kv.req_pool_idx, :40:SIZE] // SIZE).tolist()
+        engine.release(aborted, insert=False)
+        engine.kv.abandoned(record_of(aborted), pages)
+        engine.receive(victim := Request("victim", [1] * 10, [7] * 60))
+        steps(engine, 4)
+        assert said(engine) == []
+
+        overwrite(engine, engine.rows[victim.kv.req_pool_idx, :SIZE].long())
+        steps(engine, 3)
+
+        assert (said(engine), engine.served_wrongly) == ([("late_write", "victim", True)], set())
+
+    def test_sweeps_that_seal_pages_of_many_buffers_raise_nothing(self):
+        """Each sweep names the pages that it seals a second time."""
+        pool = Buffers(PAGES, torch.device(DEVICE), page_bytes=1024)
+        allocator = Allocator(PAGES, SIZE, pool, DEVICE)
+        engine = Scheduler(allocator, rows=(8, 256), sharing=False, computes=False, overlap=True)
+
+        for _ in range(20):
+            for rid in ("alice", "bob", "carol"):
+                admit(engine, rid)
+            steps(engine, 110)
+
+        assert said(engine) == []
 
     def test_a_graph_replays_beside_the_hooks(self):
         engine, replays = start(graphs=True), torch.zeros(1, device=DEVICE)

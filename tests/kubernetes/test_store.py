@@ -255,13 +255,13 @@ def test_a_quota_that_is_used_up_is_reported_before_a_latch_needs_it(server, apa
         # No controller runs to count.
         status = {"hard": hard, "used": {"count/configmaps": str(used)}}
         server.edit("resourcequotas/q/status", {"status": status}, "full")
-        return lambda: fleet.check_room() or fleet.lack_of_room
+        return lambda: fleet.check_room() or fleet.warning
 
     is_lacking = lack_with(4)
     eventually(lambda: not is_lacking(), "room")
     eventually(lack_with(5), "the lack of room")
-    assert "a latch may not spread" in fleet.lack_of_room
-    assert "exceeded quota: q" in fleet.lack_of_room
+    assert "a latch may not spread" in fleet.warning
+    assert "exceeded quota: q" in fleet.warning
     lack_with(4)
     eventually(lambda: not is_lacking(), "room again")
     assert server.objects("configmaps", Layout("/kvwatch/default/").everything, "full") == []

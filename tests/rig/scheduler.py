@@ -10,6 +10,7 @@ import torch
 from kvwatch.core.control import Mode as RolloutMode
 from kvwatch.core.folder import Folder
 from kvwatch.core.reports import Check
+from kvwatch.detectors.device import streams
 from kvwatch.detectors.ledger.rank_vote import GroupVote
 from kvwatch.engine_hooks.runtime.reporter import Reporter
 from kvwatch.engine_hooks.runtime.settings import Settings
@@ -244,12 +245,16 @@ class Scheduler:
                 drawn = self._upload(torch.tensor([_token(req, span.stop) for req, span in pairs]))
                 result.next_token_ids = self.tp_worker.model_runner.sampler.forward(drawn)
             self.spoil_result(result)
+            if self.forward_stream and not drafts:
+                result.next_token_ids, copy = self.kv.tracker.bridge.download(result.next_token_ids)
+                result.copy_done = SimpleNamespace(synchronize=copy.result)
             return result
 
         def forward(*_arguments):
-            given = self._inputs(batch, pairs, drafts)
-            self.spoil_inputs(given)
-            return self.model_worker.forward_batch_generation(given, compute)
+            with streams.following(self.forward_stream):
+                given = self._inputs(batch, pairs, drafts)
+                self.spoil_inputs(given)
+                return self.model_worker.forward_batch_generation(given, compute)
 
         self.in_flight.append((batch, self.hooks["launch"](forward, self, batch)))
         while len(self.in_flight) > self._overlap:

@@ -37,7 +37,7 @@ def test_the_agent_is_blind_before_etcd_is_full_and_until_it_has_room(etcd, tmp_
 
         def lack():
             agent.fleet.check_room()
-            return agent.fleet.lack_of_room
+            return agent.fleet.warning
 
         agent.follow_fleet()
         revision = etcd.put("/another", "")

@@ -64,8 +64,8 @@ class FleetSource:
                 " and cannot know which models are disabled"
             )
             found.append(blind_finding(f"{self.node.id} has not joined", detail))
-        if lack := fleet.lack_of_room:
-            found.append(blind_finding(lack, lack))
+        if warning := fleet.warning:
+            found.append(blind_finding(warning, warning))
         for name, why in fleet.unreadable().items():
             detail = f"cannot read {name} in {fleet.store_name}: {why}"
             found.append(blind_finding(f"{name} {why}", detail))

@@ -48,7 +48,7 @@ class Fleet:
 
     def __init__(self, switch: Switch, node: Node) -> None:
         # Why the fleet's store cannot be relied on, although it answers. It pages `blind`.
-        self.lack_of_room: str | None = None
+        self.warning: str | None = None
         self._switch = switch
         self._node = node
 

@@ -28,8 +28,8 @@ class EtcdFleet(SharedFleet):
             self._etcd.try_a_write(self._probe_key)
         except StoreError as error:
             if _NO_SPACE in str(error):
-                self.lack_of_room = f"etcd is full, so a latch cannot spread: {_MAKE_ROOM}"
+                self.warning = f"etcd is full, so a latch cannot spread: {_MAKE_ROOM}"
             return
         is_nearly_full = (self._etcd.used_quota() or 0) >= NEARLY_FULL
         advice = f"etcd has used over {NEARLY_FULL:.0%} of its quota: {_MAKE_ROOM}"
-        self.lack_of_room = advice if is_nearly_full else None
+        self.warning = advice if is_nearly_full else None

@@ -88,7 +88,7 @@ class SharedFleet(Fleet, abc.ABC):
 
     @abc.abstractmethod
     def check_room(self) -> None:
-        """Sets `lack_of_room`."""
+        """Sets `warning`."""
 
     def follow(self) -> None:
         """Blocks for the length of one watch."""

@@ -40,6 +40,8 @@ class HandoffBuffers:
     ) -> None:
         """`states` are addressed by plain page ids. A page holds tokens of so many `heads` each."""
         self.stream = stream
+        # The longest wait for the stream that has been in vain since it last answered.
+        self.waited_in_vain_s = 0.0
         self.page_size, self.heads = page_size, heads
         self.kv_layout = layout_of(kv.shape, layers, page_size)
         self.has_state = bool(states) or has_unknown_state

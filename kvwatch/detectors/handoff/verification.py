@@ -190,12 +190,18 @@ class Verification:
         return None if self._comparisons else self._verdict(None)
 
     def _poll(self, comparison: _Comparison, stamp: Stamp, now: float) -> int | None:
-        if comparison.job is None and now >= comparison.next_read:
-            assert not isinstance(self._source, str)
-            buffers = self._source[0]
+        """A stream that is held up costs the scheduler one wait, and not one for each handoff."""
+        assert not isinstance(self._source, str)
+        buffers = self._source[0]
+        if comparison.job is None:
+            if now < comparison.next_read:
+                return None
             comparison.job = buffers.checksum(comparison.spans, stamp.prompt, full=stamp.full)
             comparison.began = now
-        return comparison.job.poll(next(comparison.patience_s, 0)) if comparison.job else None
+        patience_s, in_vain_s = next(comparison.patience_s, 0), buffers.waited_in_vain_s
+        total = comparison.job.poll(patience_s if patience_s > in_vain_s else 0)
+        buffers.waited_in_vain_s = max(patience_s, in_vain_s) if total is None else 0
+        return total
 
     def _fail(self, check: Check, violation: Violation) -> VerificationResult:
         violation = rules.reattribute(violation, self.reservation, self._stamp)

@@ -285,10 +285,13 @@ def _seal(
         )
         row = cells + page * _COLUMNS
         seal, owner = tl.load(row + _SEAL, mask=is_in, other=0), tl.load(row + _OWNER, mask=is_in)
-        is_new = is_in & (seal == 0) & (owner == serial)
-        digest = sampled(words, taps, page, is_new | (seal != 0), sample, buffers, lanes, across)
+        # Another program may be sealing the same page, and each warp loads the seal for itself. So
+        # what is read must not depend on the seal.
+        is_held = tl.load(row + _HELD, mask=is_in, other=0) > 0
+        is_new = is_held & (seal == 0) & (owner == serial)
+        digest = sampled(words, taps, page, is_held, sample, buffers, lanes, across)
         found = (digest >> 33).to(tl.int32) | 1
-        is_broken = (seal != 0) & (seal != found)
+        is_broken = is_held & (seal != 0) & (seal != found)
         tl.store(row + _SEAL, found, mask=is_new)
         tl.store(out + 4 * item, tl.where(is_broken, page, 0).to(tl.int32), mask=is_in)
         tl.store(out + 4 * item + 1, tl.load(row + _GENERATION, mask=is_broken), mask=is_broken)

@@ -102,6 +102,7 @@ class RowSums:
         total = int(np.add.reduce(pages[:whole], dtype=np.int64)) * size * size + whole * sum(
             range(size)
         )
+        self._last[row, 0] = _UNKNOWN
         if rest:
             total += int(pages[whole]) * size * rest + sum(range(rest))
             self._last[row, 0] = int(pages[whole]) * size + rest - 1

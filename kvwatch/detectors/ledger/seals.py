@@ -45,8 +45,8 @@ class Seals:
         self._content = content
         self._clock = clock
         self._sweep_pages = min(pages_per_step * SWEEP_EVERY_STEPS, tracker.table.pages)
-        # Unless the inputs of each pass are checked, which covers that.
-        self.reads_page_tables = True
+        # Then a request's row is read here only once one of its passes has gone unseen.
+        self.are_inputs_checked = False
         self._cursor = 1
         self._steps = 0
         # Whose page table is to be read next, and from which page on.
@@ -72,8 +72,7 @@ class Seals:
                 self._cursor, min(self._cursor + self._sweep_pages, self._table.pages + 1)
             )
             self._cursor = swept.stop if swept.stop <= self._table.pages else 1
-            if self.reads_page_tables:
-                self._read_a_page_table()
+            self._read_a_page_table()
         self._check(runs, swept, NOBODY, None)
 
     def verified(self, state: SequenceState) -> None:
@@ -133,7 +132,8 @@ class Seals:
         """A stray write to the engine's own table changes no page's owner, so it is looked for."""
         tracker = self._tracker
         if not self._rota:
-            self._rota.extend((state, 0) for state in tracker.states.values())
+            states = tracker.states.values()
+            self._rota.extend((s, 0) for s in states if s.unchecked or not self.are_inputs_checked)
         while self._rota:
             state, first = self._rota.popleft()
             has_moved = state.row != tracker.pool.row(state.seq)

@@ -65,6 +65,12 @@ class Unacknowledged:
         self._writers = np.zeros(tracker.spec.pages + 1, dtype=np.int32)
         # What the last look `found`, with generation 0 where a page has no baseline.
         self._known_pages, self._known = self._pages, np.zeros((3, 0), dtype=np.int32)
+        # A look at page 0 loads the kernels now: a load in mid-service can run out of memory.
+        self.add([0], 0)
+        self._read(self._begin(0, None))
+        self.looks.clear()
+        self.offers.clear()
+        self._pages = self._known_pages
 
     def add(self, offered: Ids, serial: int) -> None:
         if len(pages := self._digester.buffers.bounded(offered)):

@@ -206,7 +206,7 @@ def open_ledger(
     if content and scrubs:
         content.digester.warm_up_zeroing()
     if content and ledger.seals and checks[Check.INPUTS] == ACTIVE:
-        ledger.seals.reads_page_tables = False
+        ledger.seals.are_inputs_checked = True
         given = (ledger.tracker, ledger.copies, content.digester)
         ledger.unacknowledged = Unacknowledged(*given, time.monotonic)
     return ledger

@@ -419,7 +419,7 @@ def test_only_two_refusals_in_a_row_are_reported(agent):
     outcomes = [RefusedError("no", 401), None, *[RefusedError("no", 403)] * 2, None]
     agent.link.try_a_write.side_effect = outcomes
 
-    reported = [bool(agent.fleet.check_room() or agent.fleet.lack_of_room) for _ in outcomes]
+    reported = [bool(agent.fleet.check_room() or agent.fleet.warning) for _ in outcomes]
 
     assert reported == [False, False, False, True, False]
 

@@ -96,10 +96,11 @@ def test_decode_waits_for_the_device_only_twice_and_briefly(nodes, monkeypatch):
     monkeypatch.setattr(ChecksumJob, "poll", lambda job, wait_s: waits.append(wait_s) or poll(job))
 
     assert [transfer.vote() for _ in range(3)] == [TRANSFERRING] * 3
-    assert waits == [0.0005, 0.05, 0]
-    assert len(nodes.stream.queue) == 1
+    other = Transfer(nodes).deliver()
+    assert [other.vote() for _ in range(2)] == [TRANSFERRING] * 2
+    assert (waits, len(nodes.stream.queue)) == ([0.0005, 0.05, 0, 0, 0], 2)
     nodes.stream.finish()
-    assert transfer.vote() == SUCCESS
+    assert other.vote() == SUCCESS
     assert nodes.stream.waits == 0
 
 

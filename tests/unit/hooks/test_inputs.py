@@ -185,6 +185,16 @@ def test_one_who_has_hit_the_chunk_before_its_result_is_failed_too():
     ]
 
 
+def test_an_entry_that_changes_beside_an_unseen_pass_is_found_by_the_sweep():
+    engine, victim, other = pair(computes=False)
+    once(engine, lambda given: setattr(given, "input_ids", None))
+
+    engine.rows[victim.kv.req_pool_idx, :SIZE] = engine.rows[other.kv.req_pool_idx, :SIZE]
+    steps(engine, 64)
+
+    assert said(engine) == [("foreign_page", "victim", "other", True)]
+
+
 def test_a_pass_that_no_hook_saw_is_counted_and_the_next_ones_are_checked():
     engine, victim, other = pair()
     once(engine, lambda given: setattr(given, "input_ids", None))

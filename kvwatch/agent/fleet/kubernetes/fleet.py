@@ -92,7 +92,7 @@ class KubernetesFleet(SharedFleet):
     def _report(self) -> None:
         """None of these stops this node from publishing, as the cache's problem would."""
         deafness = _DEAF if self._store.is_deaf else None
-        self.lack_of_room = self._refusals.problem or deafness or self._keeper.problem
+        self.warning = self._refusals.problem or deafness or self._keeper.problem
 
     def _on_shared(self, state: ModelState) -> None:
         # The keeper tells too, in case the node that made the change is gone by now.
