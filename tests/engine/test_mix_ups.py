@@ -69,15 +69,25 @@ def test_a_wrong_input_fails_its_request_alone_before_its_token(blocking, fault)
     assert_caught(blocking, _OF_A_STEP[fault])
 
 
-@pytest.mark.setups("eagle-on-decode", "ngram", "dp2", "pp2-single", ci=("eagle-on-decode",))
+@pytest.mark.setups("eagle-on-decode", "ngram", ci=("eagle-on-decode",))
 @pytest.mark.parametrize("fault", _WITH_DRAFTS)
-def test_a_wrong_input_is_stopped_with_drafts_and_on_several_ranks(blocking, fault):
+def test_a_wrong_input_is_stopped_with_drafts(blocking, fault):
     right, _ = scenarios.unharmed(blocking)
 
     struck = mix_ups.in_a_step(blocking, fault)
 
     assert struck.failed and not struck.differs_from(right)
     assert_caught(blocking, _OF_A_STEP[fault])
+
+
+@pytest.mark.setups("dp2", "pp2", "pp2-single", "tp3")
+def test_a_wrong_input_is_stopped_on_several_ranks(blocking):
+    right, _ = scenarios.unharmed(blocking)
+
+    struck = mix_ups.in_a_step(blocking, Fault.STALE_TOKEN)
+
+    assert struck.failed and not struck.differs_from(right)
+    assert {finding["kind"] for finding in blocking.findings()} == {"request_mismatch"}
 
 
 @on_pairs

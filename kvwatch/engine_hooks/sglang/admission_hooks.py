@@ -27,11 +27,18 @@ ADMITTED = "kvwatch-admitted"
 
 class AdmissionHooks:
     def __init__(
-        self, watcher: ControlWatcher | None, peers: PeerAborter, reporter: Reporter
+        self,
+        watcher: ControlWatcher | None,
+        peers: PeerAborter,
+        reporter: Reporter,
+        *,
+        is_stage: bool = False,
     ) -> None:
         """`watcher` is None on ranks that get their requests from another."""
         self._watcher = watcher
         self._peers = peers
+        # One rank's word is enough, as the peer's own reduce spreads it, but not between stages.
+        self._tells_peer = is_stage or watcher is not None
         self._reporter = reporter
         self._sent: ModelControl | None = None
         self._auth = ProbeAuth(watcher) if watcher else None
@@ -102,8 +109,7 @@ class AdmissionHooks:
 
     def _release_peer(self, scheduler: Any, req: Any) -> None:
         try:
-            # One rank's word is enough: the peer's own reduce spreads it.
-            if self._watcher and (notify := requests.peer_notifier(scheduler, req, REFUSAL)):
+            if self._tells_peer and (notify := requests.peer_notifier(scheduler, req, REFUSAL)):
                 self._peers.release(notify)
         except Exception as error:  # the request is finished, and must not be queued after all
             self._reporter.hook_failed("peers", error)

@@ -72,7 +72,7 @@ class Rank:
         # The latch comes first, so that it holds even if the rest cannot be set up.
         lacks_latch = hooks.lacks(targets.HOOKS.values(), attached, known.role, Check.LATCH)
         if not (lacks_latch or self._follows_latch):
-            self._follow_latch(known)
+            self._follow_latch(known, is_stage=memory.is_pipelined(scheduler))
         launch = facts.read_launch(scheduler, known.role, self._release(known.version))
         checks = self._checks = Checks(scheduler, launch, settings, reporter, self.dispatcher)
         if launch.release and not reporter.is_provisional:
@@ -116,14 +116,15 @@ class Rank:
                 self.dispatcher.add(id_hooks.AliasHooks())
             self._has_arrivals = True
 
-    def _follow_latch(self, known: EngineFacts) -> None:
+    def _follow_latch(self, known: EngineFacts, *, is_stage: bool) -> None:
         reporter, watcher = self._reporter, None
         peers = PeerAborter(reporter)
         if known.leader:
             watcher = ControlWatcher(self._settings.folder, known.model, reporter.mode, reporter)
             watcher.start()
+        if known.leader or is_stage:
             peers.start()
-        self.dispatcher.add(AdmissionHooks(watcher, peers, reporter))
+        self.dispatcher.add(AdmissionHooks(watcher, peers, reporter, is_stage=is_stage))
         self._watcher, self._follows_latch = watcher, True
 
     def _set_tripwire(self, scheduler: Any, checks: Checks, watcher: ControlWatcher) -> str:

@@ -58,6 +58,11 @@ def _forward(runner: Any, forward_batch: Any, *_: Any, **__: Any) -> None:
         if _victim(batch) == 0:
             batch.input_ids = batch.input_ids.flip(0)
         return
+    if fault == "stale-token" and len(batch.rids) == 1 and batch.forward_mode.is_decode():
+        # Ranks and stages share requests out, so it may have no neighbour.
+        if _victim(batch) == 0 and _is_due(batch, 0):
+            batch.input_ids = batch.input_ids ^ 1
+        return
     if fault == "wrong-sample" or not (rows := _rows(runner, batch)):
         return
     (victim, other), table = rows, runner.req_to_token_pool.req_to_token
