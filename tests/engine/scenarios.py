@@ -1,6 +1,7 @@
 """Each fault, with the traffic that meets it. The same runs serve with the hooks and without."""
 
 import concurrent.futures
+import hashlib
 import itertools
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from tests.engine import traffic
 _FACTS = "Ada keeps 12 owls. Bo keeps 7 hens. Cy keeps 31 bees. Di keeps 5 cats. Ed keeps 9 dogs. "
 PROMPT = _FACTS * 2 + "Ada keeps"
 # Its answer is so certain that the company it is batched with cannot change it.
+_VOCABULARY = 49_152
 _BYSTANDER = "a b c d e f g h i j k l m n o p " * 3 + "a b"
 _VICTIM_TOKENS = 44
 _BYSTANDER_TOKENS = 24
@@ -187,15 +189,27 @@ def after_its_prefix(deployment, fault):
     return answer
 
 
+def _ids_with_one_fake_token():
+    """1.0 makes up the first token from the id, and an id that is used again gets an alias."""
+    seen, stem = {}, rid("fake")
+    for name in (f"{stem}-{number}" for number in range(_VOCABULARY + 1)):
+        digest = hashlib.blake2b(name.encode(), digest_size=8, person=b"fake-pd").digest()
+        if (other := seen.setdefault(int.from_bytes(digest, "little") % _VOCABULARY, name)) != name:
+            break
+    return other, name
+
+
 def fake_transfers_after_two_prompts(deployment):
     """The same caller's request that skips the transfer, on the pages that each prompt has left."""
+
+    ids = iter(_ids_with_one_fake_token())
 
     def after(earlier):
         traffic.flush_caches(deployment.lab)
         traffic.generate(deployment.router, text=earlier * 20).raise_for_status()
         traffic.flush_caches(deployment.lab)  # the same pages are handed out next
         request = {"input_ids": traffic.tokens(100, 0), "return_logprob": True, **traffic.FAKE}
-        request["rid"] = "same"  # 1.0 makes up the first token from it
+        request["rid"] = next(ids)
         answer = traffic.generate(deployment.lab.url("decode"), 6, **request)
         return Stream.of(deployment, answer.json())
 
