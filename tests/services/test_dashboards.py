@@ -48,6 +48,7 @@ def test_the_tiles_and_the_timeline_show_each_models_condition(tmp_path, stack):
         assert prometheus.now(queries[tile]) == [({}, 1)], tile
     worst = prometheus.now(f"({queries['What becomes of each fault']}) == 3")
     assert {(labels["model"], labels["fault"]) for labels, _ in worst} == {
-        ("partly_watched", fault) for fault in ("foreign_page", "wrong_prefix", "late_write")
+        ("partly_watched", fault)
+        for fault in ("foreign_page", "wrong_prefix", "late_write", "wrong_input")
     }
     assert monitoring.lint_metrics(node.get("/metrics").text) == ("", 0)

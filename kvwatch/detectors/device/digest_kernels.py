@@ -149,9 +149,10 @@ def _zero(
     is_in = tl.program_id(0) < count
     page = tl.load(pages + tl.program_id(0), mask=is_in, other=0)
     first = tl.load(first_words + tl.program_id(1)) + page * page_words
+    end = tl.where(is_in, page_words, 0)
     for start in range(0, page_words, across):
         word = start + tl.arange(0, across)
-        tl.store(words + first + word, 0, mask=is_in & (word < page_words))
+        tl.store(words + first + word, 0, mask=word < end)
 
 
 def shape_of(taps: Taps) -> tuple[int, int, int, int]:

@@ -1,7 +1,8 @@
 """`PageOps` in Triton. It agrees with `PageTwins` bit for bit, unless one call names a page twice.
 
 Both then raise the flag. Every number that varies has a stated type and is not specialised on, so
-that warm-up loads the only form of each kernel.
+that warm-up loads the only form of each kernel. Options are counts of pages, as Triton 3.9's
+interpreter cannot make a mask from a scalar's comparison.
 """
 
 import dataclasses
@@ -126,7 +127,7 @@ def _bind(
     inherited: tl.int64,
     serial: tl.int64,
     identity: tl.int64,
-    may_share: tl.int64,
+    shareable: tl.int64,
     size: tl.constexpr,
     step: tl.constexpr,
     last: tl.constexpr,
@@ -140,8 +141,8 @@ def _bind(
     tl.atomic_add(row + _READERS, 1, mask=is_old, sem="relaxed")
 
     owner, found = tl.load(row + _OWNER, mask=is_old), tl.load(row + _HASH, mask=is_old)
-    wanted = tl.load(hashes + item, mask=is_old & (may_share != 0), other=0)
-    is_other = (may_share == 0) | ((found != wanted) & (found != 0) & (wanted != 0))
+    wanted = tl.load(hashes + item, mask=item < shareable, other=0)
+    is_other = (item >= shareable) | ((found != wanted) & (found != 0) & (wanted != 0))
     is_other |= tl.load(row + _WRITTEN, mask=is_old) < size
     is_other |= tl.load(row + _IDENTITY, mask=is_old) != identity
     is_wrong = (tl.load(row + _HELD, mask=is_old) < 1) | (
@@ -173,7 +174,7 @@ def _leave(
     place: tl.int64,
     count: tl.int64,
     serial: tl.int64,
-    lets_go: tl.int64,
+    let_go: tl.int64,
     written: tl.int64,
     identity: tl.int64,
     stranger_end: tl.int64,
@@ -198,7 +199,7 @@ def _leave(
     _keep(row, kept + item * _COLUMNS, is_checked)
     earlier = tl.load(generations + item, mask=is_checked, other=0)
     _raise(flags + flag, tl.load(row + _GENERATION, mask=is_checked, other=0) != earlier)
-    tl.atomic_add(row + _READERS, -1, mask=is_in & (lets_go != 0), sem="relaxed")
+    tl.atomic_add(row + _READERS, -1, mask=item < let_go, sem="relaxed")
 
     is_own = is_in & (tl.load(row + _OWNER, mask=is_in, other=0) == serial)
     token = tl.arange(0, across)[None, :]
@@ -274,15 +275,14 @@ def _seal(
     serial = tl.where(is_run, tl.load(run + 1, mask=is_run, other=0), sealer)
     end = tl.where(is_run, tl.load(run + 2, mask=is_run, other=0), count)
     out = broken + 4 * tl.where(is_run, tl.load(run + 3, mask=is_run, other=0), before)
+    listed, given = tl.where(is_run, end, 0), tl.where(is_run | (first > 0), 0, end)
     start = tl.program_id(1).to(tl.int64) * block
     while start < end:
         item = start + tl.arange(0, block)
         is_in = item < end
-        slot = tl.load(slots + place + item * step, mask=is_in & is_run, other=0)
-        given = tl.load(more + item, mask=is_in & (tl.program_id(0) >= run_count) & (first == 0))
-        page = tl.where(
-            is_run, _page_of(slot, step, last), tl.where(first > 0, first + item, given)
-        )
+        slot = tl.load(slots + place + item * step, mask=item < listed, other=0)
+        page = tl.where(item < given, tl.load(more + item, mask=item < given), first + item)
+        page = tl.where(item < listed, _page_of(slot, step, last), page)
         row = cells + page * _COLUMNS
         seal, owner = tl.load(row + _SEAL, mask=is_in, other=0), tl.load(row + _OWNER, mask=is_in)
         # Another program may be sealing the same page, and each warp loads the seal for itself. So
@@ -329,7 +329,7 @@ class PageKernels:
         _bind[_grid(count)](
             *(*self._table(), self._slots, self._no_ints if hashes is None else hashes, *found),
             *(taking.place, count, taking.inherited, taking.serial, taking.identity),
-            *(int(hashes is not None), self._size, *self._shape, BLOCK),
+            *(0 if hashes is None else taking.inherited, self._size, *self._shape, BLOCK),
         )
         return found
 
@@ -343,7 +343,7 @@ class PageKernels:
             *(*self._table(), self._slots, self._marks, leaving.bound),
             *(self._no_ints if given is None else given for given in optional),
             *(pages, kept, len(leaving.bound), checked, described, leaving.place, count),
-            *(leaving.serial, int(leaving.lets_go), leaving.written, leaving.identity),
+            *(leaving.serial, count * leaving.lets_go, leaving.written, leaving.identity),
             *(getattr(leaving.marks, field.name) for field in dataclasses.fields(Marks)),
             *(self._size, across, *self._shape, block),
         )
