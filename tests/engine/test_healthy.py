@@ -101,6 +101,8 @@ def test_concurrent_traffic_with_aborts_and_health_checks_raises_nothing(deploym
     completed = traffic.concurrent_mix(deployment.lab, seed=7)
 
     handoffs = deployment.handoffs()
+    # An abort can reach prefill while it sends, and decode then fails that handoff.
+    assert handoffs.pop("failed", 0) <= deployment.counters().checks["length"].get("aborted", 0)
     assert set(handoffs) == {"verified"}
     assert completed <= handoffs["verified"]
     assert deployment.findings() == []
