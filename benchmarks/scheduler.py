@@ -20,7 +20,7 @@ from kvwatch.lab.cluster import Lab, LabSpec
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import run
 
-_CLIENTS, _PROMPT_TOKENS, _ANSWER_TOKENS = 24, 100, 64
+_CLIENTS, _PROMPT_TOKENS, _ANSWER_TOKENS = 40, 100, 64
 _WARM_UP_S, _TARGET = 5, 0.05
 # The hooks call the engine's own functions from here.
 _PASSING_ON = re.compile(r"\S*(wrapper|of_class) \(.*engine_hooks/")
