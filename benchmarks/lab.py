@@ -23,6 +23,8 @@ _PROMPT_TOKENS = 256
 _ANSWER_TOKENS = 33
 _WARM_UP_PAIRS = 2
 _TARGET = 0.01
+# With fewer, the interval leaves out how much two starts differ.
+_FEWEST_STARTS = 3
 _MEASURES = ("time to first token", "time per token")
 _PLAIN = LabSpec(sglang="1.0.1", prefill_pool=2560, page_size=16, saves_cpu=True)
 _LABS = {
@@ -79,7 +81,7 @@ def compare(measure: str, starts: list[list[Pair]], rng: random.Random) -> Row:
     ratio = f"{change:+.1%} (95%: {low:+.1%} to {high:+.1%}; by start: {by_start})"
     sides = zip(*(pair for start in starts for pair in start), strict=True)
     on, off = (duration(statistics.median(side)) for side in sides)
-    met = None if low <= _TARGET < high else high <= _TARGET
+    met = None if len(starts) < _FEWEST_STARTS or low <= _TARGET < high else high <= _TARGET
     return Row(measure, on, f"no hooks {off}", ratio, "+1%", met)
 
 

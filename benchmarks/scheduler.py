@@ -41,7 +41,8 @@ def _ask(url: str, seed: int, done: threading.Event) -> None:
 def _sample(page_size: int, seconds: int) -> tuple[str, list[int]]:
     """The stacks, and how many requests were running each time that the engine said so."""
     pools = dict.fromkeys(("prefill_pool", "decode_pool"), 8192)
-    spec = LabSpec(sglang="1.0.1", model=Model.TINY, page_size=page_size, **pools)
+    more = ("--max-running-requests=32",)
+    spec = LabSpec(sglang="1.0.1", model=Model.TINY, page_size=page_size, decode_args=more, **pools)
     with Lab(spec, note) as lab, tempfile.NamedTemporaryFile("r") as stacks:
         decode, done = lab.processes["decode"], threading.Event()
         children = psutil.Process(decode.pid).children(recursive=True)
