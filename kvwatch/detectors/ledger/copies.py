@@ -21,7 +21,6 @@ from kvwatch.detectors.ledger import rules
 from kvwatch.detectors.ledger.host_pages import LABEL_OWNER, LABEL_SEAL, LABEL_WRITTEN, HostPages
 from kvwatch.detectors.ledger.ownership import OwnershipTracker
 from kvwatch.detectors.ledger.page_table import (
-    GENERATION,
     OWNER,
     PREFIX_HASH,
     SEAL,
@@ -96,7 +95,7 @@ class Copies:
         self._tracker.flush_pending()
         table, pages, known = self._table, self._pages_of(slots), host.labels(host_pages)
         labels = self._tracker.bridge.upload(known)
-        table.add(GENERATION, pages, 1)
+        table.raise_generations(pages)
         page = table.read(pages)
         # Only a wrong free puts a page that is in use on the free list.
         self._tracker.suspect(page.readers > 0)

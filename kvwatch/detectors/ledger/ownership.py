@@ -192,10 +192,9 @@ class OwnershipTracker:
         """Where the engine's table has the first slot of one of the request's pages."""
         return state.row * self._row_slots + page_number * self.spec.slots_per_page
 
-    def pages_of_runs(self, runs: list[Run]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The pages, and the serial that goes with each."""
-        places, serials = self.bridge.upload(spread(runs, self.spec.slots_per_page))
-        return self.table.pages_of(self._slots.index_select(0, places)), serials
+    def pages_of_runs(self, runs: list[Run]) -> torch.Tensor:
+        places = self.bridge.upload(spread(runs, self.spec.slots_per_page)[0])
+        return self.table.pages_of(self._slots.index_select(0, places))
 
     def listed(self, state: SequenceState, first: int, end: int) -> torch.Tensor:
         """The request's pages, as the engine's table has them now."""
@@ -282,8 +281,7 @@ class OwnershipTracker:
             count = max(pages, self._pages_in(seq.prompt_tokens + seq.output_tokens))
             hashes = sequences.prefix_hashes(seq, count, self.spec.page_size)
             state.prefix_hashes = self.bridge.upload(hashes)
-        hashes_now = state.prefix_hashes
-        return hashes_now if len(hashes_now) == pages else hashes_now[:pages]
+        return state.prefix_hashes[:pages]
 
     def _pages_in(self, tokens: int) -> int:
         return -(-tokens // self.spec.page_size)

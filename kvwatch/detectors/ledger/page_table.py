@@ -69,8 +69,8 @@ class PageTable:
     def set_held(self, pages: torch.Tensor, held: int) -> None:
         self.columns[HELD].index_fill_(0, pages, held)
 
-    def add(self, column: int, pages: torch.Tensor, change: int) -> None:
-        self.columns[column].index_add_(0, pages, self._one.expand(len(pages)), alpha=change)
+    def raise_generations(self, pages: torch.Tensor) -> None:
+        self.columns[GENERATION].index_add_(0, pages, self._one.expand(len(pages)))
 
     def free_all(self) -> None:
         """In place: the pool has left little memory beside it."""

@@ -151,7 +151,7 @@ class WindowLedger(StatePool):
                 runs.append((tracker.place(state, first), 0, state.page_count - first))
                 self._labelled[state] = state.page_count
         if runs:
-            main, _ = tracker.pages_of_runs(runs)
+            main = tracker.pages_of_runs(runs)
             self._labels[self._pages_of(main)] = main.int()
 
     def _check(self, states: Sequence[SequenceState]) -> None:
@@ -159,7 +159,7 @@ class WindowLedger(StatePool):
         read = [(state, self._first_read(state)) for state in states]
         counts = [max(0, state.page_count - first) for state, first in read]
         runs = [(self._tracker.place(*at), 0, n) for at, n in zip(read, counts, strict=True)]
-        main, _ = self._tracker.pages_of_runs(runs)
+        main = self._tracker.pages_of_runs(runs)
         pages = self._pages_of(main)
         labels = self._labels[pages].masked_fill_(pages == 0, _FREE)
         look_closer = functools.partial(self._look_closer, states, counts, main, labels)
