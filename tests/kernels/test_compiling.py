@@ -14,7 +14,8 @@ from kvwatch.lab.process import run
 
 def loaded_forms():
     from benchmarks.pools import PAGE_SIZE, Buffers
-    from tests.rig import kernels, parts
+    from kvwatch.detectors.device.block_passes import reader_for
+    from tests.rig import block_passes, kernels, parts
     from tests.rig.scheduler import Scheduler
 
     with kernels.interpreted(row_parts=16) as log:
@@ -22,6 +23,7 @@ def loaded_forms():
         pool.registered().warm_up_zeroing()
         engine = Scheduler(parts.Allocator(2, PAGE_SIZE, pool), computes=False)
         assert engine.findings == [] and streams.has_kernels(engine.rows.device)
+        reader_for(block_passes.drawn(1, 1, 1), PAGE_SIZE, streams.Bridge())
         launched = {name for m in kernels.modules() for name in kernels.launched_in(m)}
     assert {form.name for form in log.forms} == launched
     return [(form.module, form.name, form.types) for form in log.forms]

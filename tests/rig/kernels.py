@@ -14,7 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from kvwatch.detectors.device import streams
 
-MODULES = ("device.digest_kernels", "device.pass_kernels", "ledger.page_kernels")
+MODULES = (
+    *("device.digest_kernels", "device.pass_kernels", "device.block_pass_kernels"),
+    "ledger.page_kernels",
+)
 # These touch no memory on a device.
 _FREE = {"empty", "new_empty", "empty_like", "lift_fresh", "_local_scalar_dense"}
 

@@ -2,16 +2,20 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 
+from kvwatch.detectors.device import streams
 from kvwatch.detectors.device.layout import keys
 from kvwatch.detectors.interface import Int64s
 
 _SEED = 0x626C
-# Of the table, at a time: the pool has left little memory beside it.
+# Of a pass's table, that are kept to name a leak's victims. The pool leaves little memory.
 MOST_ENTRIES = 1 << 20
+# What `Seen.of` takes apart, and the entries that the pass reads, unless they are too many.
+Reading = tuple[Int64s, torch.Tensor | None]
 
 
 @functools.cache
@@ -22,13 +26,17 @@ def place_keys(width: int) -> Int64s:
 
 @dataclass(slots=True, kw_only=True)
 class BlockPass:
-    """The tensors that the pass really gets. Only `slots` is padded."""
+    """The tensors that the pass really gets, with their padding."""
 
+    rows: int
+    tokens: int
+    # The most pages that a row is to read. One that is longer fails by its length.
+    width: int
     # For each request.
     table: torch.Tensor
     lengths: torch.Tensor
-    # Where its tokens end among those of the pass.
-    ends: torch.Tensor
+    # Where its tokens begin among those of the pass. One more says where the last one's end.
+    starts: torch.Tensor
     # For each token.
     token_ids: torch.Tensor
     positions: torch.Tensor
@@ -54,22 +62,32 @@ class Seen:
         return cls(*of_rows, by_token[0], by_token[1], by_token[2], copied[end:])
 
 
-class BlockReader:
-    def __init__(self, width: int, page_size: int, device: torch.device) -> None:
-        self._keys = torch.from_numpy(place_keys(width)).to(device)
-        self._first_tokens = torch.arange(width, dtype=torch.int32, device=device) * page_size
+class BlockReader(Protocol):
+    def read(self, given: BlockPass) -> Reading:
+        """It is good once the current stream has come this far, and must be kept until then."""
 
-    def read(self, given: BlockPass) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """What `Seen.of` takes apart, and the entries that the pass reads, unless they are many.
 
-        Both are new tensors on the device, for which nothing waits.
-        """
-        (rows, width), sums = given.table.shape, []
-        depth = max(1, MOST_ENTRIES // width)
-        for first in range(0, rows, depth):
-            part = slice(first, first + depth)
-            entries = given.table[part] * (self._first_tokens[:width] < given.lengths[part, None])
-            sums.append((entries * self._keys[:width]).sum(1))
-        by_token = (given.token_ids, given.positions, given.slots)
-        copied = torch.cat((*sums, given.lengths, given.ends, *by_token))
-        return copied, entries if rows <= depth else None
+class CpuReader:
+    def __init__(self, width: int, page_size: int) -> None:
+        self._keys, self._page_size = place_keys(width), page_size
+
+    def read(self, given: BlockPass) -> Reading:
+        rows, tokens, width = given.rows, given.tokens, given.width
+        lengths, ends = given.lengths.numpy()[:rows], given.starts.numpy()[1 : rows + 1]
+        entries = given.table.numpy()[:rows, :width].copy()
+        for row, length in enumerate(lengths.tolist()):
+            if (pages := max(0, -(-length // self._page_size))) < width:
+                entries[row, pages:] = 0
+        by_row = (np.einsum("ij,j", entries, self._keys[:width]), lengths, ends)
+        by_token = (given.token_ids.numpy()[:tokens], given.positions.numpy()[:tokens])
+        copied = np.concatenate((*by_row, *by_token, given.slots.numpy()))
+        return copied, torch.from_numpy(entries) if entries.size <= MOST_ENTRIES else None
+
+
+def reader_for(example: BlockPass, page_size: int, bridge: streams.Bridge) -> BlockReader:
+    """The example has the device, the types and the table's width of all passes."""
+    if not streams.has_kernels(example.table.device):
+        return CpuReader(example.table.shape[1], page_size)
+    from kvwatch.detectors.device.block_pass_kernels import KernelReader
+
+    return KernelReader(example, page_size, bridge)

@@ -27,6 +27,8 @@ class Plan:
     states: Sequence[SequenceState | None]
     starts: Int64s
     counts: Int64s
+    # Where its tokens end among those of the pass.
+    ends: Int64s
     sums: Int64s
     # For each token.
     row_of: Int64s
@@ -52,15 +54,30 @@ class BlockInputs:
         """The requests at the places `prompts` take part of a prompt. The others decode a token."""
         size, table = self._size, self._table
         rows = np.array([state.row if state else 0 for state in states])
-        pages = starts // size
-        self._sums[rows] += table[rows, pages] * self._keys[pages] * (starts == pages * size)
+        (pages, offsets), row_of = np.divmod(starts, size), np.arange(len(rows))
+        entries = table[rows, pages].astype(np.int64)
+        sums = self._sums[rows] + entries * self._keys[pages] * (offsets == 0)
         for place in prompts:
             end = -(-int(starts[place] + counts[place]) // size)
-            self._sums[rows[place]] = table[rows[place], :end].dot(self._keys[:end])
-        row_of = np.arange(len(rows)).repeat(counts)
-        positions = (starts + counts - counts.cumsum())[row_of] + np.arange(len(row_of))
+            sums[place] = table[rows[place], :end].dot(self._keys[:end])
+        self._sums[rows], ends = sums, counts.cumsum()
+        if ends[-1] == len(rows):
+            return Plan(
+                states, starts, counts, ends, sums, row_of, starts, entries * size + offsets
+            )
+        row_of = row_of.repeat(counts)
+        positions = (starts + counts - ends)[row_of] + np.arange(len(row_of))
         slots = table[rows[row_of], positions // size] * np.int64(size) + positions % size
-        return Plan(states, starts, counts, self._sums[rows], row_of, positions, slots)
+        return Plan(states, starts, counts, ends, sums, row_of, positions, slots)
+
+    def is_as_planned(self, plan: Plan, token_ids: Int64s, copied: Int64s) -> bool:
+        """A shorter way to pass a copy that has the plan's order and size. If not, `judge` it."""
+        by_row = (plan.sums, plan.starts + plan.counts, plan.ends)
+        wanted = np.concatenate((*by_row, token_ids, plan.positions, plan.slots))
+        padding = copied[len(wanted) :].tolist()
+        return (
+            copied.tobytes().startswith(wanted.tobytes()) and max(padding, default=0) < self._size
+        )
 
     def judge(
         self,

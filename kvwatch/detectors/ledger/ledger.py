@@ -116,8 +116,9 @@ class Ledger:
         """With no step to carry them, flags are fetched here, before the engine's own audit."""
         self._timed_since = None
         for pool in self._all:
-            pool.submit_flags(self.step)
-            pool.collect_flags(self.step)
+            if pool.tracker.evidence or pool.flags_in_flight or pool.copies.in_flight:
+                pool.submit_flags(self.step)
+                pool.collect_flags(self.step)
 
     def handed_off(self, seq: Seq, *, is_one_stage: bool = False) -> None:
         """Prefill's ranks vote once more as a request ends: its transfer outlasts its steps.

@@ -49,7 +49,8 @@ class OwnershipTracker:
         # Places among those slots, and the owners of the pages that begin there.
         self._places: list[int] = []
         self._owners: list[int] = []
-        self._grown: list[Run] = []
+        # The same for places in the engine's table.
+        self._grown: list[tuple[int, int]] = []
         # Pages that are cached already count as written by nobody known.
         self.table.set_held(torch.arange(1, spec.pages + 1, device=spec.slots.device), 1)
         self.table.set_held(pool.free_pages(), 0)
@@ -95,7 +96,7 @@ class OwnershipTracker:
         if self._places:
             self._claim(_joined(self._step_slots), np.array([self._places, self._owners]))
         if self._grown:
-            self._claim(self._slots, spread(self._grown, self.spec.slots_per_page))
+            self._claim(self._slots, np.array([*zip(*self._grown, strict=True)]))
         self._drop_pending()
 
     def _claim(self, slots: torch.Tensor, claims: Int64s) -> None:
@@ -166,9 +167,9 @@ class OwnershipTracker:
         return self._begin_decoding(seqs)
 
     def _grow(self, state: SequenceState, tokens: int) -> None:
-        if (new := self._pages_in(tokens) - state.page_count) > 0:
-            self._grown.append((self.place(state, state.page_count), state.serial, new))
-            state.page_count += new
+        for page in range(state.page_count, self._pages_in(tokens)):
+            self._grown.append((self.place(state, page), state.serial))
+            state.page_count += 1
 
     def _begin_decoding(self, seqs: Sequence[Seq]) -> Sequence[SequenceState]:
         if len(self._step_slots) > _MOST_WAITING_STEPS or self.violators or self.free_list_corrupt:

@@ -88,7 +88,7 @@ class PoolLedger:
         self._sink = sink
         self._clock = clock
         self._sending = Sending(tracker)
-        self._flags = collections.deque[_Flag]()
+        self.flags_in_flight = collections.deque[_Flag]()
         self._last_read: streams.Pending = streams.DONE
         self._is_mapped = True
         self._owes_scrub = False
@@ -309,10 +309,10 @@ class PoolLedger:
             evidence, tracker.evidence = tracker.evidence, []
             masks, bridge = [mask for mask, _ in evidence if mask is not None], tracker.bridge
             is_set = bridge.fetch(torch.cat(masks).any()) if masks else bridge.mark()
-            self._flags.append(_Flag(step, is_set, tracker.flags.close(), evidence))
+            self.flags_in_flight.append(_Flag(step, is_set, tracker.flags.close(), evidence))
 
     def collect_flags(self, step: int) -> None:
-        flags, tracker = self._flags, self.tracker
+        flags, tracker = self.flags_in_flight, self.tracker
         is_flagged = self.copies.in_flight and self.copies.collect(step)
         while flags and flags[0].step <= step and not is_flagged:
             is_flagged = bool(flags[0].is_set.result() or tracker.flags.are_raised[flags[0].place])

@@ -105,15 +105,15 @@ class DecodeHooks:
         self, _result: Any, polls: list[int], decode_reqs: list[Any], metadata_buffers: Any
     ) -> None:
         for i, decode_req in enumerate(decode_reqs):
-            progress = getattr(decode_req, "_kvwatch_vote", None)
-            if polls[i] != SUCCESS:
-                # Another rank's failure ends it here too.
-                if not (progress and progress.inbound) and _offered(decode_req.kv_receiver):
-                    record_of(decode_req.req).open_receiver = decode_req.kv_receiver
-            else:
+            if polls[i] == SUCCESS:
                 vote = self._advance(decode_req, metadata_buffers)
                 if self.receiver.may_block:
                     polls[i] = vote
+            elif (record := record_of(decode_req.req)).open_receiver is not decode_req.kv_receiver:
+                progress = getattr(decode_req, "_kvwatch_vote", None)
+                # Another rank's failure ends it here too.
+                if not (progress and progress.inbound) and _offered(decode_req.kv_receiver):
+                    record.open_receiver = decode_req.kv_receiver
 
     def after_gate_stage(self, has_failed: dict[str, bool], scheduler: Any) -> None:
         """A pipeline's stages agree before the gate. Each gets a list of ids, and passes it on."""

@@ -93,7 +93,8 @@ class LedgerHooks:
         if self._allocated:
             ids = np.array([block.block_id for block in self._allocated])
             self._allocated = []
-            self.kv.freed(torch.from_numpy(ids[self._held[ids] > 0]))
+            if len(evicted := ids[self._held[ids] > 0]):
+                self.kv.freed(torch.from_numpy(evicted))
             self.kv.allocated(torch.from_numpy(ids))
             self.kv.tracker.flush_pending()
 
@@ -215,23 +216,24 @@ class LedgerHooks:
         self._steps.append(step)
         if step.views:
             self._enter_pass(step, [*scheduled.num_scheduled_tokens.values()])
+        unshared = {block.block_id for block in allocated if block.ref_cnt == 1}
         for new in scheduled.scheduled_new_reqs:
-            self._check_hit(self.views[new.req_id], new.num_computed_tokens, allocated)
+            self._check_hit(self.views[new.req_id], new.num_computed_tokens, unshared)
         for request, loaded in self._reserved:
             view = self._admit(
                 request, scheduler.kv_cache_manager.get_block_ids(request.request_id)[0]
             )
             self.kv.reserved(view, view.allocated_tokens - loaded, view.allocated_tokens)
-            self._check_hit(view, view.allocated_tokens - loaded, allocated)
+            self._check_hit(view, view.allocated_tokens - loaded, unshared)
         self._reserved.clear()
 
-    def _check_hit(self, view: RequestView, cached: int, allocated: list[Any]) -> None:
+    def _check_hit(self, view: RequestView, cached: int, unshared: set[int]) -> None:
         """A block that is new in this step is a hit only if another request is about to fill it."""
         if not (cached and (state := self.kv.tracker.states.get(view))):
             return
-        size, own = self._blocks.spec.page_size, {b.block_id for b in allocated if b.ref_cnt == 1}
+        size = self._blocks.spec.page_size
         (block_ids,) = self._scheduler.kv_cache_manager.get_block_ids(view.request.request_id)
-        if unwritten := own.intersection(block_ids[: cached // size]):
+        if unwritten := unshared.intersection(block_ids[: cached // size]):
             first = min(map(block_ids.index, unwritten)) * size
             self.kv.accuse(view, rules.hits_new_pages(range(first, cached)))
             wrong_inputs.spoil(self.kv.tracker, state, first)
@@ -294,17 +296,24 @@ class LedgerHooks:
             for (_pages, then), part in zip(step.sealed, parts, strict=True):
                 then(part)
         if step.plan:
-            self._judge(step.views, step.plan, replies)
+            self._judge(step, step.plan, replies)
         self._diagnose()
         if kv.tracker.violators or kv.wants_purge or kv.is_containing or self._failing:
             self._enact()
 
-    def _judge(self, views: list[RequestView], plan: Plan, replies: list[Reply]) -> None:
+    def _judge(self, step: _Step, plan: Plan, replies: list[Reply]) -> None:
         assert self._inputs
+        views, request_ids = step.views, [*step.scheduled.num_scheduled_tokens]
         token_ids, judged = _token_ids(views, plan), set()
         for rank, reply in enumerate(replies or [Reply()]):
+            if (
+                reply.inputs is not None
+                and (reply.request_ids, reply.tokens) == (request_ids, len(token_ids))
+                and self._inputs.is_as_planned(plan, token_ids, reply.inputs)
+            ):
+                continue
             places = {request_id: at for at, request_id in enumerate(reply.request_ids)}
-            order = np.array([places.get(view.request.request_id, -1) for view in views])
+            order = np.array([places.get(request_id, -1) for request_id in request_ids])
             if reply.inputs is None or order.min() < 0:
                 for view in views:
                     view.unchecked = NOT_SEEN
@@ -340,7 +349,7 @@ def _token_ids(views: list[RequestView], plan: Plan) -> Int64s:
     ]
     token_ids = np.array(firsts, dtype=np.int64)
     if len(plan.row_of) > len(views):
-        token_ids, ends = token_ids[plan.row_of], plan.counts.cumsum()
+        token_ids, ends = token_ids[plan.row_of], plan.ends
         for at in np.flatnonzero(plan.counts > 1).tolist():
             if plan.states[at]:
                 prompt = views[at].token_ids(starts[at], starts[at] + int(plan.counts[at]))

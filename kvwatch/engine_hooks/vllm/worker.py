@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from kvwatch.core.reports import Check
-from kvwatch.detectors.device import streams
-from kvwatch.detectors.device.block_passes import BlockPass, BlockReader
+from kvwatch.detectors.device import block_passes, streams
+from kvwatch.detectors.device.block_passes import BlockPass, BlockReader, Reading
 from kvwatch.detectors.device.buffers import PagedBuffers, Region
 from kvwatch.detectors.device.digest import Digester
 from kvwatch.detectors.handoff.buffers import layout_of
@@ -83,7 +83,8 @@ class Answers:
         self._size = 0
         self._last = Reply()
         self._numbers = itertools.count(1)
-        self._entries = collections.deque[tuple[int, torch.Tensor]](maxlen=_KEPT_PASSES)
+        # A kernel writes to their memory, whether or not the core asks for them.
+        self._readings = collections.deque[tuple[int, Reading]](maxlen=_KEPT_PASSES)
 
     def answer(self, question: str, *arguments: Any) -> Any:
         try:
@@ -105,8 +106,7 @@ class Answers:
         if tables.has_sliding_window_groups or not all(tables._slot_mapping_enabled):
             reply.obstacles[Check.INPUTS] = UNKNOWN_POOL
         elif Check.INPUTS in checks:
-            (table,) = tables.input_block_tables
-            self._reader = BlockReader(table.shape[1], size, runner.device)
+            self._reader = block_passes.reader_for(_example(runner), size, self._bridge)
             patching.wrap(runner, "prepare_attn", self._prepare)
         if Check.LENGTH in checks:
             self._peers = nixl.PeerKeys()
@@ -138,8 +138,8 @@ class Answers:
 
     def entries(self, number: int, place: int) -> Reply:
         """The pages that a pass has read for one request."""
-        found = [table[place].long() for kept, table in self._entries if kept == number]
-        return Reply(arrays=[self._download(row) for row in found])
+        table = next((entries for kept, (_, entries) in self._readings if kept == number), None)
+        return Reply(arrays=[] if table is None else [self._download(table[place].long())])
 
     def _prepare(self, prepare: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         """It is called on the stream of the pass, and outside any graph."""
@@ -152,23 +152,22 @@ class Answers:
 
     def _read(self, batch: Any, tables: Sequence[torch.Tensor], slots: torch.Tensor) -> Reply:
         assert self._reader
-        rows, tokens = batch.num_reqs, batch.num_tokens
-        # A row that is longer than the host believes fails by its length.
-        width = -(-int(batch.seq_lens_cpu_upper_bound.numpy().max()) // self._size)
         given = BlockPass(
-            table=tables[0][:rows, :width],
-            lengths=batch.seq_lens[:rows],
-            ends=batch.query_start_loc[1 : rows + 1],
-            token_ids=batch.input_ids[:tokens],
-            positions=batch.positions[:tokens],
+            rows=batch.num_reqs,
+            tokens=batch.num_tokens,
+            width=-(-max(batch.seq_lens_cpu_upper_bound.tolist()) // self._size),
+            table=tables[0],
+            lengths=batch.seq_lens,
+            starts=batch.query_start_loc,
+            token_ids=batch.input_ids,
+            positions=batch.positions,
             slots=slots[0],
         )
-        copied, entries = self._reader.read(given)
-        number = next(self._numbers)
-        if entries is not None:
-            self._entries.append((number, entries))
-        inputs = self._download(copied)
-        return Reply(number=number, request_ids=batch.req_ids, tokens=tokens, inputs=inputs)
+        number, reading = next(self._numbers), self._reader.read(given)
+        self._readings.append((number, reading))
+        return Reply(
+            number=number, request_ids=batch.req_ids, tokens=given.tokens, inputs=reading[0]
+        )
 
     def _digests(self, pages: Int64s, how: Callable[..., torch.Tensor]) -> Int64s:
         assert self._digester
@@ -178,6 +177,22 @@ class Answers:
     def _download(self, values: torch.Tensor) -> Int64s:
         copied: Int64s = self._bridge.download(values)[0].numpy()
         return copied
+
+
+def _example(runner: Any) -> BlockPass:
+    """A pass of one token, in the buffers that all passes use."""
+    buffers, (table,) = runner.input_buffers, runner.block_tables.input_block_tables
+    return BlockPass(
+        rows=1,
+        tokens=1,
+        width=1,
+        table=table,
+        lengths=buffers.seq_lens,
+        starts=buffers.query_start_loc,
+        token_ids=buffers.input_ids,
+        positions=buffers.positions,
+        slots=runner.block_tables.slot_mappings[0, :1],
+    )
 
 
 def _buffers(runner: Any, blocks: int, size: int) -> PagedBuffers | None:

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from kvwatch.core.findings import Kind
-from kvwatch.detectors.device import block_passes
-from kvwatch.detectors.device.block_passes import BlockPass, BlockReader, Seen
+from kvwatch.detectors.device.block_passes import BlockPass, CpuReader, Seen
 from kvwatch.detectors.ledger import wrong_inputs
 from kvwatch.detectors.ledger.block_inputs import BlockInputs
 from tests.unit.detectors.engine import PAGE_SIZE, PAGES, Engine
@@ -25,9 +24,12 @@ def _judge(spoil, *, leaves=False):
     positions = torch.tensor([8, 8, *range(9)])
     slots = table[[0, 1, *[2] * 9], positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     given = BlockPass(
+        rows=3,
+        tokens=11,
+        width=PAGES,
         table=table,
         lengths=torch.tensor([9, 9, 9]),
-        ends=torch.tensor([1, 2, 11]),
+        starts=torch.tensor([0, 1, 2, 11]),
         token_ids=torch.tensor([2, *[1] * 10]),
         positions=positions,
         slots=torch.cat([slots, torch.tensor([-1])]),
@@ -35,8 +37,8 @@ def _judge(spoil, *, leaves=False):
     spoil(given)
     if leaves:
         engine.ledger.releasing(lender)
-    copied, entries = BlockReader(PAGES, PAGE_SIZE, table.device).read(given)
-    seen, token_ids = Seen.of(copied.numpy(), 3, 11), np.array([*[1] * 10, 2])
+    copied, entries = CpuReader(PAGES, PAGE_SIZE).read(given)
+    seen, token_ids = Seen.of(copied, 3, 11), np.array([*[1] * 10, 2])
     inputs.judge(plan, token_ids, seen, np.array([1, 2, 0]), lambda at: entries[at].numpy())
     return {state.seq.id: state.violation for state in states if state.violation}
 
@@ -45,11 +47,35 @@ def _set(name, place, value):
     return lambda given: getattr(given, name).__setitem__(place, value)
 
 
-@pytest.mark.parametrize("at_a_time", [block_passes.MOST_ENTRIES, 2 * PAGES])
-def test_right_inputs_pass(monkeypatch, at_a_time):
-    monkeypatch.setattr(block_passes, "MOST_ENTRIES", at_a_time)
-
+def test_right_inputs_pass():
     assert _judge(lambda _given: None) == {}
+
+
+@pytest.mark.parametrize("start", [7, 8], ids=["inside a page", "on a new page"])
+def test_the_shorter_way_passes_a_decode_step_and_none_with_any_number_changed(start):
+    engine = Engine()
+    seqs = [engine.admit("alice"), engine.admit("bob", token=2)]
+    tracker, ones = engine.pools["kv"].ledger.tracker, np.ones(2, dtype=np.int64)
+    inputs, states = BlockInputs(tracker), [tracker.states[seq] for seq in seqs]
+    inputs.plan(states, 0 * ones, start * ones, [0, 1])
+    plan, table = inputs.plan(states, start * ones, ones, []), tracker.spec.slots
+    slots = table[:2, start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE
+    given = BlockPass(
+        rows=2,
+        tokens=2,
+        width=PAGES,
+        table=table,
+        lengths=torch.full([2], start + 1),
+        starts=torch.arange(3),
+        token_ids=torch.tensor([1, 2]),
+        positions=torch.full([2], start),
+        slots=torch.cat([slots, torch.tensor([-1])]),
+    )
+    copied, token_ids = CpuReader(PAGES, PAGE_SIZE).read(given)[0], np.array([1, 2])
+
+    assert inputs.is_as_planned(plan, token_ids, copied)
+    for change in np.eye(len(copied), dtype=np.int64) * (PAGE_SIZE + 1):
+        assert not inputs.is_as_planned(plan, token_ids, copied + change)
 
 
 @pytest.mark.parametrize(
