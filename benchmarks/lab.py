@@ -20,16 +20,20 @@ from pathlib import Path
 import httpx
 import numpy as np
 
+from benchmarks import engines
 from benchmarks.measures import Row, duration, show
 from benchmarks.turns import Pausable, taking_turns
 from kvwatch.cli.output import note
 from kvwatch.core.reports import Handoff
+from kvwatch.engine_hooks.sglang import targets
+from kvwatch.engine_hooks.vllm import core, plugin
 from kvwatch.engines import discovery
 from kvwatch.engines.http import Client
-from kvwatch.lab.cluster import Lab, LabSpec
+from kvwatch.lab.cluster import LabSpec
+from kvwatch.lab.servers import ROLES
 from kvwatch.lab.speculation import Speculation
 from kvwatch.lab.tiers import Tier
-from tests.engine import traffic
+from kvwatch.lab.vllm.cluster import VllmSpec
 
 _PROMPT_TOKENS = 256
 # The steps after the first token then include one sweep.
@@ -48,14 +52,18 @@ _LABS = {
     "plain": _PLAIN,
     "speculation": replace(_PLAIN, speculation=Speculation.EAGLE),
     "hicache": replace(_PLAIN, tiers=(Tier.HOST,)),
+    "vllm": VllmSpec(saves_cpu=True, engine_env={"VLLM_SERVER_DEV_MODE": "1"}),
 }
+_HOOKS = sorted({*targets.HOOKS, *core._TARGETS, *plugin._TARGETS, "prepare"})
+# In the order of their cells, which follow the switch.
+_TIMED = [(role, hook) for role in ROLES for hook in _HOOKS]
 
 
 @dataclass(frozen=True)
 class Timed:
     seconds: float
-    # The CPU time of the handlers in that time, in all processes.
-    hooks_s: float = 0
+    # The CPU time around each hook's target, in that time.
+    around_s: np.ndarray
 
 
 # One prompt with the hooks on, and on the other lab with them off.
@@ -63,28 +71,23 @@ Pair = tuple[Timed, Timed]
 
 
 class Switched(Pausable):
-    def __init__(self, lab: Lab, cells: np.memmap) -> None:
+    def __init__(self, lab: engines.AnyLab, cells: np.memmap) -> None:
         super().__init__(lab)
         self._lab, self._cells, self._checked = lab, cells, 0
 
     def switch(self, *, on: bool) -> None:
         """One flush waits for the last request's end, and one lets the ledger begin afresh."""
-        traffic.flush_caches(self._lab, storage=False)
+        engines.flush_caches(self._lab)
         self._cells[0], self._checked = on, self._checked + on
-        traffic.flush_caches(self._lab, storage=False)
+        engines.flush_caches(self._lab)
 
     def request(self, client: httpx.Client, prompt: list[int]) -> list[Timed]:
-        sampling = {"temperature": 0, "max_new_tokens": _ANSWER_TOKENS, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
         began, at_token = self._now(), dict[int, np.ndarray]()
-        with client.stream("POST", f"{self.url}/generate", json=body) as response:
-            for line in response.iter_lines():
-                if line.startswith("data: {"):
-                    meta = json.loads(line.removeprefix("data: "))["meta_info"]
-                    at_token.setdefault(meta["completion_tokens"], self._now())
+        for length in filter(None, engines.generate(client, self._lab, prompt, _ANSWER_TOKENS)):
+            at_token.setdefault(length, self._now())
         first = min(at_token)
         per_token = (at_token[_ANSWER_TOKENS] - at_token[first]) / (_ANSWER_TOKENS - first)
-        return [Timed(*at_token[first] - began), Timed(*per_token)]
+        return [Timed(times[0], times[1:]) for times in (at_token[first] - began, per_token)]
 
     def check(self) -> None:
         """Just the requests that had the hooks on were verified, and every check stayed on."""
@@ -95,20 +98,25 @@ class Switched(Pausable):
         assert not list(self._lab.kvwatch_dir().glob("spool/*.json")), "the hooks found something"
 
     def _now(self) -> np.ndarray:
-        return np.array([self.clock(), self._cells[1:].sum()])
+        return np.append(self.clock(), self._cells[1:])
 
 
 @contextlib.contextmanager
-def _started(spec: LabSpec) -> Iterator[tuple[Lab, np.memmap]]:
+def _started(spec: engines.Spec) -> Iterator[tuple[engines.AnyLab, np.memmap]]:
     with tempfile.NamedTemporaryFile() as file:
-        cells = np.memmap(file.name, np.float64, "w+", shape=4096)
+        cells = np.memmap(file.name, np.float64, "w+", shape=1 + len(_TIMED))
         cells[0] = True
-        env = {"PYTHONPATH": str(Path(__file__).with_name("switched"))}
-        with Lab(replace(spec, engine_env=env | {"KVWATCH_LAB_SWITCH": file.name}), note) as lab:
+        places = {role: {hook: 1 + _TIMED.index((role, hook)) for hook in _HOOKS} for role in ROLES}
+        env = {
+            "PYTHONPATH": str(Path(__file__).with_name("switched")),
+            "KVWATCH_LAB_SWITCH": file.name,
+            "KVWATCH_LAB_PLACES": json.dumps(places),
+        }
+        with engines.lab_of(replace(spec, engine_env={**spec.engine_env, **env})) as lab:
             yield lab, cells
 
 
-def _run(spec: LabSpec, rounds: int, rng: random.Random) -> list[list[Pair]]:
+def _run(spec: engines.Spec, rounds: int, rng: random.Random) -> list[list[Pair]]:
     """The pairs of each measure. In a round of two, each lab has the hooks on once."""
     with contextlib.ExitStack() as stack:
         labs = [Switched(*stack.enter_context(_started(spec))) for _ in range(2)]
@@ -147,13 +155,17 @@ def compare(measure: str, pairs: list[Pair], rng: random.Random) -> list[Row]:
     """Within a round, the difference between the two labs cancels."""
     ratios = [on.seconds / off.seconds for on, off in pairs]
     rounds = [math.sqrt(a * b) - 1 for a, b in zip(ratios[::2], ratios[1::2], strict=True)]
-    shares = [on.hooks_s / (on.seconds - on.hooks_s) for on, _ in pairs]
+    by_hook = np.array([on.around_s - off.around_s for on, off in pairs])
+    hooks_s = by_hook.sum(1).tolist()
+    shares = [own / (on.seconds - own) for own, (on, _) in zip(hooks_s, pairs, strict=True)]
+    largest = sorted(zip(by_hook.mean(0), _TIMED, strict=False), reverse=True)[:12]
+    note(", ".join(f"{role}'s {hook} {duration(seconds)}" for seconds, (role, hook) in largest))
     on, off = (duration(statistics.median(t.seconds for t in s)) for s in zip(*pairs, strict=True))
-    hooks = duration(statistics.fmean(timed.hooks_s for timed, _ in pairs))
+    hooks = duration(statistics.fmean(hooks_s))
     (change, met), (share, is_small) = _interval(rounds, rng), _interval(shares, rng)
     return [
         Row(measure, on, f"hooks off {off}", change, "+1%", met),
-        Row("The handlers' CPU time in it", hooks, "the rest", share, "+1%", is_small),
+        Row("The hooks' CPU time in it", hooks, "the rest", share, "+1%", is_small),
     ]
 
 

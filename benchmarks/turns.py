@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from kvwatch.lab.cluster import Lab
+from kvwatch.lab.servers import Servers
 
 _TURN_S = 0.05
 
@@ -16,8 +16,7 @@ _TURN_S = 0.05
 class Pausable:
     """A lab, with a clock that stands still while its processes are stopped."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.url = lab.url()
+    def __init__(self, lab: Servers) -> None:
         self._groups = [process.pid for process in lab.processes.values()]
         # The running time of its past turns, and when this one began. Replaced whole.
         self._ran: tuple[float, float | None] = (0.0, None)

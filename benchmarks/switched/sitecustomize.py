@@ -1,57 +1,62 @@
-"""Loaded into a lab's engines: lets `benchmarks.lab` switch the hooks off, and times them while on.
+"""Loaded into a lab's engines: lets `benchmarks.lab` switch the hooks off, and times them.
 
-The shared file is of doubles. The first is the switch. The others add up to the CPU seconds that
-all handlers have taken, with a place for each process.
+The shared file is of doubles. The first is the switch. Each other is the CPU time that has been
+spent around one hook's target. While the hooks are off, that is what the timing itself costs.
 """
 
+import json
 import mmap
 import os
 import time
 
 
-def _install(cells):
-    from kvwatch.engine_hooks.runtime.hooks import Dispatcher, HookTimer, Instead
+def _install(cells, places):
+    from kvwatch.engine_hooks.runtime import patching
+    from kvwatch.engine_hooks.runtime.hooks import Dispatcher
     from kvwatch.engine_hooks.runtime.http_middleware import DisabledModelMiddleware
 
-    wrapper, timed, serve = Dispatcher.wrapper, HookTimer.timed, DisabledModelMiddleware.__call__
+    wrapper, serve, clock = Dispatcher.wrapper, DisabledModelMiddleware.__call__, time.thread_time
+
+    def unhooked(original, /, *args, **kwargs):
+        return original(*args, **kwargs)
+
+    def around(hook, hooked, original, /, *args, **kwargs):
+        inside = 0.0
+
+        def call(*args, **kwargs):
+            nonlocal inside
+            entered = clock()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                inside += clock() - entered
+
+        # The transport's worker waits inside this call, from before the switch is thrown.
+        chosen, began = hooked if cells[0] or hook == "take_chunk" else unhooked, clock()
+        try:
+            return chosen(call, *args, **kwargs)
+        finally:
+            if cells[0] or chosen is unhooked:
+                cells[places[hook]] += clock() - began - inside
 
     def switched(dispatcher, hook):
         hooked = wrapper(dispatcher, hook)
+        return lambda *args, **kwargs: around(hook, hooked, *args, **kwargs)
 
-        def wrapper_or_not(original, /, *args, **kwargs):
-            return hooked(original, *args, **kwargs) if cells[0] else original(*args, **kwargs)
-
-        # The transport's worker waits inside this call, from before the switch is thrown.
-        return hooked if hook == "take_chunk" else wrapper_or_not
-
-    def charged(function, sign):
-        def call(*args, **kwargs):
-            began = time.thread_time()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                took, place = time.thread_time() - began, 1 + os.getpid() % (len(cells) - 1)
-                cells[place] += sign * took
-
-        return call
-
-    def always_timed(timer, hook, function):
-        handler = charged(timed(timer, hook, function), 1)
-
-        def handle(*args, **kwargs):
-            if type(outcome := handler(*args, **kwargs)) is not Instead:
-                return outcome
-            return Instead(lambda original: charged(outcome.call, 1)(charged(original, -1)))
-
-        return handle
+    def switch_vllms_worker(module):
+        prepare = module.Answers._prepare
+        module.Answers._prepare = lambda own, *args, **kwargs: around(
+            "prepare", prepare.__get__(own), *args, **kwargs
+        )
 
     async def serve_or_not(middleware, *call):
         await (serve(middleware, *call) if cells[0] else middleware._app(*call))
 
-    Dispatcher.wrapper, HookTimer.timed = switched, always_timed
-    DisabledModelMiddleware.__call__ = serve_or_not
+    Dispatcher.wrapper, DisabledModelMiddleware.__call__ = switched, serve_or_not
+    patching.when_imported("kvwatch.engine_hooks.vllm.worker", switch_vllms_worker)
 
 
-if os.environ.get("KVWATCH_LAB_NAME") in ("prefill", "decode"):
+if (_role := os.environ.get("KVWATCH_LAB_NAME")) in ("prefill", "decode"):
     _descriptor = os.open(os.environ["KVWATCH_LAB_SWITCH"], os.O_RDWR)
-    _install(memoryview(mmap.mmap(_descriptor, 0)).cast("d"))
+    _places = json.loads(os.environ["KVWATCH_LAB_PLACES"])[_role]
+    _install(memoryview(mmap.mmap(_descriptor, 0)).cast("d"), _places)

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 
 from benchmarks.lab import Timed, compare
@@ -14,9 +15,12 @@ from benchmarks.lab import Timed, compare
     ],
 )
 def test_the_whole_interval_decides_though_one_lab_is_a_tenth_slower(cost, scatter, verdicts):
-    rng = random.Random(0)
+    rng, clock = random.Random(0), 0.02
     pairs = [
-        (Timed(on * (1 + rng.gauss(cost, scatter)), on * cost), Timed(off))
+        (
+            Timed(on * (1 + rng.gauss(cost, scatter)), np.array([clock + on * cost])),
+            Timed(off, np.array([clock])),
+        )
         for on, off in [(1, 1.1), (1.1, 1)] * 15
     ]
 

@@ -113,11 +113,11 @@ class VllmLab(Servers):
             )
         return self._overlays[hooks]
 
-    def embed(self, program: Path) -> str:
-        """Runs a program that builds an engine of its own from the model's folder, its argument."""
+    def embed(self, program: Path, *arguments: str) -> str:
+        """Runs a program that builds an engine of its own from the model's folder, given first."""
         model = models.options(self.spec.model, self._environment.model, self.folder)["model-path"]
         env = self.variables(self.roles[0]) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        return run(self.python(), "-P", program, str(model), env=env)
+        return run(self.python(), "-P", program, str(model), *arguments, env=env)
 
     def variables(self, name: str) -> dict[str, str]:
         spec = self.spec

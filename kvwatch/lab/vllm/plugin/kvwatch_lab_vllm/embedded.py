@@ -6,18 +6,17 @@ from typing import Any
 def engine(model: str, **options: Any) -> Any:
     from vllm import LLM
 
-    return LLM(
-        model,
-        skip_tokenizer_init=True,
-        load_format="dummy",
-        dtype="float32",
-        enforce_eager=True,
-        block_size=32,
-        kv_cache_memory_bytes=50_000_000,
-        compilation_config={"custom_ops": ["none"]},
-        kernel_config={"enable_jit_warmup": False},
-        **options,
-    )
+    usual = {
+        "skip_tokenizer_init": True,
+        "load_format": "dummy",
+        "dtype": "float32",
+        "enforce_eager": True,
+        "block_size": 32,
+        "kv_cache_memory_bytes": 50_000_000,
+        "compilation_config": {"custom_ops": ["none"]},
+        "kernel_config": {"enable_jit_warmup": False},
+    }
+    return LLM(model, **usual | options)
 
 
 def idle_core(llm_engine: Any) -> Any:
