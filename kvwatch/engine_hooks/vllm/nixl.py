@@ -4,9 +4,10 @@ That goes from engine to engine, so no caller sees the key, and a caller cannot 
 one. It needs no agent and no setting. An engine without hooks ignores the extra field.
 """
 
+import contextlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from kvwatch.engine_hooks.runtime import patching
@@ -16,8 +17,6 @@ from kvwatch.engine_hooks.runtime.reporter import place_of
 STAMP = "kvwatch_stamp"
 # It ends with the stamp's version, so hooks that could not read a stamp find no key for it.
 _KEY = "kvwatch_key_1"
-_FIRST_RANK = (0, 0)
-_TIMEOUT_MS = 5000
 _MOST_PEERS = 4096
 # They decide what decode reads and until when, and what vLLM's own checksum expects. A router may
 # change the rest.
@@ -38,20 +37,24 @@ def offer_key(connector: Any, key: bytes) -> None:
     from msgspec import msgpack
 
     served = connector.connector_scheduler._handshake_data
-    served[_FIRST_RANK] = msgpack.encode(msgpack.decode(served[_FIRST_RANK]) | {_KEY: key})
+    for rank, answer in served.items():
+        served[rank] = msgpack.encode(msgpack.decode(answer) | {_KEY: key})
 
 
 class PeerKeys:
-    """In a worker. It asks each peer as the first handshake with it ends, on that thread."""
+    """In a worker. It reads the answers of vLLM's own handshakes, which come one at a time."""
 
     def __init__(self) -> None:
         from vllm.distributed import get_tensor_model_parallel_rank
         from vllm.distributed.kv_transfer import get_kv_transfer_group
+        from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 
         self._keys: dict[str, bytes] = {}
         self._error: str | None = None
+        self._answers: list[bytes] = []
         if get_tensor_model_parallel_rank() == 0:
             patching.wrap(get_kv_transfer_group().connector_worker, "_nixl_handshake", self._shake)
+            patching.wrap(base_worker, "zmq_ctx", self._connect)
 
     def key_of(self, engine_id: str) -> bytes | None:
         return self._keys.get(engine_id)
@@ -61,11 +64,14 @@ class PeerKeys:
         return error
 
     def _shake(self, shake: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from msgspec import msgpack
+
+        self._answers.clear()
+        # A caller can bring about a handshake, so the old key holds if that fails.
         result = shake(*args, **kwargs)
         try:
-            host, port, _, engine_id, *_ = args
-            # A caller can bring about a handshake, so the old key holds until there is an answer.
-            if isinstance(key := _fetch(host, port).get(_KEY), bytes):
+            _host, _port, _ranks, engine_id, *_ = args
+            if isinstance(key := msgpack.decode(self._answers[0]).get(_KEY), bytes):
                 self._keys[engine_id] = key
             else:
                 self._keys.pop(engine_id, None)
@@ -75,16 +81,22 @@ class PeerKeys:
             self._error = place_of(error)
         return result
 
+    @contextlib.contextmanager
+    def _connect(self, connect: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with connect(*args, **kwargs) as socket:
+            yield _Recorded(socket, self._answers)
 
-def _fetch(host: str, port: int) -> Any:
-    """vLLM has just had the same answer, and keeps only the fields that it knows."""
-    import zmq
-    from msgspec import msgpack
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import GET_META_MSG
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.utils import zmq_ctx
-    from vllm.utils.network_utils import make_zmq_path
 
-    with zmq_ctx(zmq.REQ, make_zmq_path("tcp", host, port)) as socket:
-        socket.setsockopt(zmq.RCVTIMEO, _TIMEOUT_MS)
-        socket.send(msgpack.encode((GET_META_MSG, *_FIRST_RANK)))
-        return msgpack.decode(socket.recv_multipart()[0])
+class _Recorded:
+    """A socket whose answers are kept whole. vLLM keeps only the fields that it knows."""
+
+    def __init__(self, socket: Any, answers: list[bytes]) -> None:
+        self._socket, self._answers = socket, answers
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
+
+    def recv_multipart(self, *args: Any, **kwargs: Any) -> Any:
+        parts = self._socket.recv_multipart(*args, **kwargs)
+        self._answers += parts[:1]
+        return parts
