@@ -152,9 +152,10 @@ def test_a_leak_on_sglang_disables_its_model_alone_until_it_is_enabled(site):
     site.sglang.inject(Fault.DROP_SALT)
     site.generate(secret, cache_salt="alice")
     site.generate(secret, cache_salt="bob", rid=fresh("victim"))
-    site.sglang.inject(None)
 
     site.wait_for(sglang=True, vllm=False)
+    # Not sooner: it answers before it caches, and a key that changed in between would crash it.
+    site.sglang.inject(None)
     assert site.states() == {MODEL: "serving", OTHER: "disabled"}
     assert site.generate(prompt()).status_code == 503
     assert ask(site.vllm.url(), prompt()).status == 200

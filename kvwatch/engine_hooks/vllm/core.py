@@ -128,8 +128,8 @@ class Core:
         if reporter.setup.engine_checksum:
             self._attach("engine_checksum", "engine_verdict")
         sender = SendHooks(scheduler, workers, reporter, full=self._settings.checksum == FULL)
+        sender.offer_key()
         self._dispatcher.add(sender, ReceiveHooks(scheduler, workers, ledger, reporter))
-        sender.after_handshake()
 
     def _set_tripwire(self, watcher: ControlWatcher) -> str:
         from vllm.tokenizers import cached_tokenizer_from_config

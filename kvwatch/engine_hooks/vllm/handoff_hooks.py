@@ -59,9 +59,13 @@ class SendHooks:
         self._computing: dict[str, Any] = {}
         self._hashed: dict[str, tuple[Asked, int]] = {}
 
-    def after_handshake(self, *_: Any) -> None:
-        """An engine that wakes from sleep makes its handshake anew."""
+    def offer_key(self) -> None:
         nixl.offer_key(self._scheduler.connector, self._key)
+
+    def before_handshake(self, *args: Any) -> Instead:
+        """An engine that wakes from sleep makes its handshake anew."""
+        given = (self._scheduler.connector, self._key)
+        return Instead(lambda renew: nixl.keeping_key(*given, lambda: renew(*args)))
 
     def after_schedule(self, scheduled: Any, *_: Any, **__: Any) -> None:
         for new in scheduled.scheduled_new_reqs if self._workers.runs(Check.CHECKSUM) else ():

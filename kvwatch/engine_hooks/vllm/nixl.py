@@ -34,11 +34,26 @@ def signed_parameters(parameters: Mapping[str, Any]) -> bytes:
 
 
 def offer_key(connector: Any, key: bytes) -> None:
+    served = connector.connector_scheduler._handshake_data
+    served |= _with_key(served, key)
+
+
+def keeping_key(connector: Any, key: bytes, renew: Callable[[], Any]) -> Any:
+    """vLLM's new answers go to a copy first. A peer would drop its key for one without."""
+    scheduler = connector.connector_scheduler
+    served = scheduler._handshake_data
+    scheduler._handshake_data = renewed = dict(served)
+    try:
+        return renew()
+    finally:
+        scheduler._handshake_data = served
+        served |= _with_key(renewed, key)
+
+
+def _with_key(answers: Mapping[Any, bytes], key: bytes) -> dict[Any, bytes]:
     from msgspec import msgpack
 
-    served = connector.connector_scheduler._handshake_data
-    for rank, answer in served.items():
-        served[rank] = msgpack.encode(msgpack.decode(answer) | {_KEY: key})
+    return {rank: msgpack.encode(msgpack.decode(a) | {_KEY: key}) for rank, a in answers.items()}
 
 
 class PeerKeys:
