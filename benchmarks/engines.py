@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 import httpx
 
@@ -14,8 +16,10 @@ from tests.engine import traffic
 Spec, AnyLab = LabSpec | VllmSpec, Lab | VllmLab
 
 
-def lab_of(spec: Spec) -> AnyLab:
-    return VllmLab(spec, note) if isinstance(spec, VllmSpec) else Lab(spec, note)
+def lab_of(spec: Spec, folder: Path | None = None, **env: str) -> AnyLab:
+    """Without the lab's faults, whose look at their file would pass for the engine's own time."""
+    spec = replace(spec, engine_env={**spec.engine_env, **env, "KVWATCH_LAB_FAULT_FILE": ""})
+    return (VllmLab if isinstance(spec, VllmSpec) else Lab)(spec, note, folder)
 
 
 def generate(

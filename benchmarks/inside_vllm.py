@@ -101,13 +101,16 @@ def _clocked(spent: list[float], hooked: Callable[..., Any]) -> Callable[..., An
 
 
 def _clock_reading(rank: Any) -> None:
-    rank.spent, prepare = [0.0], worker.Answers._prepare
-    worker.Answers._prepare = lambda own, *given: _clocked(rank.spent, prepare.__get__(own))(*given)
+    rank.reading, prepare = [0.0], worker.Answers._prepare
+    worker.Answers._prepare = lambda own, *given: _clocked(rank.reading, prepare.__get__(own))(
+        *given
+    )
 
 
 def _clock_answers(rank: Any) -> None:
-    answer = getattr(rank, worker.METHOD)
-    clocked = _clocked(rank.spent, lambda _nothing, *given: answer(*given))
+    """That leaves out a worker's side of the call between processes."""
+    rank.answering, answer = [0.0], getattr(rank, worker.METHOD)
+    clocked = _clocked(rank.answering, lambda _nothing, *given: answer(*given))
     setattr(rank, worker.METHOD, functools.partial(clocked, None))
 
 
@@ -117,8 +120,7 @@ def step(model: str, ranks: str) -> list[Row]:
     on_ranks(_clock_reading)
     patching.wrap(Dispatcher, "wrapper", lambda make, *given: _clocked(in_core, make(*given)))
     engine.hooks.start()
-    if int(ranks) > 1:  # a lone worker answers inside the core's hooks
-        on_ranks(_clock_answers)
+    on_ranks(_clock_answers)
     # One of them turns a page on most steps.
     requests = [engine.add(f"r{number}", _CONTEXT - number) for number in range(_REQUESTS)]
     while min(request.num_output_tokens for request in requests) < 2 * SWEEP_EVERY_STEPS:
@@ -126,7 +128,9 @@ def step(model: str, ranks: str) -> list[Row]:
 
     totals = []
     for _ in range(1 + _TURNS):
-        totals.append([in_core[0], *on_ranks(lambda rank: rank.spent[0])])
+        spent = np.array(on_ranks(lambda rank: rank.reading + rank.answering))
+        # A lone worker answers inside the core's hooks.
+        totals.append([in_core[0] - spent[0, 1] * (len(spent) == 1), *spent.sum(1)])
         for _ in range(_STEPS_PER_TURN):
             engine.front.step()
     assert len(engine.core.scheduler.running) == _REQUESTS
@@ -141,7 +145,8 @@ def step(model: str, ranks: str) -> list[Row]:
     saving = plain / (core + max(workers))
     return [
         Row(
-            f"One decode step, {_REQUESTS} requests of {_CONTEXT:,} tokens, ranks: {ranks}",
+            f"One decode step, {_REQUESTS} requests of {_CONTEXT:,} tokens; ranks: {ranks};"
+            f" swept pages a step: {engine.ledger.kv.seals._sweep_pages // SWEEP_EVERY_STEPS}",
             f"{duration(core)} in the core, {duration(max(workers))} in a worker",
             f"every page's tag {duration(plain)}",
             f"{saving:.1f}x less",
@@ -225,7 +230,8 @@ def counts(model: str) -> list[Row]:
         assert request.is_finished()
     engine.check()
     assert log.forms == warm, "a kernel was loaded after warm-up"
-    hashings, _, passes = np.max(handoffs, axis=0).tolist()
+    hashings, _, passes = np.transpose(handoffs).tolist()
+    assert min(hashings), "prefill has hashed nothing"
 
     def row(measure: str, found: list[int], most: int) -> Row:
         shown = ", ".join(map(str, found))
@@ -236,8 +242,8 @@ def counts(model: str) -> list[Row]:
         row(f"Launches in a request's life on decode: {lengths} tokens", lives, 30),
         row("The same in a quiet step", [len(quiet)], 3),
         row("More in a sweep", [len(sweep) - len(quiet)], 5),
-        row("Added passes, if the digest is ready", [passes], 0),
-        row("Times that prefill hashes a page, for any number of peers", [hashings], 1),
+        row("Added passes, if the digest is ready", passes, 0),
+        row("Times that prefill hashes a page for one handoff", hashings, 1),
     ]
 
 

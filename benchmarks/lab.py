@@ -112,7 +112,7 @@ def _started(spec: engines.Spec) -> Iterator[tuple[engines.AnyLab, np.memmap]]:
             "KVWATCH_LAB_SWITCH": file.name,
             "KVWATCH_LAB_PLACES": json.dumps(places),
         }
-        with engines.lab_of(replace(spec, engine_env={**spec.engine_env, **env})) as lab:
+        with engines.lab_of(spec, **env) as lab:
             yield lab, cells
 
 

@@ -120,6 +120,7 @@ def main() -> None:
         stacks, running = _sample(_LABS[lab], options.seconds)
         if options.keep:
             (options.keep / f"{lab}.txt").write_text(stacks)
+        assert "_faults.py" not in stacks, "the lab's faults would count as the engine's time"
         hooks, own, total = attribute(stacks)
         share, batch = hooks.total() / own, sum(running) / len(running)
         note(", ".join(f"{name} {count / own:.1%}" for name, count in hooks.most_common(12)))

@@ -16,10 +16,11 @@ def install() -> None:
 
     cpu.avoid_cuda_paths()
     cpu.save_processor_time()
-    transfer_faults.install()
-    page_faults.install()
-    pass_faults.install()
-    stalls.install()
+    if has_faults := os.environ.get("KVWATCH_LAB_FAULT_FILE"):
+        transfer_faults.install()
+        page_faults.install()
+        pass_faults.install()
+        stalls.install()
     if os.environ.get("KVWATCH_LAB_SPECULATES"):
         from . import speculation
 
@@ -28,12 +29,14 @@ def install() -> None:
         from . import tier_faults, tiers
 
         tiers.install()
-        tier_faults.install()
+        if has_faults:
+            tier_faults.install()
     if os.environ.get("KVWATCH_LAB_SCALES_WEIGHTS"):
         from . import models, state_faults
 
         models.install()
-        state_faults.install()
+        if has_faults:
+            state_faults.install()
     if os.environ.get("KVWATCH_LAB_GATHERS"):
         from . import parallelism
 

@@ -11,7 +11,8 @@ def install() -> None:
     if version := os.environ.get("KVWATCH_LAB_VERSION"):
         vllm.__version__ = version
     cpu.install(_in_worker)
-    page_faults.install()
+    if os.environ.get("KVWATCH_LAB_FAULT_FILE"):
+        page_faults.install()
 
 
 def _in_worker() -> None:
@@ -21,5 +22,6 @@ def _in_worker() -> None:
     kernels.install()
     if os.environ.get("KVWATCH_LAB_SAVES_CPU"):
         shortcuts.install()
-    pass_faults.install()
-    transfer_faults.install()
+    if os.environ.get("KVWATCH_LAB_FAULT_FILE"):
+        pass_faults.install()
+        transfer_faults.install()
