@@ -117,6 +117,7 @@ class OwnershipTracker:
         if (row := self.pool.row(seq)) is None or seq.exemption:
             return None
         self.flush_pending()
+        is_new = seq not in self.states
         if state := self.states.get(seq):
             self.unbind(state, rebinds=True)
         else:
@@ -127,7 +128,7 @@ class OwnershipTracker:
         state.allocated, state.written = tokens, tokens if written else prefix
         state.page_count = self._pages_in(tokens)
         state.awaited_pages = self._pages_in(prefix) if awaits_prefix else 0
-        if prefix and self.spec.shares_at_once:
+        if prefix and is_new and self.spec.shares_at_once:
             self._describe_lenders(state, self._pages_in(prefix))
         self.bind(state, self._pages_in(prefix) - state.awaited_pages)
         return state

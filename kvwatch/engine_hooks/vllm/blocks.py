@@ -50,6 +50,9 @@ class Blocks:
             view.blocks = first + len(block_ids)
             self._table[view.row, first : view.blocks] = block_ids
 
+    def lists(self, view: RequestView, block_ids: list[int]) -> bool:
+        return bool(view.row and self._table[view.row, : view.blocks].tolist() == block_ids)
+
     def leave(self, view: RequestView) -> None:
         if view.row:
             self._free_rows.append(view.row)

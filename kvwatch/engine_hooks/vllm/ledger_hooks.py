@@ -207,7 +207,10 @@ class LedgerHooks:
         allocated = self._allocated
         self._enter_allocated()
         scheduler, going_on = self._scheduler, scheduled.scheduled_cached_reqs
+        as_reserved = set()
         for new in scheduled.scheduled_new_reqs:
+            if (view := self.views.get(new.req_id)) and self._blocks.lists(view, new.block_ids[0]):
+                as_reserved.add(view)
             self._prefilling.add(self._admit(scheduler.requests[new.req_id], new.block_ids[0]))
         for request_id, more in zip(going_on.req_ids, going_on.new_block_ids, strict=True):
             if more:
@@ -215,7 +218,7 @@ class LedgerHooks:
         step = _Step(scheduled, [*map(self.views.__getitem__, scheduled.num_scheduled_tokens)])
         self._steps.append(step)
         if step.views:
-            self._enter_pass(step, [*scheduled.num_scheduled_tokens.values()])
+            self._enter_pass(step, [*scheduled.num_scheduled_tokens.values()], as_reserved)
         unshared = {block.block_id for block in allocated if block.ref_cnt == 1}
         for new in scheduled.scheduled_new_reqs:
             self._check_hit(self.views[new.req_id], new.num_computed_tokens, unshared)
@@ -238,23 +241,25 @@ class LedgerHooks:
             self.kv.accuse(view, rules.hits_new_pages(range(first, cached)))
             wrong_inputs.spoil(self.kv.tracker, state, first)
 
-    def _enter_pass(self, step: _Step, counts: list[int]) -> None:
+    def _enter_pass(self, step: _Step, counts: list[int], as_reserved: set[RequestView]) -> None:
         """Those that decode come first, as a prompt may hit a block that they fill in this pass."""
         views, states, prefilling = step.views, self.kv.tracker.states, self._prefilling
         ends = [view.request.num_computed_tokens for view in views]
         prompts = [at for at, view in enumerate(views) if view in prefilling] if prefilling else []
         decoding = [view for view in views if view not in prefilling] if prompts else views
-        if decoding:
+        firsts = {at: self._first_new(views[at], ends[at] - counts[at]) for at in prompts}
+        # One that a handoff has filled to its end is bound already.
+        taking = [at for at in prompts if firsts[at] < ends[at] or views[at] not in as_reserved]
+        if decoding or not taking:
             lengths = [view.request.num_computed_tokens for view in decoding] if prompts else ends
             self._ledger.decode(decoding, lengths)
-        if prompts:
-            firsts = [self._first_new(views[at], ends[at] - counts[at]) for at in prompts]
-            new = [ends[at] - first for at, first in zip(prompts, firsts, strict=True)]
-            self._ledger.extend([*(views[at] for at in prompts), *decoding], firsts, new)
-            for view in [views[at] for at in prompts if ends[at] >= views[at].prefill_end]:
-                prefilling.remove(view)
-                # The workers hash behind the pass, so the prompt is sealed as it leaves that.
-                self.kv.verified(view)
+        if taking:
+            starts, new = [firsts[at] for at in taking], [ends[at] - firsts[at] for at in taking]
+            self._ledger.extend([*(views[at] for at in taking), *decoding], starts, new)
+        for view in [views[at] for at in prompts if ends[at] >= views[at].prefill_end]:
+            prefilling.remove(view)
+            # The workers hash behind the pass, so the prompt is sealed as it leaves that.
+            self.kv.verified(view)
         if self._inputs:
             tokens = np.array(counts)
             step.plan = self._inputs.plan([*map(states.get, views)], ends - tokens, tokens, prompts)
