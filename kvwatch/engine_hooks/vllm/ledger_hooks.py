@@ -9,11 +9,8 @@ import numpy as np
 import torch
 
 from kvwatch.core.reports import FAILED, PASSED, Check
-from kvwatch.detectors.device.block_passes import Seen
-from kvwatch.detectors.interface import Int64s
 from kvwatch.detectors.ledger import rules, wrong_inputs
-from kvwatch.detectors.ledger.block_inputs import UNKNOWN_TOKEN, BlockInputs, Plan
-from kvwatch.detectors.ledger.inputs import NOT_SEEN
+from kvwatch.detectors.ledger.block_inputs import BlockInputs, Plan
 from kvwatch.detectors.ledger.ledger import Ledger
 from kvwatch.detectors.ledger.page_table import HELD, READERS
 from kvwatch.detectors.ledger.pool_ledger import PoolLedger
@@ -22,10 +19,10 @@ from kvwatch.detectors.ledger.seals import default_sweep_pages
 from kvwatch.detectors.ledger.sequences import SequenceState
 from kvwatch.engine_hooks.runtime.hooks import Instead
 from kvwatch.engine_hooks.runtime.reporter import Reporter
+from kvwatch.engine_hooks.vllm import passes
 from kvwatch.engine_hooks.vllm.blocks import Blocks
 from kvwatch.engine_hooks.vllm.record import RequestView
 from kvwatch.engine_hooks.vllm.request_hooks import Endings
-from kvwatch.engine_hooks.vllm.worker import Reply
 from kvwatch.engine_hooks.vllm.workers import Asked, RemoteBytes, Workers, joined
 
 _NO_PAGES = np.zeros(0, dtype=np.int64)
@@ -300,39 +297,14 @@ class LedgerHooks:
             parts = torch.split(digests, [len(pages) for pages, _ in step.sealed])
             for (_pages, then), part in zip(step.sealed, parts, strict=True):
                 then(part)
-        if step.plan:
-            self._judge(step, step.plan, replies)
+        if step.plan and self._inputs:
+            planned = (scheduled.num_scheduled_tokens, step.views, step.plan)
+            for state in passes.judge(self._inputs, self._workers, *planned, replies):
+                if state.seq not in kv.tracker.states:
+                    self._settle_with(state)
         self._diagnose()
         if kv.tracker.violators or kv.wants_purge or kv.is_containing or self._failing:
             self._enact()
-
-    def _judge(self, step: _Step, plan: Plan, replies: list[Reply]) -> None:
-        assert self._inputs
-        views, request_ids = step.views, [*step.scheduled.num_scheduled_tokens]
-        token_ids, judged = _token_ids(views, plan), set()
-        for rank, reply in enumerate(replies or [Reply()]):
-            if (
-                reply.inputs is not None
-                and (reply.request_ids, reply.tokens) == (request_ids, len(token_ids))
-                and self._inputs.is_as_planned(plan, token_ids, reply.inputs)
-            ):
-                continue
-            places = {request_id: at for at, request_id in enumerate(reply.request_ids)}
-            order = np.array([places.get(request_id, -1) for request_id in request_ids])
-            if reply.inputs is None or order.min() < 0:
-                for view in views:
-                    view.unchecked = NOT_SEEN
-            elif (copy := (order.tobytes(), reply.inputs.tobytes())) not in judged:
-                judged.add(copy)
-
-                def entries(place: int, rank: int = rank, number: int = reply.number) -> Int64s:
-                    found = self._workers.replies(self._workers.ask("entries", number, place))
-                    return next(iter(found[rank].arrays), _NO_PAGES)
-
-                seen = Seen.of(reply.inputs, len(reply.request_ids), reply.tokens)
-                for state in self._inputs.judge(plan, token_ids, seen, order, entries):
-                    if state.seq not in self.kv.tracker.states:
-                        self._settle_with(state)
 
     def _enact(self) -> None:
         """A request may be at fault though it is not in the step, as one that awaits its blocks."""
@@ -343,20 +315,3 @@ class LedgerHooks:
         failing, self._failing = self._failing, []
         self._endings.end([request.request_id for request in failing])
         self._ledger.settle()
-
-
-def _token_ids(views: list[RequestView], plan: Plan) -> Int64s:
-    """By now the result before this one has given each request the token that it was to get."""
-    starts = plan.starts.tolist()
-    firsts = [
-        view.tokens[start] if start < len(view.tokens) else UNKNOWN_TOKEN
-        for view, start in zip(views, starts, strict=True)
-    ]
-    token_ids = np.array(firsts, dtype=np.int64)
-    if len(plan.row_of) > len(views):
-        token_ids, ends = token_ids[plan.row_of], plan.ends
-        for at in np.flatnonzero(plan.counts > 1).tolist():
-            if plan.states[at]:
-                prompt = views[at].token_ids(starts[at], starts[at] + int(plan.counts[at]))
-                token_ids[ends[at] - plan.counts[at] : ends[at]] = prompt
-    return token_ids
