@@ -2,14 +2,14 @@
 
 import unittest
 
-from kvwatch.detectors.device import block_passes, streams
+from kvwatch.detectors.device import block_readers, streams
 from tests.gpu.waits import synchronising_is_an_error
 from tests.rig.block_passes import PAGE_SIZE, as_lists, drawn
 
 
 def read(given):
     bridge = streams.bridge_to(given.table.device)
-    reader = block_passes.reader_for(given, PAGE_SIZE, bridge)
+    reader = block_readers.reader_for(given, PAGE_SIZE, bridge)
     with synchronising_is_an_error():
         reading, copied = reader.read(given), bridge.mark()
     copied.result()

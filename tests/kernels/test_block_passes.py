@@ -4,20 +4,20 @@ import dataclasses
 
 import pytest
 
-from kvwatch.detectors.device import block_passes, streams
+from kvwatch.detectors.device import block_readers, streams
 from tests.rig import kernels
 from tests.rig.block_passes import PAGE_SIZE, as_lists, drawn
 
 
 def _reader(given):
-    return block_passes.reader_for(given, PAGE_SIZE, streams.Bridge())
+    return block_readers.reader_for(given, PAGE_SIZE, streams.Bridge())
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (20, 20, 2), (3, 1022, 1024), (3, 2050, 1500)])
-@pytest.mark.parametrize("most_entries", [block_passes.MOST_ENTRIES, 0])
+@pytest.mark.parametrize("most_entries", [block_readers.MOST_ENTRIES, 0])
 def test_one_launch_gives_what_the_twin_does(monkeypatch, shape, most_entries):
     given = drawn(*shape)
-    for module in (block_passes, kernels.modules()[2]):
+    for module in (block_readers, kernels.modules()[2]):
         monkeypatch.setattr(module, "MOST_ENTRIES", most_entries)
     wanted = as_lists(_reader(given).read(given))
 

@@ -14,7 +14,7 @@ from kvwatch.lab.process import run
 
 def loaded_forms():
     from benchmarks.pools import PAGE_SIZE, Buffers
-    from kvwatch.detectors.device.block_passes import reader_for
+    from kvwatch.detectors.device.block_readers import reader_for
     from tests.rig import block_passes, kernels, parts
     from tests.rig.scheduler import Scheduler
 

@@ -1,4 +1,4 @@
-"""The Triton form of `block_passes.CpuReader`. It writes straight to the host's memory."""
+"""The Triton form of `block_readers.CpuReader`. It writes straight to the host's memory."""
 
 import torch
 import triton

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from kvwatch.core.reports import Check
-from kvwatch.detectors.device import block_passes, streams
-from kvwatch.detectors.device.block_passes import BlockPass, BlockReader, Reading
+from kvwatch.detectors.device import streams
+from kvwatch.detectors.device.block_passes import BlockPass, Reading
+from kvwatch.detectors.device.block_readers import BlockReader, reader_for
 from kvwatch.detectors.device.buffers import PagedBuffers, Region
 from kvwatch.detectors.device.digest import Digester
 from kvwatch.detectors.handoff.buffers import layout_of
@@ -106,7 +107,7 @@ class Answers:
         if tables.has_sliding_window_groups or not all(tables._slot_mapping_enabled):
             reply.obstacles[Check.INPUTS] = UNKNOWN_POOL
         elif Check.INPUTS in checks:
-            self._reader = block_passes.reader_for(_example(runner), size, self._bridge)
+            self._reader = reader_for(_example(runner), size, self._bridge)
             patching.wrap(runner, "prepare_attn", self._prepare)
         if Check.LENGTH in checks:
             self._peers = nixl.PeerKeys()

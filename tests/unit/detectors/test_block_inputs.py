@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from kvwatch.core.findings import Kind
-from kvwatch.detectors.device.block_passes import BlockPass, CpuReader, Seen
+from kvwatch.detectors.device.block_passes import BlockPass, Seen
+from kvwatch.detectors.device.block_readers import CpuReader
 from kvwatch.detectors.ledger import wrong_inputs
 from kvwatch.detectors.ledger.block_inputs import BlockInputs
 from tests.unit.detectors.engine import PAGE_SIZE, PAGES, Engine
