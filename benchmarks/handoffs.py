@@ -4,7 +4,7 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
-from benchmarks.measures import Row
+from benchmarks.measures import Row, at_most
 from kvwatch.detectors.device.streams import InlineStream
 from kvwatch.engine_hooks.sglang.transports import TRANSFERRING
 from tests.unit.hooks.handoffs import Nodes, Transfer
@@ -49,7 +49,7 @@ def run() -> list[Row]:
     for digest_s, most in ((0.0001, 0), (0.003, 1), (0.04, 1)):
         found = added_passes(digest_s)
         measure = f"Added passes of {_PASS_S * 1e3:g} ms, if a digest takes {digest_s * 1e3:g} ms"
-        rows.append(Row(measure, str(found), "", "", f"at most {most}", found <= most))
+        rows.append(at_most(measure, [found], most))
     times = hashings(_PEERS)
     measure = f"Times that prefill hashes a page for {_PEERS} peers"
     return [*rows, Row(measure, f"{times:g}", "", "", "once", times == 1)]

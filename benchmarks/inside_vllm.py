@@ -18,7 +18,7 @@ from kvwatch_lab_vllm import embedded
 from vllm import SamplingParams
 from vllm.v1.outputs import KVConnectorOutput
 
-from benchmarks.measures import Row, best_of, duration
+from benchmarks.measures import Row, at_most, best_of, duration
 from kvwatch.core.reports import ACTIVE, Check
 from kvwatch.detectors.device import streams
 from kvwatch.detectors.ledger.seals import SWEEP_EVERY_STEPS
@@ -233,17 +233,13 @@ def counts(model: str) -> list[Row]:
     hashings, _, passes = np.transpose(handoffs).tolist()
     assert min(hashings), "prefill has hashed nothing"
 
-    def row(measure: str, found: list[int], most: int) -> Row:
-        shown = ", ".join(map(str, found))
-        return Row(measure, shown, "", "", f"at most {most}", max(found) <= most)
-
     lengths = ", ".join(f"{tokens:,}" for tokens in _LENGTHS)
     return [
-        row(f"Launches in a request's life on decode: {lengths} tokens", lives, 30),
-        row("The same in a quiet step", [len(quiet)], 3),
-        row("More in a sweep", [len(sweep) - len(quiet)], 5),
-        row("Added passes, if the digest is ready", passes, 0),
-        row("Times that prefill hashes a page for one handoff", hashings, 1),
+        at_most(f"Launches in a request's life on decode: {lengths} tokens", lives, 30),
+        at_most("The same in a quiet step", [len(quiet)], 3),
+        at_most("More in a sweep", [len(sweep) - len(quiet)], 5),
+        at_most("Added passes, if the digest is ready", passes, 0),
+        at_most("Times that prefill hashes a page for one handoff", hashings, 1),
     ]
 
 

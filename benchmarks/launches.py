@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks.measures import Row
+from benchmarks.measures import Row, at_most
 from kvwatch.core.stamp import PromptId
 from kvwatch.detectors.device import streams
 from kvwatch.detectors.ledger.seals import SWEEP_EVERY_STEPS
@@ -97,14 +97,9 @@ def _without(launches: list[str], quiet: list[str]) -> list[str]:
 def run() -> list[Row]:
     counted = {(size, tokens): count(size, tokens) for size in (1, 64) for tokens in _LENGTHS}
 
-    def row(measure: str, found: list[int], most: int) -> Row:
-        return Row(
-            measure, ", ".join(map(str, found)), "", "", f"at most {most}", max(found) <= most
-        )
-
     lengths = ", ".join(f"{tokens:,}" for tokens in _LENGTHS)
     lives = [
-        row(
+        at_most(
             f"Launches in a request's life on decode, page size {size}: {lengths} tokens",
             [len(counted[size, tokens].life) for tokens in _LENGTHS],
             30,
@@ -114,6 +109,6 @@ def run() -> list[Row]:
     longest = [counted[size, _LENGTHS[-1]] for size in (1, 64)]
     return [
         *lives,
-        row("The same in a quiet step, page sizes 1 and 64", [len(c.step) for c in longest], 3),
-        row("More in a sweep, page sizes 1 and 64", [len(c.sweep) for c in longest], 5),
+        at_most("The same in a quiet step, page sizes 1 and 64", [len(c.step) for c in longest], 3),
+        at_most("More in a sweep, page sizes 1 and 64", [len(c.sweep) for c in longest], 5),
     ]

@@ -22,6 +22,10 @@ class Row:
         return self.measure, self.found, self.baseline, self.ratio, self.target, verdict
 
 
+def at_most(measure: str, found: list[int], most: int) -> Row:
+    return Row(measure, ", ".join(map(str, found)), "", "", f"at most {most}", max(found) <= most)
+
+
 def show(rows: list[Row]) -> None:
     """As Markdown, with no library: a GPU machine may have only torch and Triton."""
     head = ("Measure", "kvwatch", "Baseline", "Ratio", "Target", "")

@@ -20,6 +20,10 @@ def _alone(_running):
         _running.pop().close()
 
 
+def as_in_a_terminal():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def processes_in(folder):
     """Every lab process has the lab's folder as its working directory."""
     found = []
@@ -58,9 +62,6 @@ def test_a_crashed_engine_is_reported_with_its_own_error(tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_an_interrupted_lab(tmp_path, stop):
-    def as_in_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     command = [*KVWATCH, "lab", "up", "--folder", tmp_path]
     with subprocess.Popen(command, preexec_fn=as_in_a_terminal) as lab:
         try:

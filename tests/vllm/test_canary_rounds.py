@@ -8,7 +8,7 @@ from kvwatch.lab.cluster import MODEL
 from kvwatch.lab.faults import Fault
 from kvwatch.lab.models import Model
 from kvwatch.lab.process import wait_until
-from tests.engine.test_lab import KVWATCH, processes_in
+from tests.engine.test_lab import KVWATCH, as_in_a_terminal, processes_in
 
 _CLEAN_ROUND = f'kvwatch_canary_rounds_total{{model="{MODEL}",verdict="clean"}} 1.0'
 
@@ -16,9 +16,6 @@ _CLEAN_ROUND = f'kvwatch_canary_rounds_total{{model="{MODEL}",verdict="clean"}} 
 def test_a_pair_from_lab_up_gets_a_clean_round_and_ends_on_ctrl_c(request, tmp_path):
     folder, version = tmp_path / "lab", request.config.getoption("vllm")
     command = [*KVWATCH, "lab", "up", f"--vllm={version}", "--context-length=1024"]
-
-    def as_in_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     with subprocess.Popen(
         [*command, "--folder", folder], stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal
